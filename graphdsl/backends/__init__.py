@@ -1,0 +1,1 @@
+"""What runs a graph: generated CPU code, CUDA kernels, or NumPy."""

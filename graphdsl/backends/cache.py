@@ -1,0 +1,47 @@
+"""The on-disk cache of compiled kernels. A fault in it costs time and nothing else."""
+
+import contextlib
+import hashlib
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import platformdirs
+
+_DIGEST_BYTES = hashlib.sha256().digest_size
+
+
+def cache_folder() -> Path:
+    """Where compiled kernels are kept: `GRAPHDSL_CACHE`, or the user's cache folder."""
+    return Path(os.environ.get("GRAPHDSL_CACHE") or platformdirs.user_cache_dir("graphdsl"))
+
+
+def cached(source: str, suffix: str, toolchain: str, build: Callable[[], bytes]) -> bytes:
+    """The binary for `source`, from the cache or else from `build`.
+
+    `toolchain` describes everything else that affects the binary. The source is kept beside it,
+    under `suffix`, for people to read.
+    """
+    key = hashlib.sha256(f"{toolchain}\0{source}".encode()).hexdigest()[:32]
+    path = cache_folder() / "kernels" / f"{key}.bin"
+    with contextlib.suppress(OSError):
+        entry = path.read_bytes()
+        if hashlib.sha256(entry[_DIGEST_BYTES:]).digest() == entry[:_DIGEST_BYTES]:
+            return entry[_DIGEST_BYTES:]
+    binary = build()
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        _write_atomically(path, hashlib.sha256(binary).digest() + binary)
+        _write_atomically(path.with_suffix(suffix), source.encode())
+    return binary
+
+
+def _write_atomically(path: Path, content: bytes) -> None:
+    handle, name = tempfile.mkstemp(dir=path.parent, suffix=".partial")
+    try:
+        with os.fdopen(handle, "wb") as file:
+            file.write(content)
+        Path(name).replace(path)
+    finally:
+        Path(name).unlink(missing_ok=True)

@@ -1,0 +1,1 @@
+"""The CUDA back end: generated kernels, run by CuPy or by the simulator."""

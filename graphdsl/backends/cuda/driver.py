@@ -1,0 +1,96 @@
+"""What the CUDA back end needs from a GPU. CuPy and the simulator each provide it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from numpy.typing import DTypeLike, NDArray
+
+
+@dataclass(frozen=True)
+class Card:
+    """The facts about a GPU that kernels are planned around."""
+
+    name: str
+    architecture: int
+    """The compute capability as one number: 90 for sm_90."""
+    multiprocessors: int
+    shared_bytes: int
+    """The most dynamic shared memory that one block may ask for."""
+
+
+@dataclass(frozen=True)
+class KernelText:
+    """A self-contained translation unit with one `extern "C" __global__` function.
+
+    Every parameter of that function is 8 bytes wide: a pointer or a `long long`.
+    """
+
+    entry: str
+    source: str
+    threads: int
+    """Threads in a block, along x. A multiple of 32."""
+    shared_bytes: int
+    """Dynamic shared memory for a block, which the kernel finds at `shared_memory()`."""
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One launch of a function that `Driver.compile` returned, on a one-dimensional grid."""
+
+    function: Any
+    blocks: int
+    arguments: tuple[int, ...]
+
+
+class Memory(Protocol):
+    """Device memory, aligned to 16 bytes at least, which lives as long as this object."""
+
+    @property
+    def address(self) -> int: ...
+
+
+class Stream(Protocol):
+    """A queue of work, used by one thread at a time."""
+
+    def upload(self, address: int, array: NDArray[Any]) -> None:
+        """Queue a copy of a C-contiguous array, which may be changed as soon as this returns."""
+
+    def download(self, array: NDArray[Any], address: int) -> None:
+        """Fill a C-contiguous array once the work queued so far is done, and wait for that."""
+
+    def launch(self, launches: Sequence[Launch]) -> None:
+        """Queue kernels one by one."""
+
+    def capture(self, launches: Sequence[Launch]) -> Callable[[], None]:
+        """Record kernels as a CUDA graph without running them. Calling the result queues it."""
+
+    def borrow(self, array: Any) -> Memory:
+        """The memory of a GPU array (DLPack), ordered after the work that produces it.
+
+        The array is copied only if it is not C-contiguous, not aligned, or on another card.
+        """
+
+    def copy_into(self, array: Any, address: int) -> None:
+        """Queue a copy of packed device memory into a GPU array (DLPack) of any strides."""
+
+    def synchronize(self) -> None:
+        """Wait for everything queued."""
+
+
+class Driver(Protocol):
+    """One GPU."""
+
+    @property
+    def card(self) -> Card: ...
+
+    def compile(self, kernels: Sequence[KernelText]) -> list[Any]:
+        """Compile kernels, in parallel, into functions for `Launch`."""
+
+    def allocate(self, size: int) -> Memory:
+        """`size` bytes with undefined contents."""
+
+    def as_array(self, memory: Memory, shape: tuple[int, ...], dtype: DTypeLike) -> Any:
+        """A GPU array over memory from `allocate`, which it keeps alive."""
+
+    def create_stream(self) -> Stream: ...

@@ -1,0 +1,1 @@
+"""The NumPy back end: slow, unfused, and the oracle for the others."""

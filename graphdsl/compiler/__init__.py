@@ -1,0 +1,1 @@
+"""From a graph of primitives to a Plan, one pass a file."""

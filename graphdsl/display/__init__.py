@@ -1,0 +1,1 @@
+"""Views of graphs and plans for people to read."""

@@ -1,0 +1,29 @@
+"""Every error that the library raises."""
+
+
+class GraphDSLError(Exception):
+    """The base of every error that graphdsl raises."""
+
+
+class ArgumentError(GraphDSLError, ValueError):
+    """An argument has a value that cannot be used."""
+
+
+class ArgumentTypeError(GraphDSLError, TypeError):
+    """An argument is the wrong kind of object, or a tensor has the wrong element type."""
+
+
+class ShapeError(ArgumentError):
+    """Shapes do not fit an operator, a model or one another."""
+
+
+class DeviceError(GraphDSLError, RuntimeError):
+    """A device is missing, or could not compile or run a kernel."""
+
+
+class KernelFaultError(DeviceError):
+    """The simulator caught a kernel misbehaving: a stray access, a race or a deadlock."""
+
+
+class OutOfMemoryError(DeviceError, MemoryError):
+    """A device has too little memory for a model."""

@@ -1,0 +1,1 @@
+"""The operator graph as plain records, and the descriptions that users pass in."""

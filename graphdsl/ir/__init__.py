@@ -1,0 +1,1 @@
+"""Sizes, scalar expressions, the primitives, and their NumPy interpreter."""

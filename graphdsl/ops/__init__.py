@@ -1,0 +1,1 @@
+"""Expression and the operator library, one family a file."""

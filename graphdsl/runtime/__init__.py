@@ -1,0 +1,1 @@
+"""Devices, built models and the data that they are called with."""
