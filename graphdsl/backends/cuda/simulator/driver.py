@@ -1,0 +1,120 @@
+"""The simulator as a `Driver`. Its streams queue nothing: all work is done at once."""
+
+import ctypes
+import functools
+import os
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from graphdsl.backends.cuda.driver import Card, KernelText, Launch, Memory
+from graphdsl.backends.cuda.simulator.array import SimulatedArray
+from graphdsl.backends.cuda.simulator.launcher import SimulatedFunction, run_checked
+from graphdsl.backends.cuda.simulator.memory import ALIGNMENT, Allocation, device_bytes, device_lock
+from graphdsl.backends.cuda.simulator.toolchain import find_compiler, load_kernel, load_runtime
+from graphdsl.errors import ArgumentError, ArgumentTypeError
+
+SIMULATED_CARD = Card(
+    name="simulated sm_90", architecture=90, multiprocessors=132, shared_bytes=227 * 1024
+)
+
+
+class SimulatedStream:
+    """See `Stream` for the meaning of each method."""
+
+    def __init__(self, runtime: ctypes.CDLL, card: Card) -> None:
+        self._runtime = runtime
+        self._card = card
+
+    def upload(self, address: int, array: NDArray[Any]) -> None:
+        _expect_contiguous(array)
+        with device_lock:
+            _device_view(address, array)[...] = array
+
+    def download(self, array: NDArray[Any], address: int) -> None:
+        _expect_contiguous(array)
+        with device_lock:
+            array[...] = _device_view(address, array)
+
+    def launch(self, launches: Sequence[Launch]) -> None:
+        for launch in launches:
+            run_checked(self._runtime, self._card, launch)
+
+    def capture(self, launches: Sequence[Launch]) -> Callable[[], None]:
+        return functools.partial(self.launch, tuple(launches))
+
+    def borrow(self, array: Any) -> Memory:
+        source = _expect_simulated(array)
+        if source.elements.flags.c_contiguous and source.address % ALIGNMENT == 0:
+            return source
+        packed = Allocation(source.elements.nbytes)
+        self.upload(packed.address, source.get())
+        return packed
+
+    def copy_into(self, array: Any, address: int) -> None:
+        target = _expect_simulated(array).elements
+        with device_lock:
+            target[...] = _device_view(address, target)
+
+    def synchronize(self) -> None:
+        pass
+
+
+class SimulatedDriver:
+    """A GPU that checks every kernel it runs. See `Driver` for the meaning of each method."""
+
+    # Kernels bind to the first runtime that a process loads, so there must be no second.
+    _runtime: ClassVar[ctypes.CDLL]
+    _runtime_lock = threading.Lock()
+
+    def __init__(self, card: Card = SIMULATED_CARD) -> None:
+        self.card = card
+        self._compiler = find_compiler()
+        with self._runtime_lock:
+            if not hasattr(SimulatedDriver, "_runtime"):
+                SimulatedDriver._runtime = load_runtime(self._compiler)
+
+    def compile(self, kernels: Sequence[KernelText]) -> list[Any]:
+        distinct = dict.fromkeys((kernel.entry, kernel.source) for kernel in kernels)
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            builds = {key: pool.submit(load_kernel, self._compiler, *key) for key in distinct}
+        return [
+            SimulatedFunction(kernel, builds[kernel.entry, kernel.source].result())
+            for kernel in kernels
+        ]
+
+    def allocate(self, size: int) -> Memory:
+        return Allocation(size)
+
+    def as_array(self, memory: Memory, shape: tuple[int, ...], dtype: DTypeLike) -> SimulatedArray:
+        if not isinstance(memory, Allocation):
+            raise ArgumentTypeError("as_array needs memory from this driver's allocate.")
+        return SimulatedArray(memory, np.ndarray(shape, dtype, buffer=memory.bytes))
+
+    def create_stream(self) -> SimulatedStream:
+        return SimulatedStream(self._runtime, self.card)
+
+
+def _device_view(address: int, like: NDArray[Any]) -> NDArray[Any]:
+    if like.size == 0:
+        return np.empty_like(like)
+    return device_bytes(address, like.nbytes).view(like.dtype).reshape(like.shape)
+
+
+def _expect_contiguous(array: NDArray[Any]) -> None:
+    # NumPy would cope, and so hide a call that copies the wrong bytes on a real GPU.
+    if not array.flags.c_contiguous:
+        raise ArgumentError("A copy to or from the device needs a C-contiguous array.")
+
+
+def _expect_simulated(array: object) -> SimulatedArray:
+    if not isinstance(array, SimulatedArray):
+        raise ArgumentTypeError(
+            f"The simulator cannot reach the memory of a {type(array).__name__}. "
+            "Pass a NumPy array, or an array that the simulator made."
+        )
+    return array

@@ -1,0 +1,28 @@
+// What the runtime library offers to kernels. It runs one launch at a time, so globals suffice.
+#pragma once
+
+#pragma GCC visibility push(default)
+namespace simulator {
+
+struct Coordinate {
+  unsigned x;
+};
+
+extern Coordinate thread_index, block_index, block_size, grid_size;
+extern unsigned char* shared_start;
+extern float half_values[1 << 16];
+
+unsigned short round_to_half(double value);
+
+// `line` is the caller's line in the kernel text. Threads that meet must come from the same one.
+void barrier(int line);
+unsigned long long shuffle_xor(unsigned long long value, int mask, int line);
+void load_matrices(unsigned* fragment, int count, const void* row, int line);
+void multiply_add(float* c, const unsigned* a, const unsigned* b, int line);
+
+void copy_async(void* shared, const void* global, int line);
+void commit_copies();
+void wait_for_copies(int pending);
+
+}  // namespace simulator
+#pragma GCC visibility pop
