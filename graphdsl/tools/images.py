@@ -1,0 +1,156 @@
+"""Pictures and label files. A picture is a `[height, width, 3]` array of 8-bit sRGB."""
+
+from __future__ import annotations
+
+import codecs
+import contextlib
+import io
+import os
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from graphdsl.errors import ArgumentError, GraphDSLError
+
+try:
+    from PIL import Image, ImageCms, ImageOps
+except ImportError:
+    _HAS_PILLOW = False
+else:
+    _HAS_PILLOW = True
+
+Picture = NDArray[np.uint8]
+FilePath = str | os.PathLike[str]
+
+
+class MissingFileError(GraphDSLError, FileNotFoundError):
+    """A file is not where it was said to be."""
+
+
+class FileAccessError(GraphDSLError, OSError):
+    """A file cannot be read or written."""
+
+
+class FileFormatError(ArgumentError):
+    """A file does not hold what was asked of it, or its name asks for an unknown format."""
+
+
+class MissingPackageError(GraphDSLError, ImportError):
+    """A package of the `samples` extra is not installed."""
+
+
+def missing_package(name: str) -> MissingPackageError:
+    """The error for a package of the `samples` extra, with the command that installs it."""
+    return MissingPackageError(
+        f'{name} is not installed. In graphdsl\'s source folder, run: pip install ".[samples]"'
+    )
+
+
+def read_picture(path: FilePath, background: str = "white") -> Picture:
+    """The picture as a viewer shows it: upright, in sRGB, and laid over `background`."""
+    _require_pillow()
+    image = _decode(Path(path))
+    if image.mode.startswith(("I", "F")):
+        image = _narrow_grey(image)
+    canvas = Image.new("RGB", image.size, background)
+    opacity = image.convert("RGBA") if image.has_transparency_data else None
+    canvas.paste(_to_srgb(image), mask=opacity)
+    return np.array(canvas)
+
+
+def write_picture(path: FilePath, picture: Picture) -> None:
+    """Write a picture in the format that the name's suffix asks for."""
+    path = Path(path)
+    # Encoding comes first, so that a failure leaves an existing file as it was.
+    encoded = io.BytesIO()
+    file_format = picture_format(path)
+    try:
+        Image.fromarray(picture).save(encoded, file_format, quality=95)
+    except (OSError, ValueError) as error:
+        raise FileFormatError(f"{path} cannot be written as {file_format}: {error}") from error
+    try:
+        path.write_bytes(encoded.getvalue())
+    except OSError as error:
+        raise FileAccessError(f"{path} cannot be written: {error.strerror}") from error
+
+
+def picture_format(path: FilePath) -> str:
+    """The format in which a picture of this name is written, such as "PNG"."""
+    _require_pillow()
+    file_format = Image.registered_extensions().get(Path(path).suffix.lower())
+    if file_format is None or file_format not in Image.SAVE:
+        raise FileFormatError(f"{path} names no picture format: end it with .png or .jpg")
+    return file_format
+
+
+def resize(picture: Picture, height: int, width: int, *, crop: bool = False) -> Picture:
+    """Stretch a picture to a size, or with `crop` keep its proportions and cut off the excess."""
+    _require_pillow()
+    image, size, method = Image.fromarray(picture), (width, height), Image.Resampling.BILINEAR
+    return np.array(ImageOps.fit(image, size, method) if crop else image.resize(size, method))
+
+
+def read_labels(path: FilePath) -> list[str]:
+    """One label a line. Blank lines count, as they hold a class's place, except at the end."""
+    content = _read(Path(path))
+    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = content.decode("utf-16" if is_utf16 else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise FileFormatError(f"{path} is not a list of labels: save it as UTF-8 text") from error
+    return [line.strip() for line in text.rstrip().splitlines()]
+
+
+def _require_pillow() -> None:
+    if not _HAS_PILLOW:
+        raise missing_package("Pillow")
+
+
+def _read(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except FileNotFoundError as error:
+        raise MissingFileError(f"{path} does not exist") from error
+    except OSError as error:
+        raise FileAccessError(f"{path} cannot be read: {error.strerror}") from error
+
+
+def _decode(path: Path) -> Image.Image:
+    """The first frame of a file, turned as its EXIF orientation says."""
+    content = io.BytesIO(_read(path))
+    try:
+        image = Image.open(content)
+        image.load()
+        ImageOps.exif_transpose(image, in_place=True)
+    except Image.UnidentifiedImageError as error:
+        raise FileFormatError(f"{path} is not a picture in a format that Pillow reads") from error
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+        raise FileFormatError(f"{path} is damaged or too large: {error}") from error
+    return image
+
+
+def _narrow_grey(image: Image.Image) -> Image.Image:
+    """Scale 16-bit or floating-point grey to 8 bits. Pillow's own conversion only clips it."""
+    levels = np.nan_to_num(np.asarray(image))
+    white = 1 if image.mode == "F" else 65535
+    narrow = Image.fromarray(np.rint(levels.clip(0, white) / white * 255).astype(np.uint8))
+    if "transparency" in image.info:
+        narrow.putalpha(Image.fromarray(levels != image.info["transparency"]))
+    narrow.info["icc_profile"] = image.info.get("icc_profile")
+    return narrow
+
+
+def _to_srgb(image: Image.Image) -> Image.Image:
+    """The colours without their opacity, read through the embedded profile if there is one."""
+    profile = image.info.get("icc_profile")
+    if image.has_transparency_data:
+        image = image.convert("LA" if image.mode in ("L", "LA") else "RGBA")
+    image = image.convert({"L": "L", "LA": "L", "CMYK": "CMYK"}.get(image.mode, "RGB"))
+    if profile:
+        # Viewers ignore a profile that is damaged or made for another colour space.
+        with contextlib.suppress(ImageCms.PyCMSError):
+            srgb = ImageCms.createProfile("sRGB")
+            transform = ImageCms.buildTransform(io.BytesIO(profile), srgb, image.mode, "RGB")
+            return transform.apply(image)
+    return image.convert("RGB")

@@ -1,0 +1,183 @@
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from PIL import ExifTags, Image, ImageCms
+
+from graphdsl.errors import GraphDSLError
+from graphdsl.tools import images
+from graphdsl.tools.images import read_labels, read_picture, resize, write_picture
+
+RED, GREEN, BLUE, WHITE, BLACK = [255, 0, 0], [0, 255, 0], [0, 0, 255], [255] * 3, [0] * 3
+NOISE = np.random.default_rng(0).integers(0, 256, (30, 40, 3), np.uint8)
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(image, name="picture.png", **options):
+        image.save(tmp_path / name, **options)
+        return tmp_path / name
+
+    return save
+
+
+def row(pixels, dtype=np.uint8):
+    return Image.fromarray(np.array([pixels], dtype))
+
+
+def srgb_profile():
+    return ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+
+
+def test_a_written_picture_reads_back_the_same(tmp_path):
+    write_picture(tmp_path / "noise.PNG", NOISE)
+    picture = read_picture(str(tmp_path / "noise.PNG"))
+    assert picture.dtype == np.uint8
+    assert np.array_equal(picture, NOISE)
+
+
+@pytest.mark.parametrize("name", ["grey.png", "grey.tiff", "grey.pgm"])
+def test_sixteen_bit_grey_is_scaled_and_not_clipped(saved, name):
+    path = saved(row([0, 100 * 257, 65535], np.uint16), name)
+    assert read_picture(path).tolist() == [[BLACK, [100] * 3, WHITE]]
+
+
+def test_sixteen_bit_grey_keeps_its_transparent_level(saved):
+    path = saved(row([1000, 1001], np.uint16), transparency=1000)
+    assert read_picture(path, "red").tolist() == [[RED, [4, 4, 4]]]
+
+
+def test_floating_point_grey_runs_from_zero_to_one(saved):
+    path = saved(row([0, 0.2, 1], np.float32), "grey.tiff")
+    assert read_picture(path).tolist() == [[BLACK, [51] * 3, WHITE]]
+
+
+def test_one_bit_pictures_are_black_and_white(saved):
+    assert read_picture(saved(row([True, False], bool))).tolist() == [[WHITE, BLACK]]
+
+
+def test_rgba_is_laid_over_the_background(saved):
+    path = saved(row([[*RED, 255], [*RED, 0], [*RED, 51]]))
+    assert read_picture(path).tolist() == [[RED, WHITE, [255, 204, 204]]]
+    assert read_picture(path, "black").tolist() == [[RED, BLACK, [51, 0, 0]]]
+
+
+def test_grey_with_alpha_is_laid_over_the_background(saved):
+    assert read_picture(saved(row([[9, 255], [9, 0]]))).tolist() == [[[9, 9, 9], WHITE]]
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, [RED, GREEN, BLUE]),
+        ({"transparency": 1}, [RED, WHITE, BLUE]),
+        ({"transparency": bytes([255, 0, 51])}, [RED, WHITE, [204, 204, 255]]),
+    ],
+)
+def test_a_palette_gives_colours_and_not_indices(saved, options, expected):
+    image = row([0, 1, 2])
+    image.putpalette(RED + GREEN + BLUE)
+    assert read_picture(saved(image, **options)).tolist() == [expected]
+
+
+def test_cmyk_jpeg_is_not_inverted(saved):
+    path = saved(Image.new("CMYK", (8, 8), (0, 255, 255, 0)), "red.jpg")
+    assert np.abs(read_picture(path) - np.array(RED)).max() <= 2
+
+
+@pytest.mark.parametrize(("orientation", "turns"), [(1, 0), (3, 2), (6, -1), (8, 1)])
+def test_exif_orientation_turns_the_picture(saved, orientation, turns):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = orientation
+    stored = read_picture(saved(Image.fromarray(NOISE), "plain.jpg"))
+    shown = read_picture(saved(Image.fromarray(NOISE), "turned.jpg", exif=exif))
+    assert np.array_equal(shown, np.rot90(stored, turns))
+
+
+def test_an_embedded_profile_decides_the_colours(saved):
+    # Exchanging the names of two primaries makes a profile whose "red" is sRGB's blue.
+    swapped = srgb_profile().replace(b"rXYZ", b"????").replace(b"bXYZ", b"rXYZ")
+    path = saved(row([RED, GREEN]), icc_profile=swapped.replace(b"????", b"bXYZ"))
+    assert read_picture(path).tolist() == [[BLUE, GREEN]]
+
+
+@pytest.mark.parametrize("profile", [b"not a profile", srgb_profile()], ids=["damaged", "not grey"])
+def test_an_unusable_profile_is_ignored(saved, profile):
+    assert read_picture(saved(row([77]), icc_profile=profile)).tolist() == [[[77, 77, 77]]]
+
+
+@pytest.mark.parametrize("read", [read_picture, read_labels])
+def test_a_missing_file_is_named(tmp_path, read):
+    with pytest.raises(FileNotFoundError, match=r"absent\.png does not exist") as caught:
+        read(tmp_path / "absent.png")
+    assert isinstance(caught.value, GraphDSLError)
+
+
+def test_a_folder_is_not_a_picture(tmp_path):
+    with pytest.raises(images.FileAccessError, match="cannot be read"):
+        read_picture(tmp_path)
+
+
+@pytest.mark.parametrize("content", [b"", b"<!DOCTYPE html><html></html>"])
+def test_other_content_is_not_a_picture(tmp_path, content):
+    (tmp_path / "page.png").write_bytes(content)
+    with pytest.raises(images.FileFormatError, match=r"page\.png is not a picture"):
+        read_picture(tmp_path / "page.png")
+
+
+@pytest.mark.parametrize("name", ["cut.png", "cut.jpg"])
+def test_a_truncated_picture_is_reported(saved, name):
+    path = saved(Image.fromarray(NOISE), name)
+    path.write_bytes(path.read_bytes()[:-300])
+    with pytest.raises(images.FileFormatError, match="damaged"):
+        read_picture(path)
+
+
+@pytest.mark.parametrize("name", ["kept", "kept.txt", "kept.psd", "kept.xbm"])
+def test_a_format_that_cannot_be_written_leaves_the_file_alone(tmp_path, name):
+    (tmp_path / name).write_text("precious")
+    with pytest.raises(images.FileFormatError, match=name):
+        write_picture(tmp_path / name, NOISE)
+    assert (tmp_path / name).read_text() == "precious"
+
+
+def test_writing_into_a_missing_folder_is_reported(tmp_path):
+    with pytest.raises(images.FileAccessError, match="cannot be written"):
+        write_picture(tmp_path / "absent" / "noise.png", NOISE)
+
+
+def test_resize_stretches_unless_told_to_crop():
+    flag = np.array([[RED] * 10 + [GREEN] * 20 + [BLUE] * 10] * 10, np.uint8)
+    stretched = resize(flag, 4, 8)
+    assert stretched.shape == (4, 8, 3)
+    assert stretched[0, [0, -1]].tolist() == [RED, BLUE]
+    assert resize(flag, 5, 5, crop=True).tolist() == [[GREEN] * 5] * 5
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+@pytest.mark.parametrize("last_lines", [0, 1, 3])
+def test_labels_are_read_as_editors_save_them(tmp_path, encoding, newline, last_lines):
+    text = newline.join(["", "tabby, tabby cat ", "", "café"]) + newline * last_lines
+    (tmp_path / "labels.txt").write_bytes(text.encode(encoding))
+    assert read_labels(tmp_path / "labels.txt") == ["", "tabby, tabby cat", "", "café"]
+
+
+def test_a_binary_file_is_not_a_list_of_labels(saved):
+    with pytest.raises(images.FileFormatError, match="UTF-8"):
+        read_labels(saved(row([0])))
+
+
+def test_without_pillow_the_module_imports_and_says_what_to_install():
+    script = """
+import sys
+sys.modules["PIL"] = None
+from graphdsl.tools import images
+try:
+    images.read_picture("any.png")
+except images.MissingPackageError as error:
+    print(error)
+"""
+    finished = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert 'pip install ".[samples]"' in finished.stdout, finished.stderr
