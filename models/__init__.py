@@ -1,0 +1,1 @@
+"""The sample networks, built with graphdsl's public interface and run from a checkout."""
