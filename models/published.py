@@ -1,0 +1,97 @@
+"""The data files of DirectML's Python samples: downloaded once, or read from `GRAPHDSL_DATA`."""
+
+import hashlib
+import os
+from pathlib import Path
+
+from graphdsl.backends.cache import cache_folder
+from graphdsl.errors import GraphDSLError
+from graphdsl.tools.images import missing_package
+
+COMMIT = "a9614e82c9226b09826d18c5e63926a774ca5ab5"
+ADDRESS = f"https://raw.githubusercontent.com/microsoft/DirectML/{COMMIT}/Python/samples/"
+REGISTRY = Path(__file__).with_suffix(".sha256")
+
+
+class PublishedFileError(GraphDSLError):
+    """A published file is missing or altered, and cannot be downloaded."""
+
+
+def fetch(*entries: str) -> list[Path]:
+    """The checked local files for some entries, each a published file or a folder of them."""
+    checksums = _checksums(entries)
+    chosen = os.environ.get("GRAPHDSL_DATA")
+    root = Path(chosen).expanduser() if chosen else cache_folder() / "samples"
+    lacking = {name: digest for name, digest in checksums.items() if _digest(root / name) != digest}
+    if lacking and chosen:
+        # That folder is the user's, so nothing is downloaded into it.
+        first = root / next(iter(lacking))
+        fault = "differs from the published file" if first.exists() else "is missing"
+        raise PublishedFileError(
+            f"GRAPHDSL_DATA is set, but {first} {fault}.\n{_instructions(lacking, root)}\n"
+            "Or unset GRAPHDSL_DATA to have them downloaded."
+        )
+    if lacking:
+        _download(lacking, root)
+    return [root / name for name in checksums]
+
+
+def _checksums(entries: tuple[str, ...]) -> dict[str, str]:
+    rows = [line.split() for line in REGISTRY.read_text().splitlines()]
+    return {
+        name: digest for entry in entries for digest, name in rows if name.split("/")[0] == entry
+    }
+
+
+def _digest(path: Path) -> str | None:
+    try:
+        return hashlib.sha256(path.read_bytes()).hexdigest()
+    except OSError:
+        return None
+
+
+def _download(checksums: dict[str, str], root: Path) -> None:
+    try:
+        import pooch
+        from tqdm import tqdm
+    except ImportError as error:
+        raise missing_package(str(error.name)) from error
+
+    # One bar for all the files takes the place of pooch's line for each.
+    pooch.get_logger().setLevel("WARNING")
+    store = pooch.create(root, ADDRESS, registry=checksums)
+    with tqdm(checksums, desc="Downloading", unit="file", leave=False) as names:
+        for name in names:
+            try:
+                store.fetch(name)
+            except (OSError, ValueError) as error:
+                raise PublishedFileError(
+                    f"{name} could not be downloaded: {_reason(error)}.\n"
+                    f"{_instructions(checksums, root)}\n"
+                    "Or set GRAPHDSL_DATA to a folder that holds them."
+                ) from error
+
+
+def _reason(error: OSError | ValueError) -> str:
+    """A few words in place of the paragraphs that pooch and requests give."""
+    import requests
+
+    if isinstance(error, requests.HTTPError):
+        return f"the server answered {error.response.status_code}"
+    if isinstance(error, requests.RequestException):
+        return "the server cannot be reached"
+    if isinstance(error, OSError):
+        return "the cache cannot be written (GRAPHDSL_CACHE moves it)"
+    return "what arrived has the wrong checksum"
+
+
+def _instructions(checksums: dict[str, str], root: Path) -> str:
+    """Which files to put where. A whole folder takes one line, not one for each of its files."""
+    entries: dict[str, list[str]] = {}
+    for name in checksums:
+        entries.setdefault(name.split("/")[0], []).append(name)
+    lines = [
+        names[0] if len(names) == 1 else f"{entry}/ ({len(names)} files, named in {REGISTRY})"
+        for entry, names in entries.items()
+    ]
+    return "\n  ".join([f"Copy these from {ADDRESS}\nto {root}, under the same names:", *lines])
