@@ -6,7 +6,8 @@
 #if defined(__x86_64__) && defined(__ELF__) && !defined(GRAPHDSL_PORTABLE_FIBRES)
 
 // swapcontext makes a system call for the signal mask, and a tensor-core instruction needs 32
-// switches. This one saves only the registers that a callee must preserve.
+// switches. This one saves only the registers that a callee must preserve. It leaves by a jump,
+// because a return into a new fibre is always mispredicted.
 extern "C" __attribute__((visibility("hidden"))) void swap_stacks(void*** save, void** resume);
 asm(R"(
   .pushsection .text
@@ -19,7 +20,8 @@ swap_stacks:
   .irp saved, r15, r14, r13, r12, rbx, rbp
   pop %\saved
   .endr
-  ret
+  pop %rax
+  jmp *%rax
   .popsection
 )");
 

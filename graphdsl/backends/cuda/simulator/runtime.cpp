@@ -68,7 +68,7 @@ unsigned char watched_value;
 unsigned in_order(unsigned step, unsigned count) { return grid.reverse ? count - 1 - step : step; }
 
 // Continues with the first live lane of `warp` from `step` on, or else with the scheduler. Going
-// from lane to lane directly halves the switches, and keeps returns predictable.
+// from lane to lane directly halves the number of switches.
 void hand_over(Fibre& from, unsigned warp, unsigned step) {
   for (; step < LANES; ++step) {
     unsigned index = warp * LANES + in_order(step, LANES);
