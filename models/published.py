@@ -53,7 +53,7 @@ def _digest(path: Path) -> str | None:
 def _download(checksums: dict[str, str], root: Path) -> None:
     try:
         import pooch
-        from tqdm import tqdm
+        from tqdm import tqdm  # type: ignore[import-untyped]
     except ImportError as error:
         raise missing_package(str(error.name)) from error
 
@@ -76,7 +76,7 @@ def _reason(error: OSError | ValueError) -> str:
     """A few words in place of the paragraphs that pooch and requests give."""
     import requests
 
-    if isinstance(error, requests.HTTPError):
+    if isinstance(error, requests.HTTPError) and error.response is not None:
         return f"the server answered {error.response.status_code}"
     if isinstance(error, requests.RequestException):
         return "the server cannot be reached"

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from graphdsl.errors import ArgumentError, GraphDSLError
 
 try:
-    from PIL import Image, ImageCms, ImageOps
+    from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 except ImportError:
     _HAS_PILLOW = False
 else:
@@ -123,7 +123,7 @@ def _decode(path: Path) -> Image.Image:
         image = Image.open(content)
         image.load()
         ImageOps.exif_transpose(image, in_place=True)
-    except Image.UnidentifiedImageError as error:
+    except UnidentifiedImageError as error:
         raise FileFormatError(f"{path} is not a picture in a format that Pillow reads") from error
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise FileFormatError(f"{path} is damaged or too large: {error}") from error
