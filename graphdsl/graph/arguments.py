@@ -1,0 +1,123 @@
+"""Turns what users pass into the library's own values, or says what is wrong with it."""
+
+import numbers
+from collections.abc import Iterable
+from enum import Enum, Flag
+from typing import Any, TypeVar
+
+import numpy as np
+
+from graphdsl.errors import ArgumentError, ArgumentTypeError, ShapeError
+from graphdsl.graph.enums import TensorDataType
+from graphdsl.ir.index import Index, Shape, Symbol, Symbolic
+from graphdsl.ir.tensor import Array, DType
+
+E = TypeVar("E", bound=Enum)
+
+_DTYPES = {np.dtype(kind.value) for kind in TensorDataType if kind is not TensorDataType.UNKNOWN}
+
+
+def as_dtype(value: Any) -> DType:
+    """A NumPy type, a string or a `TensorDataType`, as a NumPy type."""
+    try:
+        dtype = np.dtype(value.value if isinstance(value, TensorDataType) else value)
+    except TypeError:
+        dtype = np.dtype(object)
+    if value is None or dtype.newbyteorder("=") not in _DTYPES:
+        raise ArgumentTypeError(f"{value!r} is not a float, integer or bool type of up to 64 bits")
+    return np.dtype(dtype.name)
+
+
+def as_array(data: Any, what: str, dtype: DType | None = None, *, copy: bool = False) -> Array:
+    """`data` as a packed host array. Changing its type may round, but never truncates or wraps."""
+    try:
+        # PyTorch refuses to share a tensor that records gradients, or one on a GPU.
+        data = data.detach().cpu() if hasattr(data, "detach") else data
+        array = np.asarray(data.get() if hasattr(data, "__cuda_array_interface__") else data)
+    except (TypeError, ValueError) as error:
+        raise ArgumentTypeError(f"{what} cannot be read as an array: {error}") from None
+    if array.dtype.kind not in "biuf":
+        found = f"an array of {array.dtype}" if array.ndim else type(data).__name__
+        raise ArgumentTypeError(f"{what} must hold real numbers, but is {found}")
+    dtype = as_dtype(array.dtype) if dtype is None else dtype
+    if array.dtype == dtype and array.flags.c_contiguous and array.flags.aligned and not copy:
+        return array
+    with np.errstate(all="ignore"):
+        converted = np.array(array, dtype, order="C")
+    if dtype.kind != "f" and array.dtype != dtype and not np.array_equal(converted, array):
+        raise ArgumentTypeError(f"{what} has {array.dtype} values that {dtype} cannot hold")
+    return converted
+
+
+def as_size(value: Any, what: str) -> Index:
+    """An integer or a symbolic size. A string names a symbol."""
+    if isinstance(value, str):
+        if not value.isidentifier():
+            raise ArgumentError(f"{what}: a symbol's name must be an identifier, not {value!r}")
+        return Symbol(value)
+    return value if isinstance(value, Symbolic) else as_integer(value, what)
+
+
+def as_shape(values: Any, what: str) -> Shape:
+    shape = tuple(as_size(value, what) for value in as_list(values, what))
+    if any(isinstance(size, int) and size < 0 for size in shape):
+        hint = 'Give a size that varies a name, such as "N"'
+        raise ShapeError(f"{what} {list(shape)} has a negative size. {hint}.")
+    return shape
+
+
+def as_integer(value: Any, what: str, least: int | None = None) -> int:
+    if not isinstance(value, numbers.Integral):
+        raise ArgumentTypeError(f"{what} must be an integer, not {value!r}")
+    if least is not None and int(value) < least:
+        raise ArgumentError(f"{what} must be at least {least}, not {value}")
+    return int(value)
+
+
+def as_number(value: Any, what: str) -> float:
+    if not isinstance(value, numbers.Real):
+        raise ArgumentTypeError(f"{what} must be a number, not {value!r}")
+    return float(value)
+
+
+def as_list(values: Any, what: str) -> list[Any]:
+    if isinstance(values, str) or not isinstance(values, Iterable):
+        raise ArgumentTypeError(f"{what} must be a list, not {values!r}")
+    return list(values)
+
+
+def per_axis(values: Any, what: str, count: int, default: int) -> list[int]:
+    """One integer for each of `count` axes. `default` is also the least that is allowed."""
+    given = [] if values is None else as_list(values, what)
+    if len(given) not in (0, count):
+        raise ShapeError(f"{what} {given} must have {count} values, one for each axis it acts on")
+    return [as_integer(value, f"each of {what}", default) for value in given] or [default] * count
+
+
+def as_axis(value: Any, rank: int) -> int:
+    """An axis, which counts from the end if it is negative."""
+    if not -rank <= as_integer(value, "an axis") < rank:
+        raise ShapeError(f"there is no axis {value} among {rank} axes")
+    return int(value) % rank
+
+
+def as_axes(values: Any, rank: int) -> list[int]:
+    axes = [as_axis(value, rank) for value in as_list(values, "axes")]
+    if len(set(axes)) != len(axes):
+        raise ShapeError(f"the axes {axes} name one axis twice")
+    return axes
+
+
+def as_member(value: Any, kind: type[E], what: str) -> E:
+    if isinstance(value, kind):
+        return value
+    if issubclass(kind, Flag) and isinstance(value, int) and 0 <= value < 2 ** len(kind):
+        return kind(value)
+    choices = ", ".join(kind.__members__)
+    raise ArgumentTypeError(f"{what} must be a {kind.__name__} ({choices}), not {value!r}")
+
+
+def as_name(value: Any) -> str:
+    if not isinstance(value, str) or not value:
+        raise ArgumentTypeError(f"a name must be a string that is not empty, not {value!r}")
+    return value

@@ -1,0 +1,91 @@
+"""The enumerations of the public interface, with PyDirectML's names."""
+
+from enum import Enum, Flag, auto
+
+
+class TensorDataType(Enum):
+    UNKNOWN = "unknown"
+    FLOAT16 = "float16"
+    FLOAT32 = "float32"
+    FLOAT64 = "float64"
+    INT8 = "int8"
+    INT16 = "int16"
+    INT32 = "int32"
+    INT64 = "int64"
+    UINT8 = "uint8"
+    UINT16 = "uint16"
+    UINT32 = "uint32"
+    UINT64 = "uint64"
+    BOOL = "bool"
+
+
+class TensorFlags(Flag):
+    NONE = 0
+    OWNED_BY_DML = auto()
+
+
+class ExecutionFlags(Flag):
+    NONE = 0
+    ALLOW_HALF_PRECISION_COMPUTATION = auto()
+    DISABLE_META_COMMANDS = auto()
+    DESCRIPTORS_VOLATILE = auto()
+
+
+class TensorPolicy(Enum):
+    default = auto()
+    interleaved_channel = auto()
+
+
+class ConvolutionMode(Enum):
+    CONVOLUTION = auto()
+    CROSS_CORRELATION = auto()
+
+
+class ConvolutionDirection(Enum):
+    FORWARD = auto()
+    BACKWARD = auto()
+
+
+class PaddingMode(Enum):
+    CONSTANT = auto()
+    EDGE = auto()
+    REFLECTION = auto()
+
+
+class MatrixTransform(Enum):
+    NONE = auto()
+    TRANSPOSE = auto()
+
+
+class OperatorType(Enum):
+    """What a `FusedActivation` applies. `INVALID` means no activation."""
+
+    INVALID = auto()
+    ACTIVATION_ELU = auto()
+    ACTIVATION_HARD_SIGMOID = auto()
+    ACTIVATION_IDENTITY = auto()
+    ACTIVATION_LEAKY_RELU = auto()
+    ACTIVATION_LINEAR = auto()
+    ACTIVATION_PARAMETRIC_SOFTPLUS = auto()
+    ACTIVATION_RELU = auto()
+    ACTIVATION_SCALED_ELU = auto()
+    ACTIVATION_SCALED_TANH = auto()
+    ACTIVATION_SHRINK = auto()
+    ACTIVATION_SIGMOID = auto()
+    ACTIVATION_SOFTPLUS = auto()
+    ACTIVATION_SOFTSIGN = auto()
+    ACTIVATION_TANH = auto()
+    ACTIVATION_THRESHOLDED_RELU = auto()
+    # These need more than one element, so they cannot be fused activations.
+    ACTIVATION_HARDMAX = auto()
+    ACTIVATION_LOG_SOFTMAX = auto()
+    ACTIVATION_PARAMETERIZED_RELU = auto()
+    ACTIVATION_SOFTMAX = auto()
+
+
+def unambiguous_members() -> dict[str, Enum]:
+    """The members whose name belongs to one enumeration only, which the package also exports."""
+    kinds = [x for x in globals().values() if isinstance(x, type) and x.__module__ == __name__]
+    members = [item for kind in kinds for item in kind.__members__.items()]  # type: ignore[attr-defined]
+    names = [name for name, _ in members]
+    return {name: member for name, member in members if names.count(name) == 1 and name.isupper()}

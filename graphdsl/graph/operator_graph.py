@@ -1,0 +1,125 @@
+"""Everything that has been declared on one builder."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from graphdsl.errors import ArgumentError
+from graphdsl.graph.arguments import as_dtype
+from graphdsl.graph.descriptions import TensorDesc, packed_strides, reach
+from graphdsl.graph.records import Declaration, Operator, Requirement, Source
+from graphdsl.ir.index import total, whole
+from graphdsl.ir.primitives import Graph, Map
+from graphdsl.ir.scalar import Load
+from graphdsl.ir.shapes import axes_over, position
+from graphdsl.ir.tensor import Array, Tensor
+
+
+@dataclass(frozen=True)
+class Network:
+    """What some outputs need from an operator graph. Later declarations do not change it."""
+
+    graph: Graph
+    inputs: tuple[Source, ...]
+    """Every declared input, whether or not `graph` reads it."""
+    weights: tuple[Source, ...]
+    outputs: Mapping[str, Tensor]
+    requirements: tuple[Requirement, ...]
+
+
+class OperatorGraph:
+    """Declarations in order. Declaring a name again replaces it, as a notebook cell needs."""
+
+    def __init__(self) -> None:
+        self._history: dict[Declaration, int] = {}
+        self._current: dict[str, Declaration] = {}
+        self._declaration_of: dict[Tensor, Declaration] = {}
+        self._name_of: dict[Tensor, str] = {}
+        self._tensors: dict[str, Tensor] = {}
+        self._counts: dict[bool, int] = {False: 0, True: 0}
+
+    def add(self, declaration: Declaration) -> None:
+        self._history[declaration] = len(self._history)
+        self._counts[isinstance(declaration.subject, Operator)] += 1
+        self._current[declaration.subject.name] = declaration
+        for name, tensor in declaration.results.items():
+            self._declaration_of[tensor] = declaration
+            self._name_of[tensor] = name
+            self._tensors[name] = tensor
+
+    def fresh_name(self, kind: str, taken: int = 0) -> str:
+        """A name like `convolution_3`, numbered by position among operators or among sources."""
+        number = self._counts[kind != "constant"] + taken
+        while f"{kind}_{number}" in self._current:
+            number += 1
+        return f"{kind}_{number}"
+
+    def find(self, name: str) -> Tensor | None:
+        return self._tensors.get(name)
+
+    def name_of(self, tensor: Tensor) -> str:
+        return self._name_of[tensor]
+
+    def source_of(self, tensor: Tensor) -> Source | None:
+        subject = self._declaration_of[tensor].subject
+        return subject if isinstance(subject, Source) else None
+
+    def view_of(self, tensor: Tensor) -> tuple[Tensor, TensorDesc]:
+        """The buffer that `tensor` lies in, and how."""
+        declaration = self._declaration_of.get(tensor)
+        if declaration and tensor in declaration.views:
+            return declaration.views[tensor]
+        return tensor, TensorDesc(tensor.dtype, tensor.shape)
+
+    def sources(self, role: str) -> Iterator[Source]:
+        subjects = (declaration.subject for declaration in self._current.values())
+        return (x for x in subjects if isinstance(x, Source) and x.role == role)
+
+    def operators(self) -> Iterator[Operator]:
+        subjects = (x.subject for x in self._history if self._current[x.subject.name] is x)
+        return (subject for subject in subjects if isinstance(subject, Operator))
+
+    def extract(self, outputs: Mapping[str, Tensor]) -> Network:
+        needed = sorted(self._ancestors(outputs), key=self._history.__getitem__)
+        used = {x.subject for x in needed if isinstance(x.subject, Source)}
+        inputs, weights = tuple(self.sources("input")), tuple(self.sources("weight"))
+        graph = Graph(
+            inputs=tuple(source.buffer for source in inputs if source in used),
+            weights=tuple(source.buffer for source in weights if source in used),
+            primitives=tuple(primitive for x in needed for primitive in x.primitives),
+            outputs=tuple(outputs.values()),
+            constants={x.buffer: x.array for x in used if x.role == "constant" and x.array is not None},
+        )
+        requirements = tuple(requirement for x in needed for requirement in x.requirements)
+        return Network(graph, inputs, weights, dict(outputs), requirements)
+
+    def _ancestors(self, outputs: Mapping[str, Tensor]) -> set[Declaration]:
+        found: set[Declaration] = set()
+        for output, tensor in outputs.items():
+            pending = [tensor]
+            while pending:
+                declaration = self._declaration_of[pending.pop()]
+                name = declaration.subject.name
+                if self._current[name] is not declaration:
+                    raise ArgumentError(
+                        f"the output {output!r} depends on an earlier {name!r}, which has since "
+                        "been declared again. Declare what follows it again too, or give the two "
+                        "different names."
+                    )
+                if declaration not in found:
+                    found.add(declaration)
+                    pending.extend(declaration.operands)
+        return found
+
+
+def declare_source(name: str, role: str, desc: TensorDesc, array: Array | None) -> Declaration:
+    """A source. One with strides is a flat buffer and a view of it."""
+    shape, strides, dtype = tuple(desc.sizes), desc.strides, as_dtype(desc.data_type)
+    buffer = tensor = Tensor(name, shape, dtype)
+    primitives: tuple[Map, ...] = ()
+    if strides is not None and tuple(strides) != packed_strides(shape):
+        buffer = Tensor(name, (reach(shape, strides),), dtype)
+        indices = position(axes_over(shape))
+        offset = total(i * whole(stride) for i, stride in zip(indices, strides, strict=True))
+        primitives = (Map("", (tensor,), (Load(buffer, (offset,)),)),)
+    source = Source(name, role, desc, buffer, array)  # type: ignore[arg-type]
+    return Declaration(source, {name: tensor}, (), primitives, views={tensor: (buffer, desc)})

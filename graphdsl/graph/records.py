@@ -1,0 +1,62 @@
+"""What is kept of each thing that a user declares."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from graphdsl.graph.descriptions import TensorDesc
+from graphdsl.ir.primitives import Primitive
+from graphdsl.ir.shapes import Conditions
+from graphdsl.ir.tensor import Array, Tensor
+
+
+@dataclass(frozen=True)
+class Operator:
+    """One call of an operator, as plain data."""
+
+    name: str
+    kind: str
+    """The operator's function, such as "convolution"."""
+    inputs: Mapping[str, str | list[str]]
+    """For each parameter that takes tensors, their names."""
+    attributes: Mapping[str, Any]
+    """The other arguments, as JSON values."""
+    outputs: tuple[str, ...]
+    location: str
+    """The user's file and line."""
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.name!r} ({self.location})"
+
+
+@dataclass(frozen=True)
+class Requirement:
+    """Something that symbolic sizes must satisfy, checked before each run at new sizes."""
+
+    conditions: Conditions
+    complaint: str
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """A tensor whose data comes from outside the graph."""
+
+    name: str
+    role: Literal["input", "weight", "constant"]
+    desc: TensorDesc
+    buffer: Tensor
+    """The data as it is bound: flat if `desc` has strides."""
+    array: Array | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Declaration:
+    """A source or an operator, with the primitives that it lowers to."""
+
+    subject: Source | Operator
+    results: Mapping[str, Tensor]
+    operands: tuple[Tensor, ...] = ()
+    primitives: tuple[Primitive, ...] = ()
+    requirements: tuple[Requirement, ...] = ()
+    views: Mapping[Tensor, tuple[Tensor, TensorDesc]] = field(default_factory=dict)
+    """For a result that is a strided view: the buffer under it, and how it lies there."""

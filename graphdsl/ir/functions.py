@@ -1,0 +1,70 @@
+"""The scalar functions that every back end provides, each defined by its NumPy meaning.
+
+Operands have one type, apart from the condition of `select`. Integers wrap round, and NaN passes
+through `maximum` and `minimum`.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from graphdsl.ir.tensor import Array, DType
+
+
+def _divide(a: Array, b: Array) -> Array:
+    """Integers truncate, and give 0 for a divisor of 0."""
+    return a / b if a.dtype.kind == "f" else np.floor_divide(a - np.fmod(a, b), b)
+
+
+def _cast(x: Array, dtype: DType) -> Array:
+    """A float saturates on its way to an integer, and NaN becomes 0."""
+    if x.dtype.kind != "f" or dtype.kind not in "iu":
+        return x.astype(dtype)
+    limits = np.iinfo(dtype)
+    below, above = x <= float(limits.min), x >= float(limits.max)
+    inner = np.where(below | above | np.isnan(x), 0, x).astype(dtype)
+    return np.where(below, dtype.type(limits.min), np.where(above, dtype.type(limits.max), inner))
+
+
+MATHS: dict[str, Callable[..., Array]] = {
+    "exp": np.exp,
+    "expm1": np.expm1,
+    "log": np.log,
+    "log1p": np.log1p,
+    "pow": np.power,
+    "tanh": np.tanh,
+}
+"""Functions of floats that C's maths library has under the same names."""
+
+COMPARISONS: dict[str, Callable[..., Array]] = {
+    "equal": np.equal,
+    "less": np.less,
+    "less_equal": np.less_equal,
+}
+
+CONVERSIONS: dict[str, Callable[[Array, DType], Array]] = {
+    "cast": _cast,
+    "bit_cast": lambda x, dtype: x.view(dtype),
+    "to_half_bits": lambda x, dtype: x.astype(np.float16).view(dtype),
+    "from_half_bits": lambda x, dtype: x.view(np.float16).astype(dtype),
+}
+"""Functions that are told the type of their result."""
+
+FUNCTIONS: dict[str, Callable[..., Array]] = {
+    "add": np.add,
+    "subtract": np.subtract,
+    "multiply": np.multiply,
+    "divide": _divide,
+    "remainder": np.fmod,
+    "negate": np.negative,
+    "abs": np.abs,
+    "sqrt": np.sqrt,
+    "maximum": np.maximum,
+    "minimum": np.minimum,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "select": np.where,
+    **MATHS,
+    **COMPARISONS,
+}

@@ -1,0 +1,135 @@
+"""The meaning of the primitives, in NumPy. Sums of floats are taken in double precision."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from functools import reduce
+
+import numpy as np
+
+from graphdsl.ir import index as ix
+from graphdsl.ir.functions import CONVERSIONS, FUNCTIONS
+from graphdsl.ir.index import Index, Symbolic, Variable
+from graphdsl.ir.primitives import Concat, Contract, Graph, Map, Primitive, Reduce
+from graphdsl.ir.scalar import Call, Constant, Guard, IndexValue, Load, Scalar
+from graphdsl.ir.shapes import Sizes, evaluate
+from graphdsl.ir.tensor import Array, Tensor
+
+_INDEX_FUNCTIONS = {
+    ix.Extent: lambda size: size,
+    ix.Product: lambda *factors: reduce(np.multiply, factors),
+    ix.Quotient: np.floor_divide,
+    ix.Remainder: np.mod,
+    ix.Minimum: np.minimum,
+    ix.Maximum: np.maximum,
+}
+
+
+def interpret(graph: Graph, sources: Mapping[Tensor, Array], sizes: Sizes) -> list[Array]:
+    """The outputs of `graph`, given its inputs and weights."""
+    arrays = {**graph.constants, **sources}
+    last_reader = {x: primitive for primitive in graph.primitives for x in primitive.inputs}
+    for primitive in graph.primitives:
+        arrays.update(zip(primitive.outputs, compute(primitive, arrays, sizes), strict=True))
+        for tensor in primitive.inputs:
+            if last_reader[tensor] is primitive and tensor not in graph.outputs:
+                del arrays[tensor]
+    return [arrays[output] for output in graph.outputs]
+
+
+def compute(primitive: Primitive, arrays: Mapping[Tensor, Array], sizes: Sizes) -> list[Array]:
+    """The outputs of one primitive, as new arrays."""
+    results: Sequence[Array]
+    with np.errstate(all="ignore"):
+        match primitive:
+            case Map():
+                results = [_Grid(primitive.axes, arrays, sizes).fill(primitive.value)]
+            case Reduce():
+                assert not primitive.where, "only the compiler leaves positions out"
+                grid = _Grid(primitive.axes + primitive.over, arrays, sizes)
+                axes = tuple(range(len(primitive.axes), len(grid.shape)))
+                results = primitive.reducer.evaluate(list(map(grid.fill, primitive.values)), axes)
+            case Contract():
+                results = [_contract(primitive, arrays, sizes)]
+            case Concat():
+                results = [np.concatenate([arrays[x] for x in primitive.parts], primitive.axis)]
+        pairs = zip(results, primitive.outputs, strict=True)
+        return [np.array(result, tensor.dtype, order="C") for result, tensor in pairs]
+
+
+def _contract(contract: Contract, arrays: Mapping[Tensor, Array], sizes: Sizes) -> Array:
+    """One matrix product for each tap of the filter."""
+    outer, windows = contract.outer, contract.windows
+    shape = [evaluate(size, sizes) for size in contract.output.shape]
+    result = np.zeros(shape, np.float64 if contract.output.dtype.kind == "f" else contract.input.dtype)
+    if result.size == 0:
+        return result
+    input = _Grid((*outer, *contract.positions, contract.k), arrays, sizes).fill(contract.input)
+    grid = _Grid((*outer, *contract.taps, contract.k, contract.n), arrays, sizes)
+    filter = np.broadcast_to(
+        values := grid.value(contract.filter).astype(result.dtype),
+        np.broadcast_shapes(values.shape, (*[1] * len(outer), *grid.shape[len(outer) :])),
+    )
+    pixels = shape[len(outer) : -1]
+    for tap in itertools.product(*(range(evaluate(w.size, sizes)) for w in windows)):
+        seen = [
+            slice(t * w.dilation, t * w.dilation + (count - 1) * w.stride + 1, w.stride)
+            for t, w, count in zip(tap, windows, pixels, strict=True)
+        ]
+        rows = input[(..., *seen, slice(None))].astype(result.dtype)
+        rows = rows.reshape(*shape[: len(outer)], int(np.prod(pixels)), rows.shape[-1])
+        term = (rows @ filter[(..., *tap, slice(None), slice(None))]).reshape(shape)
+        counts = reduce(np.logical_and, [grid.index(w.taps) > t for w, t in zip(windows, tap)])  # noqa: B905
+        result += np.where(counts[..., 0] if counts.ndim else counts, term, 0)
+    return result
+
+
+class _Grid:
+    """Evaluates expressions at every position of some axes at once, by broadcasting."""
+
+    def __init__(
+        self, axes: Sequence[Variable], arrays: Mapping[Tensor, Array], sizes: Sizes
+    ) -> None:
+        self.shape = tuple(evaluate(axis.extent, sizes) for axis in axes)
+        self._arrays = arrays
+        self._indices: dict[Symbolic, Array] = {x: np.array(size) for x, size in sizes.items()}
+        self._indices.update(zip(axes, np.indices(self.shape, sparse=True), strict=True))
+        self._values: dict[Scalar, Array] = {}
+
+    def fill(self, node: Scalar) -> Array:
+        return np.broadcast_to(self.value(node), self.shape)
+
+    def index(self, node: Index) -> Array:
+        if isinstance(node, int):
+            return np.array(node)
+        if node not in self._indices:
+            if isinstance(node, ix.Sum):
+                result = sum(self.index(x) * scale for x, scale in node.terms) + node.constant
+            else:
+                result = _INDEX_FUNCTIONS[type(node)](*map(self.index, node.operands))  # type: ignore[operator]
+            self._indices[node] = np.asarray(result)
+        return self._indices[node]
+
+    def value(self, node: Scalar) -> Array:
+        if node not in self._values:
+            self._values[node] = np.asarray(self._evaluate(node), node.dtype)
+        return self._values[node]
+
+    def _evaluate(self, node: Scalar) -> object:
+        operands = [self.value(operand) for operand in node.operands]
+        indices = [self.index(index) for index in node.indices]
+        match node:
+            case Constant():
+                return node.value
+            case IndexValue():
+                return indices[0]
+            case Load():
+                # Both sides of a guard are evaluated here, so the one not taken is kept in bounds.
+                array = self._arrays[node.tensor]
+                pairs = zip(indices, array.shape, strict=True)
+                return array[tuple(np.clip(x, 0, size - 1) for x, size in pairs)] if array.size else 0
+            case Guard():
+                return np.where(reduce(np.logical_and, [x >= 0 for x in indices]), *operands)
+            case Call() if node.function in CONVERSIONS:
+                return CONVERSIONS[node.function](operands[0], node.dtype)
+        assert isinstance(node, Call), node
+        return FUNCTIONS[node.function](*operands)

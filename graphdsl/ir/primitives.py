@@ -1,0 +1,203 @@
+"""The few primitives that every operator lowers to, and graphs of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Self
+
+from graphdsl.ir.index import Index, Variable
+from graphdsl.ir.reducers import Reducer
+from graphdsl.ir.scalar import Load, Scalar, loads, rewrite
+from graphdsl.ir.shapes import Conditions, axes_over, extents, position
+from graphdsl.ir.tensor import Array, Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Primitive:
+    operator: str
+    """The name of the user's operator that this is part of."""
+    outputs: tuple[Tensor, ...]
+    values: tuple[Scalar, ...]
+    """Every scalar expression in the primitive. Each kind says what they mean."""
+
+    @property
+    def output(self) -> Tensor:
+        (only,) = self.outputs
+        return only
+
+    @cached_property
+    def axes(self) -> tuple[Variable, ...]:
+        """The variables that run over the outputs."""
+        return axes_over(self.outputs[0].shape)
+
+    @cached_property
+    def inputs(self) -> tuple[Tensor, ...]:
+        return tuple(dict.fromkeys(load.tensor for load in loads(*self.values)))
+
+    def with_loads(self, change: Callable[[Load], Scalar]) -> Self:
+        return replace(self, values=tuple(rewrite(value, change) for value in self.values))
+
+
+@dataclass(frozen=True, eq=False)
+class Map(Primitive):
+    """Each element of the output is one scalar expression of its position."""
+
+    @property
+    def value(self) -> Scalar:
+        return self.values[0]
+
+    @property
+    def is_view(self) -> bool:
+        """Whether this only moves elements about."""
+        return isinstance(self.value, Load)
+
+    def __str__(self) -> str:
+        return f"{self.output} = {self.value}"
+
+
+@dataclass(frozen=True, eq=False)
+class Reduce(Primitive):
+    """Each element of the outputs combines `values` over further axes."""
+
+    over: tuple[Variable, ...]
+    reducer: Reducer
+    where: Conditions = ()
+    """Positions that fail these are left out."""
+
+    def __str__(self) -> str:
+        outputs, over = ", ".join(map(str, self.outputs)), _describe_axes(self.over)
+        return f"{outputs} = {self.reducer} over {over} of {', '.join(map(str, self.values))}"
+
+
+@dataclass(frozen=True)
+class Window:
+    """How a filter slides along one axis. Padding is not here: it is a guard on the input."""
+
+    size: Index = 1
+    stride: int = 1
+    dilation: int = 1
+    used: Index | None = None
+    """How many taps count, where that varies with the outer axes: the phases of a transposed
+    convolution have filters of different lengths."""
+
+    @property
+    def taps(self) -> Index:
+        return self.size if self.used is None else self.used
+
+    def span(self, outputs: Index) -> Index:
+        """How many input positions that many neighbouring outputs read."""
+        return (outputs - 1) * self.stride + (self.size - 1) * self.dilation + 1
+
+
+@dataclass(frozen=True)
+class Tile:
+    """How a back end divides a contraction, and the order in which it reads the filter."""
+
+    rows: int
+    columns: int
+    channels: int
+    """Output channels (N) in a block."""
+    depth: Index
+    """Input channels (K) in a block."""
+    run: int = 1
+    """How many input channels lie side by side in the packed filter."""
+    half: bool = False
+    """Whether the operands are rounded to half precision."""
+
+    def __str__(self) -> str:
+        return f"{self.rows}x{self.columns} pixels x {self.channels} channels, K by {self.depth}"
+
+
+@dataclass(frozen=True, eq=False)
+class Contract(Primitive):
+    """A convolution or a matrix product.
+
+        output[outer, pixel, n] = sum over k and tap of
+            input(outer, pixel * stride + tap * dilation, k) * filter(outer, tap, k, n)
+
+    Batches and groups are outer axes, and the rows of a matrix are pixels with a window of one.
+    """
+
+    windows: tuple[Window, ...]
+    depth: Index
+    """The extent of `k`."""
+    tile: Tile | None = None
+    """Set once the compiler has packed the filter, which is then the load of its first element."""
+
+    @property
+    def input(self) -> Scalar:
+        """An expression of `outer`, `positions` and `k`."""
+        return self.values[0]
+
+    @property
+    def filter(self) -> Scalar:
+        """An expression of `outer`, `taps`, `k` and `n`."""
+        return self.values[1]
+
+    @property
+    def outer(self) -> tuple[Variable, ...]:
+        return self.axes[: -1 - len(self.windows)]
+
+    @property
+    def pixels(self) -> tuple[Variable, ...]:
+        return self.axes[-1 - len(self.windows) : -1]
+
+    @property
+    def n(self) -> Variable:
+        return self.axes[-1]
+
+    @property
+    def k(self) -> Variable:
+        return Variable("k", self.depth)
+
+    @property
+    def taps(self) -> tuple[Variable, ...]:
+        return axes_over([window.size for window in self.windows], "t")
+
+    @property
+    def positions(self) -> tuple[Variable, ...]:
+        pairs = zip(self.windows, extents(self.pixels), strict=True)
+        return axes_over([window.span(size) for window, size in pairs], "p")
+
+    def __str__(self) -> str:
+        over = _describe_axes((*self.taps, self.k))
+        return f"{self.output} = sum over {over} of {self.input} * {self.filter}"
+
+
+@dataclass(frozen=True, eq=False)
+class Concat(Primitive):
+    """Tensors side by side. Each value loads one of them at its own position."""
+
+    axis: int
+
+    @property
+    def parts(self) -> tuple[Tensor, ...]:
+        return tuple(value.tensor for value in self.values if isinstance(value, Load))
+
+    def __str__(self) -> str:
+        return f"{self.output} = {' | '.join(x.name for x in self.parts)} along axis {self.axis}"
+
+
+@dataclass(frozen=True)
+class Graph:
+    """Primitives in an order in which they can run."""
+
+    inputs: tuple[Tensor, ...]
+    weights: tuple[Tensor, ...]
+    primitives: tuple[Primitive, ...]
+    outputs: tuple[Tensor, ...]
+    constants: Mapping[Tensor, Array] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.primitives))
+
+
+def each_element(tensor: Tensor) -> Load:
+    """The load that reads `tensor` one-to-one."""
+    return Load(tensor, position(axes_over(tensor.shape)))
+
+
+def _describe_axes(axes: tuple[Variable, ...]) -> str:
+    return ", ".join(f"{axis} < {axis.extent}" for axis in axes) or "nothing"

@@ -1,0 +1,173 @@
+"""Ways to combine many values into a few.
+
+A reducer is a state, a step that takes one more value in, and a merge of two states. Kernels are
+free to split the values into runs and merge those, so the back ends need know no reducer by name.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+
+from graphdsl.ir.scalar import Scalar, call, constant, select
+from graphdsl.ir.tensor import Array, DType
+
+State: TypeAlias = Sequence[Scalar]
+
+
+@dataclass(frozen=True)
+class Reducer(ABC):
+    dtype: DType
+
+    @abstractmethod
+    def start(self) -> State:
+        """The state before any value, which changes nothing in a merge."""
+
+    @abstractmethod
+    def step(self, state: State, values: State) -> State: ...
+
+    @abstractmethod
+    def merge(self, a: State, b: State) -> State: ...
+
+    def finish(self, state: State) -> State:
+        """The results."""
+        return state
+
+    def evaluate(self, values: Sequence[Array], axes: tuple[int, ...]) -> Sequence[Array]:
+        """The results by NumPy's own means, which check the methods above."""
+        raise NotImplementedError(f"{self} exists only inside kernels")
+
+    def __str__(self) -> str:
+        return type(self).__name__.lower()
+
+
+class Total(Reducer):
+    def start(self) -> State:
+        return [constant(0, self.dtype)]
+
+    def merge(self, a: State, b: State) -> State:
+        return [a[0] + b[0]]
+
+    def step(self, state: State, values: State) -> State:
+        return self.merge(state, values)
+
+    def evaluate(self, values: Sequence[Array], axes: tuple[int, ...]) -> Sequence[Array]:
+        return [values[0].sum(axes, np.float64 if self.dtype.kind == "f" else self.dtype)]
+
+
+class Largest(Reducer):
+    def start(self) -> State:
+        return [constant(lowest(self.dtype), self.dtype)]
+
+    def merge(self, a: State, b: State) -> State:
+        return [call("maximum", a[0], b[0])]
+
+    def step(self, state: State, values: State) -> State:
+        return self.merge(state, values)
+
+    def evaluate(self, values: Sequence[Array], axes: tuple[int, ...]) -> Sequence[Array]:
+        return [values[0].max(axes, initial=lowest(self.dtype))]
+
+
+class Moments(Reducer):
+    """The mean and the variance, in one pass.
+
+    `E[x^2] - mean^2` cancels when the mean is large, so the state is a count, a pivot, and the sum
+    and the sum of squares of the distances from that pivot. A run pivots on its first value, which
+    needs no division; a merge moves the pivot to the mean.
+    """
+
+    def start(self) -> State:
+        return [constant(0, self.dtype)] * 4
+
+    def step(self, state: State, values: State) -> State:
+        count, pivot, first, second = state
+        pivot = select(count > 0, pivot, values[0])
+        distance = values[0] - pivot
+        return [count + 1, pivot, first + distance, second + distance * distance]
+
+    def merge(self, a: State, b: State) -> State:
+        count = a[0] + b[0]
+        origin = select(a[0] > 0, a[1], b[1])
+        pivot = origin + (a[2] + b[2] + b[0] * (b[1] - origin)) / call("maximum", count, 1)
+
+        def moved(state: State) -> tuple[Scalar, Scalar]:
+            shift = state[1] - pivot
+            first = state[2] + state[0] * shift
+            return first, state[3] + shift * (state[2] + first)
+
+        (a_first, a_second), (b_first, b_second) = moved(a), moved(b)
+        return [count, pivot, a_first + b_first, a_second + b_second]
+
+    def finish(self, state: State) -> State:
+        count, pivot, first, second = state
+        offset = first / count
+        return [pivot + offset, call("maximum", second / count - offset * offset, 0)]
+
+    def evaluate(self, values: Sequence[Array], axes: tuple[int, ...]) -> Sequence[Array]:
+        x = values[0].astype(np.float64)
+        count = np.prod([x.shape[axis] for axis in axes])
+        mean = x.sum(axes, keepdims=True) / count
+        return [mean.squeeze(axes), np.square(x - mean).sum(axes) / count]
+
+
+class Exponentials(Reducer):
+    """The largest value, and the sum of `exp(x - largest)`, in one pass: what softmax needs."""
+
+    def start(self) -> State:
+        # A finite start keeps a value of -inf from giving exp(-inf + inf).
+        return [constant(float(np.finfo(self.dtype).min), self.dtype), constant(0, self.dtype)]
+
+    def merge(self, a: State, b: State) -> State:
+        ratio = call("exp", -abs(a[0] - b[0]))
+        total = select(b[0] > a[0], a[1] * ratio + b[1], b[1] * ratio + a[1])
+        return [call("maximum", a[0], b[0]), total]
+
+    def step(self, state: State, values: State) -> State:
+        return self.merge(state, [values[0], constant(1, self.dtype)])
+
+    def finish(self, state: State) -> State:
+        largest, total = state
+        return [largest, total + (largest - largest)]  # An infinity makes the sum NaN.
+
+    def evaluate(self, values: Sequence[Array], axes: tuple[int, ...]) -> Sequence[Array]:
+        largest = values[0].max(axes, keepdims=True, initial=np.finfo(self.dtype).min)
+        return [largest.squeeze(axes), np.exp(values[0] - largest).sum(axes, np.float64)]
+
+
+@dataclass(frozen=True)
+class Partial(Reducer):
+    """The first half of a split reduction: its results are the unfinished state."""
+
+    whole: Reducer
+
+    def start(self) -> State:
+        return self.whole.start()
+
+    def step(self, state: State, values: State) -> State:
+        return self.whole.step(state, values)
+
+    def merge(self, a: State, b: State) -> State:
+        return self.whole.merge(a, b)
+
+    def __str__(self) -> str:
+        return f"partial {self.whole}"
+
+
+class Merge(Partial):
+    """The second half of a split reduction: its values are states."""
+
+    def step(self, state: State, values: State) -> State:
+        return self.whole.merge(state, values)
+
+    def finish(self, state: State) -> State:
+        return self.whole.finish(state)
+
+    def __str__(self) -> str:
+        return f"merged {self.whole}"
+
+
+def lowest(dtype: DType) -> float:
+    return -np.inf if dtype.kind == "f" else 0 if dtype.kind == "b" else np.iinfo(dtype).min

@@ -1,0 +1,252 @@
+"""Scalar expressions: how one element is computed from elements of other tensors.
+
+They are hash-consed, so a value that is used twice is computed once. No scalar is float16: a load
+widens it and a store narrows it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from graphdsl.ir.functions import COMPARISONS
+from graphdsl.ir.index import Index, Symbolic, Variable, high, substitute, variables
+from graphdsl.ir.interned import Interned
+from graphdsl.ir.shapes import Conditions, unproven
+from graphdsl.ir.tensor import BOOL, FLOAT16, FLOAT32, INT64, DType, Tensor, computed_as
+
+Value: TypeAlias = "Scalar | float"
+
+
+class Scalar(metaclass=Interned):
+    """One element's value. Python's operators build larger ones, and accept plain numbers."""
+
+    def __init__(
+        self, dtype: DType, operands: tuple[Scalar, ...] = (), indices: tuple[Index, ...] = ()
+    ) -> None:
+        self.dtype, self.operands, self.indices = dtype, operands, indices
+        self.depth: int = 1 + max((operand.depth for operand in operands), default=0)
+        self.variables: frozenset[Variable] = frozenset().union(
+            *(operand.variables for operand in operands), *map(variables, indices)
+        )
+
+    def rebuild(self, operands: Sequence[Scalar], indices: Sequence[Index]) -> Scalar:
+        """The same operation on other operands and indices."""
+        return self
+
+    def __add__(self, other: Value) -> Scalar:
+        return call("add", self, other)
+
+    def __radd__(self, other: float) -> Scalar:
+        return call("add", other, self)
+
+    def __sub__(self, other: Value) -> Scalar:
+        return call("subtract", self, other)
+
+    def __rsub__(self, other: float) -> Scalar:
+        return call("subtract", other, self)
+
+    def __mul__(self, other: Value) -> Scalar:
+        return call("multiply", self, other)
+
+    def __rmul__(self, other: float) -> Scalar:
+        return call("multiply", other, self)
+
+    def __truediv__(self, other: Value) -> Scalar:
+        return call("divide", self, other)
+
+    def __rtruediv__(self, other: float) -> Scalar:
+        return call("divide", other, self)
+
+    def __neg__(self) -> Scalar:
+        return call("negate", self)
+
+    def __abs__(self) -> Scalar:
+        return call("abs", self)
+
+    def __lt__(self, other: Value) -> Scalar:
+        return call("less", self, other)
+
+    def __le__(self, other: Value) -> Scalar:
+        return call("less_equal", self, other)
+
+    def __gt__(self, other: Value) -> Scalar:
+        return call("less", other, self)
+
+    def __ge__(self, other: Value) -> Scalar:
+        return call("less_equal", other, self)
+
+
+class Constant(Scalar):
+    """A number, identified by its bits so that -0.0 and NaN keep their own identity."""
+
+    def __init__(self, dtype: DType, bits: bytes) -> None:
+        super().__init__(dtype)
+        self.value: float = np.frombuffer(bits, dtype)[0].item()
+
+    def __repr__(self) -> str:
+        return str(self.dtype.type(self.value))
+
+
+class Load(Scalar):
+    """An element of a tensor. Its indices lie inside the tensor wherever it is evaluated."""
+
+    def __init__(self, tensor: Tensor, indices: tuple[Index, ...]) -> None:
+        assert len(indices) == len(tensor.shape)
+        super().__init__(computed_as(tensor.dtype), (), indices)
+        self.tensor = tensor
+
+    def rebuild(self, operands: Sequence[Scalar], indices: Sequence[Index]) -> Scalar:
+        return Load(self.tensor, tuple(indices))
+
+    def __repr__(self) -> str:
+        return f"{self.tensor.name}{list(self.indices)}"
+
+
+class IndexValue(Scalar):
+    """An index or a size, used as a number."""
+
+    def __init__(self, index: Symbolic) -> None:
+        super().__init__(INT64, (), (index,))
+
+    def rebuild(self, operands: Sequence[Scalar], indices: Sequence[Index]) -> Scalar:
+        return number(indices[0], INT64)
+
+    def __repr__(self) -> str:
+        return f"({self.indices[0]})"
+
+
+class Slot(Scalar):
+    """A value that a kernel template supplies, such as the sum that an epilogue starts from."""
+
+    def __init__(self, name: str, dtype: DType) -> None:
+        super().__init__(dtype)
+        self.name = name
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class Call(Scalar):
+    """One of `graphdsl.ir.functions`."""
+
+    def __init__(self, function: str, operands: tuple[Scalar, ...], dtype: DType) -> None:
+        super().__init__(dtype, operands)
+        self.function = function
+
+    def rebuild(self, operands: Sequence[Scalar], indices: Sequence[Index]) -> Scalar:
+        return Call(self.function, tuple(operands), self.dtype)
+
+    def __repr__(self) -> str:
+        return f"{self.function}({', '.join(map(repr, self.operands))})"
+
+
+class Guard(Scalar):
+    """One value where conditions on the indices hold, and another elsewhere.
+
+    Unlike `select`, the side that is not taken is not evaluated, so it may point outside a tensor.
+    """
+
+    def __init__(self, conditions: Conditions, inside: Scalar, outside: Scalar) -> None:
+        super().__init__(inside.dtype, (inside, outside), conditions)
+
+    def rebuild(self, operands: Sequence[Scalar], indices: Sequence[Index]) -> Scalar:
+        return guard(indices, *operands)
+
+    def __repr__(self) -> str:
+        conditions = " and ".join(f"{condition} >= 0" for condition in self.indices)
+        return f"({self.operands[0]} if {conditions} else {self.operands[1]})"
+
+
+def constant(value: float, dtype: DType) -> Constant:
+    dtype = computed_as(dtype)
+    with np.errstate(over="ignore"):
+        return Constant(dtype, np.array(value, dtype).tobytes())
+
+
+def number(index: Index, dtype: DType) -> Scalar:
+    """An index or a size as a value."""
+    return constant(index, dtype) if isinstance(index, int) else cast(IndexValue(index), dtype)
+
+
+def call(function: str, *operands: Value) -> Scalar:
+    values = _same_type(operands)
+    return Call(function, values, BOOL if function in COMPARISONS else values[0].dtype)
+
+
+def select(condition: Scalar, chosen: Value, otherwise: Value) -> Scalar:
+    values = _same_type([chosen, otherwise])
+    return Call("select", (condition, *values), values[0].dtype)
+
+
+def guard(conditions: Iterable[Index], inside: Value, outside: Value) -> Scalar:
+    inside, outside = _same_type([inside, outside])
+    open_conditions = unproven(conditions)
+    if any(high(condition) < 0 for condition in open_conditions):
+        return outside
+    return Guard(open_conditions, inside, outside) if open_conditions else inside
+
+
+def cast(value: Scalar, dtype: DType) -> Scalar:
+    """`value` as another type. A cast to float16 rounds, though the result is held wider."""
+    if dtype == FLOAT16:
+        return from_bits(to_bits(cast(value, FLOAT32), FLOAT16), FLOAT16)
+    return value if value.dtype == dtype else Call("cast", (value,), dtype)
+
+
+def to_bits(value: Scalar, dtype: DType) -> Scalar:
+    """The unsigned integer with the bits that `value` has in a tensor of `dtype`."""
+    function = {"f2": "to_half_bits", "b1": "cast"}.get(dtype.str[1:], "bit_cast")
+    return Call(function, (value,), np.dtype(f"u{dtype.itemsize}"))
+
+
+def from_bits(bits: Scalar, dtype: DType) -> Scalar:
+    function = {"f2": "from_half_bits", "b1": "cast"}.get(dtype.str[1:], "bit_cast")
+    return Call(function, (bits,), computed_as(dtype))
+
+
+def walk(*roots: Scalar) -> Iterator[Scalar]:
+    """Every distinct node under `roots`."""
+    seen = set(roots)
+    pending = list(dict.fromkeys(reversed(roots)))
+    while pending:
+        node = pending.pop()
+        yield node
+        for operand in reversed(node.operands):
+            if operand not in seen:
+                seen.add(operand)
+                pending.append(operand)
+
+
+def loads(*roots: Scalar) -> list[Load]:
+    return [node for node in walk(*roots) if isinstance(node, Load)]
+
+
+def rewrite(
+    root: Scalar,
+    replace: Callable[[Load], Scalar] = lambda load: load,
+    indices: Mapping[Symbolic, Index] | None = None,
+) -> Scalar:
+    """`root` with variables replaced as in `indices`, and then each load passed to `replace`."""
+    done: dict[Scalar, Scalar] = {}
+
+    def visit(node: Scalar) -> Scalar:
+        if node not in done:
+            moved = [substitute(x, indices) for x in node.indices] if indices else node.indices
+            new = node.rebuild([visit(operand) for operand in node.operands], moved)
+            done[node] = replace(new) if isinstance(node, Load) and isinstance(new, Load) else new
+        return done[node]
+
+    return visit(root)
+
+
+def at(root: Scalar, axes: Sequence[Variable], indices: Sequence[Index]) -> Scalar:
+    """The value of `root` where `axes` have reached `indices`."""
+    return rewrite(root, indices=dict(zip(axes, indices, strict=True)))
+
+
+def _same_type(operands: Sequence[Value]) -> tuple[Scalar, ...]:
+    (dtype,) = {operand.dtype for operand in operands if isinstance(operand, Scalar)}
+    return tuple(x if isinstance(x, Scalar) else constant(x, dtype) for x in operands)

@@ -1,0 +1,93 @@
+"""Shapes, the positions inside them, and conditions on those positions."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TypeAlias
+
+from graphdsl.ir.index import (
+    Index,
+    Symbol,
+    Symbolic,
+    Variable,
+    never_negative,
+    product,
+    substitute,
+    symbols,
+    whole,
+)
+
+Conditions: TypeAlias = tuple[Index, ...]
+"""Holds where every one of these expressions is zero or more."""
+
+Sizes: TypeAlias = Mapping[Symbolic, int]
+"""The value of each symbol in one run."""
+
+_TYPICAL_SYMBOL = 128
+
+
+def axes_over(shape: Sequence[Index], prefix: str = "i") -> tuple[Variable, ...]:
+    """One loop variable for each size."""
+    return tuple(Variable(f"{prefix}{position}", size) for position, size in enumerate(shape))
+
+
+def extents(axes: Iterable[Variable]) -> tuple[Index, ...]:
+    return tuple(axis.extent for axis in axes)
+
+
+def position(axes: Iterable[Variable]) -> tuple[Index, ...]:
+    """The indices of the element that loops over `axes` have reached."""
+    return tuple(axis.index for axis in axes)
+
+
+def volume(shape: Iterable[Index]) -> Index:
+    """The number of elements, in the form that `unflatten` divides best."""
+    return product(map(whole, shape))
+
+
+def flatten(indices: Sequence[Index], shape: Sequence[Index]) -> Index:
+    """The row-major offset of an element."""
+    offset: Index = 0
+    for index, size in zip(indices, shape, strict=True):
+        offset = offset * whole(size) + index
+    return offset
+
+
+def unflatten(offset: Index, shape: Sequence[Index]) -> tuple[Index, ...]:
+    """The element at a row-major offset, which must lie inside the shape."""
+    indices: list[Index] = []
+    for axis in reversed(range(len(shape))):
+        if all(size == 1 for size in shape[:axis]):
+            return (*[0] * axis, 0 if shape[axis] == 1 else offset, *indices)
+        indices.insert(0, offset % shape[axis])
+        offset = offset // shape[axis]
+    return ()
+
+
+def unproven(conditions: Iterable[Index]) -> Conditions:
+    """The conditions that have to be tested at run time."""
+    return tuple(dict.fromkeys(x for x in conditions if not never_negative(x)))
+
+
+def inside(indices: Sequence[Index], shape: Sequence[Index]) -> Conditions:
+    """Holds where an element lies inside a shape."""
+    pairs = zip(indices, shape, strict=True)
+    return unproven(x for index, size in pairs for x in (index, whole(size) - 1 - index))
+
+
+def evaluate(size: Index, sizes: Sizes) -> int:
+    value = size if isinstance(size, int) else substitute(size, sizes)
+    assert isinstance(value, int), f"{value} has no value"
+    return value
+
+
+def estimate(*sizes: Index) -> int:
+    """A likely product of sizes, for choices that affect speed but never the result."""
+    values = (evaluate(size, dict.fromkeys(symbols(size), _TYPICAL_SYMBOL)) for size in sizes)
+    return evaluate(product(max(value, 1) for value in values), {})
+
+
+def symbols_in(sizes: Iterable[Index]) -> frozenset[Symbol]:
+    return frozenset().union(*map(symbols, sizes))
+
+
+def describe(shape: Iterable[object]) -> str:
+    return f"[{', '.join(map(str, shape))}]"

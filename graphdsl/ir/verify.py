@@ -1,0 +1,25 @@
+"""The invariants of a graph, which tests check after every pass."""
+
+from graphdsl.ir.index import Variable
+from graphdsl.ir.primitives import Concat, Contract, Graph, Map, Primitive, Reduce
+from graphdsl.ir.tensor import computed_as
+
+
+def verify(graph: Graph) -> None:
+    defined = {*graph.inputs, *graph.weights, *graph.constants}
+    for primitive in graph.primitives:
+        assert defined.issuperset(primitive.inputs), f"an input is not ready: {primitive}"
+        assert defined.isdisjoint(primitive.outputs), f"an output is defined twice: {primitive}"
+        defined.update(primitive.outputs)
+        if not isinstance(primitive, Concat):
+            used = frozenset().union(*(value.variables for value in primitive.values))
+            assert used <= _bound(primitive), f"a variable is not bound: {primitive}"
+        if isinstance(primitive, Map):
+            assert primitive.value.dtype == computed_as(primitive.output.dtype), primitive
+    assert defined.issuperset(graph.outputs), "an output is never computed"
+
+
+def _bound(primitive: Primitive) -> set[Variable]:
+    if isinstance(primitive, Contract):
+        return {*primitive.outer, *primitive.positions, *primitive.taps, primitive.k, primitive.n}
+    return {*primitive.axes, *(primitive.over if isinstance(primitive, Reduce) else ())}

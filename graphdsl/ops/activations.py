@@ -1,0 +1,139 @@
+"""Activations and softmax."""
+
+from graphdsl.graph.arguments import as_axis
+from graphdsl.graph.descriptions import FusedActivation
+from graphdsl.graph.enums import OperatorType
+from graphdsl.ir.reducers import Exponentials
+from graphdsl.ir.scalar import Scalar, call
+from graphdsl.ir.tensor import Tensor, computed_as
+from graphdsl.ops.arithmetic import elementwise
+from graphdsl.ops.formulas import EXACT_ON_INTEGERS, activate
+from graphdsl.ops.lowering import Indices, expect_float, map_over, read, reduce_axes
+from graphdsl.ops.operator import operator
+from graphdsl.ops.promotion import common_type, float_type
+
+
+def _apply(input: Tensor, kind: OperatorType, *parameters: float) -> Tensor:
+    activation = FusedActivation(kind, *parameters)
+    promote = common_type if kind in EXACT_ON_INTEGERS else float_type
+    return elementwise(lambda x: activate(x, activation), input, promote=promote)
+
+
+@operator
+def activation_elu(input: Tensor, alpha: float = 1.0) -> Tensor:
+    """`x` above 0, and `alpha * (exp(x) - 1)` below."""
+    return _apply(input, OperatorType.ACTIVATION_ELU, alpha)
+
+
+@operator
+def activation_hard_sigmoid(input: Tensor, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
+    """`alpha * x + beta`, clipped to 0..1."""
+    return _apply(input, OperatorType.ACTIVATION_HARD_SIGMOID, alpha, beta)
+
+
+@operator
+def activation_identity(input: Tensor) -> Tensor:
+    """`x`."""
+    return _apply(input, OperatorType.ACTIVATION_IDENTITY)
+
+
+@operator
+def activation_leaky_relu(input: Tensor, alpha: float = 0.01) -> Tensor:
+    """`x` above 0, and `alpha * x` below."""
+    return _apply(input, OperatorType.ACTIVATION_LEAKY_RELU, alpha)
+
+
+@operator
+def activation_linear(input: Tensor, alpha: float, beta: float) -> Tensor:
+    """`alpha * x + beta`."""
+    return _apply(input, OperatorType.ACTIVATION_LINEAR, alpha, beta)
+
+
+@operator
+def activation_parametric_softplus(input: Tensor, alpha: float, beta: float) -> Tensor:
+    """`alpha * log(1 + exp(beta * x))`."""
+    return _apply(input, OperatorType.ACTIVATION_PARAMETRIC_SOFTPLUS, alpha, beta)
+
+
+@operator
+def activation_relu(input: Tensor) -> Tensor:
+    """`max(x, 0)`."""
+    return _apply(input, OperatorType.ACTIVATION_RELU)
+
+
+@operator
+def activation_scaled_elu(
+    input: Tensor, alpha: float = 1.6732632423543772, gamma: float = 1.0507009873554805
+) -> Tensor:
+    """`gamma * elu(x, alpha)`. The defaults give SELU."""
+    return _apply(input, OperatorType.ACTIVATION_SCALED_ELU, alpha, gamma)
+
+
+@operator
+def activation_scaled_tanh(input: Tensor, alpha: float = 1.0, beta: float = 0.5) -> Tensor:
+    """`alpha * tanh(beta * x)`."""
+    return _apply(input, OperatorType.ACTIVATION_SCALED_TANH, alpha, beta)
+
+
+@operator
+def activation_shrink(input: Tensor, bias: float = 0.0, threshold: float = 0.5) -> Tensor:
+    """0 within `threshold` of 0, and elsewhere `x` moved towards 0 by `bias`."""
+    return _apply(input, OperatorType.ACTIVATION_SHRINK, bias, threshold)
+
+
+@operator
+def activation_sigmoid(input: Tensor) -> Tensor:
+    """`1 / (1 + exp(-x))`."""
+    return _apply(input, OperatorType.ACTIVATION_SIGMOID)
+
+
+@operator
+def activation_softplus(input: Tensor, steepness: float = 1.0) -> Tensor:
+    """`log(1 + exp(steepness * x)) / steepness`."""
+    return _apply(input, OperatorType.ACTIVATION_SOFTPLUS, steepness)
+
+
+@operator
+def activation_softsign(input: Tensor) -> Tensor:
+    """`x / (1 + |x|)`."""
+    return _apply(input, OperatorType.ACTIVATION_SOFTSIGN)
+
+
+@operator
+def activation_tanh(input: Tensor) -> Tensor:
+    """The hyperbolic tangent."""
+    return _apply(input, OperatorType.ACTIVATION_TANH)
+
+
+@operator
+def activation_thresholded_relu(input: Tensor, alpha: float = 1.0) -> Tensor:
+    """`x` above `alpha`, and 0 elsewhere."""
+    return _apply(input, OperatorType.ACTIVATION_THRESHOLDED_RELU, alpha)
+
+
+@operator
+def activation_soft_max(input: Tensor, axis: int = -1) -> Tensor:
+    """`exp(x)`, scaled to sum to 1 along `axis`."""
+    expect_float(input)
+    axes = [as_axis(axis, len(input.shape))]
+    statistics = reduce_axes(input, axes, Exponentials(computed_as(input.dtype)))
+
+    def share(at: Indices) -> Scalar:
+        largest, total = statistics(at)
+        return call("exp", read(input, at) - largest) / total
+
+    return map_over(input.shape, input.dtype, share)
+
+
+@operator
+def activation_log_soft_max(input: Tensor, axis: int = -1) -> Tensor:
+    """The logarithm of softmax, without its underflow."""
+    expect_float(input)
+    axes = [as_axis(axis, len(input.shape))]
+    statistics = reduce_axes(input, axes, Exponentials(computed_as(input.dtype)))
+
+    def log_share(at: Indices) -> Scalar:
+        largest, total = statistics(at)
+        return read(input, at) - largest - call("log", total)
+
+    return map_over(input.shape, input.dtype, log_share)

@@ -1,0 +1,168 @@
+"""Element-wise arithmetic, comparisons and casts, with NumPy's broadcasting."""
+
+from collections.abc import Callable
+from typing import Any
+
+from graphdsl.errors import ArgumentTypeError
+from graphdsl.graph.arguments import as_dtype, as_number
+from graphdsl.graph.descriptions import FusedActivation
+from graphdsl.ir import scalar
+from graphdsl.ir.scalar import Scalar, call, constant, select
+from graphdsl.ir.tensor import BOOL, DType, Tensor
+from graphdsl.ops.formulas import activate
+from graphdsl.ops.lowering import broadcast, expect_float, expect_rank, map_over, per_channel, read
+from graphdsl.ops.operator import operator
+from graphdsl.ops.promotion import common_type, float_type, number_type
+
+
+def elementwise(
+    formula: Callable[..., Scalar],
+    *operands: Tensor,
+    promote: Callable[..., DType] = number_type,
+    result: DType | None = None,
+) -> Tensor:
+    """Apply `formula` to operands that have been broadcast and brought to one type."""
+    dtype = promote(*(operand.dtype for operand in operands))
+    shape = broadcast(*(operand.shape for operand in operands))
+    return map_over(
+        shape,
+        dtype if result is None else result,
+        lambda at: formula(*(read(operand, at, dtype) for operand in operands)),
+    )
+
+
+@operator
+def add(a: Tensor, b: Tensor, fused_activation: FusedActivation | None = None) -> Tensor:
+    """`a + b`."""
+    return elementwise(lambda x, y: activate(x + y, fused_activation), a, b)
+
+
+@operator
+def subtract(a: Tensor, b: Tensor) -> Tensor:
+    """`a - b`."""
+    return elementwise(lambda x, y: x - y, a, b)
+
+
+@operator
+def multiply(a: Tensor, b: Tensor) -> Tensor:
+    """`a * b`."""
+    return elementwise(lambda x, y: x * y, a, b)
+
+
+@operator
+def divide(a: Tensor, b: Tensor) -> Tensor:
+    """Division in the operands' type: integers truncate, and give 0 for a divisor of 0."""
+    return elementwise(lambda x, y: x / y, a, b)
+
+
+@operator
+def true_divide(a: Tensor, b: Tensor) -> Tensor:
+    """`a / b`, which is float32 for integers."""
+    return elementwise(lambda x, y: x / y, a, b, promote=float_type)
+
+
+@operator
+def modulus_truncate(a: Tensor, b: Tensor) -> Tensor:
+    """`a % b`, with the sign of `a` as in C."""
+    return elementwise(lambda x, y: call("remainder", x, y), a, b)
+
+
+@operator
+def pow(input: Tensor, exponent: Tensor) -> Tensor:
+    """`input ** exponent`. A negative power of an integer truncates."""
+
+    def power(x: Scalar, n: Scalar) -> Scalar:
+        return call("pow", x, n) if x.dtype.kind == "f" else _integer_power(x, n)
+
+    return elementwise(power, input, exponent)
+
+
+@operator
+def negate(input: Tensor) -> Tensor:
+    """`-input`."""
+    return elementwise(lambda x: -x, input)
+
+
+@operator
+def abs(input: Tensor) -> Tensor:
+    """The magnitude."""
+    return elementwise(lambda x: call("abs", x), input)
+
+
+@operator
+def equals(a: Tensor, b: Tensor) -> Tensor:
+    """`a == b`."""
+    return elementwise(lambda x, y: call("equal", x, y), a, b, result=BOOL)
+
+
+@operator
+def not_equals(a: Tensor, b: Tensor) -> Tensor:
+    """`a != b`."""
+    return elementwise(lambda x, y: call("xor", call("equal", x, y), True), a, b, result=BOOL)
+
+
+@operator
+def less_than(a: Tensor, b: Tensor) -> Tensor:
+    """`a < b`."""
+    return elementwise(lambda x, y: x < y, a, b, result=BOOL)
+
+
+@operator
+def less_than_or_equal(a: Tensor, b: Tensor) -> Tensor:
+    """`a <= b`."""
+    return elementwise(lambda x, y: x <= y, a, b, result=BOOL)
+
+
+@operator
+def greater_than(a: Tensor, b: Tensor) -> Tensor:
+    """`a > b`."""
+    return elementwise(lambda x, y: x > y, a, b, result=BOOL)
+
+
+@operator
+def greater_than_or_equal(a: Tensor, b: Tensor) -> Tensor:
+    """`a >= b`."""
+    return elementwise(lambda x, y: x >= y, a, b, result=BOOL)
+
+
+@operator
+def where(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """`a` where `condition` holds, and `b` elsewhere."""
+    if condition.dtype.kind == "f":
+        raise ArgumentTypeError(f"the condition is {condition.dtype}; compare it with something")
+    dtype = common_type(a.dtype, b.dtype)
+    return map_over(
+        broadcast(condition.shape, a.shape, b.shape),
+        dtype,
+        lambda at: select(read(condition, at, BOOL), read(a, at, dtype), read(b, at, dtype)),
+    )
+
+
+@operator
+def cast(input: Tensor, dtype: Any) -> Tensor:
+    """Another element type. Floats truncate and saturate on the way to integers; NaN gives 0."""
+    target = as_dtype(dtype)
+    return map_over(input.shape, target, lambda at: scalar.cast(read(input, at), target))
+
+
+@operator
+def value_scale_2d(input: Tensor, scale: float, bias: Tensor) -> Tensor:
+    """`input * scale + bias`, with one bias for each channel."""
+    expect_float(input)
+    expect_rank(input, 2)
+    factor = as_number(scale, "scale")
+    if bias.shape == (0,):
+        return elementwise(lambda x: x * factor, input)
+    shift = per_channel(bias, input.shape, "bias")
+    return elementwise(lambda x, b: x * factor + b, input, shift, promote=lambda *_: input.dtype)
+
+
+def _integer_power(base: Scalar, exponent: Scalar) -> Scalar:
+    """Square and multiply. Past an exponent of 63 only -1, 0 and 1 fit, and only parity matters."""
+    huge = call("xor", call("equal", exponent / 64, 0), True)
+    steps = select(huge, 62 + call("and", exponent, 1), call("abs", exponent))
+    result: Scalar = constant(1, base.dtype)
+    for bit in range(6):
+        result = select(call("and", steps, 1 << bit) > 0, result * base, result)
+        base = base * base
+    return select(exponent < 0, 1 / result, result)

@@ -1,0 +1,191 @@
+"""Operators that cut tensors, extend them and put them side by side."""
+
+import builtins
+from collections.abc import Sequence
+from typing import Any
+
+from graphdsl.errors import ArgumentError, ArgumentTypeError, ShapeError
+from graphdsl.graph.arguments import (
+    as_array,
+    as_axis,
+    as_integer,
+    as_list,
+    as_member,
+    as_number,
+    as_shape,
+    as_size,
+)
+from graphdsl.graph.enums import PaddingMode
+from graphdsl.ir.index import Index, ceil_divide, high, maximum, minimum, total
+from graphdsl.ir.scalar import Load, Scalar
+from graphdsl.ir.shapes import describe
+from graphdsl.ir.tensor import Tensor
+from graphdsl.ops.lowering import Indices, concatenate, map_over, read, require, same_size
+from graphdsl.ops.operator import operator
+from graphdsl.ops.promotion import common_type
+from graphdsl.ops.sliding import read_padded
+
+
+@operator
+def slice(
+    input: Tensor,
+    input_window_offsets: Sequence[Any],
+    input_window_sizes: Sequence[Any],
+    input_window_strides: Sequence[int],
+) -> Tensor:
+    """Every `stride`-th element of a window. A negative stride starts from the window's end."""
+    offsets = _each_axis(input, as_shape(input_window_offsets, "offsets"), "input_window_offsets")
+    sizes = _each_axis(input, as_shape(input_window_sizes, "sizes"), "input_window_sizes")
+    strides = [_as_step(x) for x in _each_axis(input, input_window_strides, "input_window_strides")]
+    windows = list(zip(offsets, sizes, strides, strict=True))
+    require(
+        f"a window of {describe(sizes)} at {describe(offsets)} reaches outside the input "
+        f"{describe(input.shape)}",
+        *offsets,
+        *sizes,
+        *(limit - offset - size for limit, (offset, size, _) in zip(input.shape, windows, strict=True)),
+    )
+    starts = [offset if stride > 0 else offset + size - 1 for offset, size, stride in windows]
+
+    def source(at: Indices) -> Scalar:
+        return Load(input, tuple(a + i * b for a, i, b in zip(starts, at, strides, strict=True)))
+
+    shape = [ceil_divide(size, abs(stride)) for _, size, stride in windows]
+    return map_over(shape, input.dtype, source)
+
+
+@operator
+def subscript(input: Tensor, key: Any) -> Tensor:
+    """`input[key]`: NumPy's integers, slices, `None` and `...`.
+
+    Bounds on a symbolic axis are not clipped: they must lie inside it when the model runs.
+    """
+    items = list(key) if isinstance(key, tuple) else [key]
+    spare = len(input.shape) - sum(item is not None and item is not ... for item in items)
+    dots = [place for place, item in enumerate(items) if item is ...] or [len(items)]
+    if spare < 0 or len(dots) > 1:
+        raise ShapeError(f"{key!r} has too many indices for the input {describe(input.shape)}")
+    items[dots[0] : dots[0] + 1] = [builtins.slice(None)] * spare
+    shape: list[Index] = []
+    picks: list[tuple[Index, int, int]] = []  # For each input axis: start, step and result axis.
+    for item in items:
+        if item is None:
+            shape.append(1)
+            continue
+        size = input.shape[len(picks)]
+        complaint = f"{item!r} reaches outside axis {len(picks)} of {describe(input.shape)}"
+        if isinstance(item, builtins.slice):
+            start, step, count = _resolve(item, size, complaint)
+            picks.append((start, step, len(shape)))
+            shape.append(count)
+        else:
+            index = _from_start(item, size)
+            require(complaint, index, size - 1 - index)
+            picks.append((index, 0, 0))
+
+    def source(at: Indices) -> Scalar:
+        return Load(input, tuple(start + (step and step * at[axis]) for start, step, axis in picks))
+
+    return map_over(shape, input.dtype, source)
+
+
+@operator
+def padding(
+    input: Tensor,
+    padding_mode: PaddingMode,
+    padding_value: float,
+    start_padding: Sequence[Any],
+    end_padding: Sequence[Any],
+) -> Tensor:
+    """Extend every axis with `padding_value`, its edge, or a reflection about its edge."""
+    mode = as_member(padding_mode, PaddingMode, "padding_mode")
+    before = _each_axis(input, as_shape(start_padding, "start_padding"), "start_padding")
+    after = _each_axis(input, as_shape(end_padding, "end_padding"), "end_padding")
+    axes = list(zip(input.shape, before, after, strict=True))
+    require("the padding must not be negative", *before, *after)
+    as_number(padding_value, "padding_value")
+
+    def source(at: Indices) -> Scalar:
+        shifted = [index - start for index, start in zip(at, before, strict=True)]
+        if mode is PaddingMode.CONSTANT:
+            fill = as_array(padding_value, "padding_value", input.dtype).item()
+            return read_padded(input, (), shifted, fill, input.dtype)
+        return read(input, [_fold(i, *axis, mode) for i, axis in zip(shifted, axes, strict=True)])
+
+    return map_over([total(axis) for axis in axes], input.dtype, source)
+
+
+@operator
+def join(input: Sequence[Tensor], axis: int) -> Tensor:
+    """Put tensors side by side along `axis`."""
+    if not input:
+        raise ArgumentError("there is nothing to join")
+    shape = list(input[0].shape)
+    axis = as_axis(axis, len(shape))
+    shapes = ", ".join(describe(part.shape) for part in input)
+    complaint = f"the shapes {shapes} must agree on every axis but {axis}"
+    for part in input:
+        same_size(len(part.shape), len(shape), complaint)
+        for other in set(range(len(shape))) - {axis}:
+            shape[other] = same_size(shape[other], part.shape[other], complaint)
+    shape[axis] = total(part.shape[axis] for part in input)
+    dtype = common_type(*(part.dtype for part in input))
+
+    def converted(part: Tensor) -> Tensor:
+        return map_over(part.shape, dtype, lambda at: read(part, at, dtype))
+
+    return concatenate([x if x.dtype == dtype else converted(x) for x in input], axis, shape)
+
+
+def _each_axis(input: Tensor, values: Any, what: str) -> list[Any]:
+    given = as_list(values, what)
+    if len(given) != len(input.shape):
+        raise ShapeError(f"{what} {given} needs a value for each axis of {describe(input.shape)}")
+    return given
+
+
+def _as_step(value: Any) -> int:
+    if as_integer(value, "a stride") == 0:
+        raise ArgumentError("a stride cannot be 0")
+    return int(value)
+
+
+def _from_start(value: Any, size: Index) -> Index:
+    """An index, which counts from the end if it is negative."""
+    if isinstance(value, str | bool | list):
+        raise ArgumentTypeError(f"an index is an integer, a slice, None or ..., not {value!r}")
+    index = as_size(value, "an index")
+    return index + size if high(index) < 0 else index
+
+
+def _resolve(item: "builtins.slice", size: Index, complaint: str) -> tuple[Index, int, Index]:
+    """The first index, the step and the length of a slice."""
+    step = 1 if item.step is None else _as_step(item.step)
+    first, last = (0, size) if step > 0 else (size - 1, -1)
+    start = first if item.start is None else _from_start(item.start, size)
+    stop = last if item.stop is None else _from_start(item.stop, size)
+    least, most = (first, last) if step > 0 else (last, first)
+    if isinstance(size, int) and isinstance(start, int) and isinstance(stop, int):
+        start, stop = (maximum(least, minimum(x, most)) for x in (start, stop))
+        return start, step, maximum(ceil_divide(stop - start if step > 0 else start - stop, abs(step)), 0)
+    length = stop - start if step > 0 else start - stop
+    require(complaint, start - least, most - start, stop - least, most - stop, length)
+    return start, step, ceil_divide(length, abs(step))
+
+
+def _fold(index: Index, size: Index, before: Index, after: Index, mode: PaddingMode) -> Index:
+    """The element that stands in for `index`, which may lie in the padding."""
+    if before == after == 0:
+        return index
+    require("an empty axis has no edge to pad with", size - 1)
+    if mode is PaddingMode.EDGE or size == 1:
+        return minimum(maximum(index, 0), size - 1)
+    period = 2 * (size - 1)
+    if isinstance(size, int) and max(high(before), high(after)) >= size:
+        return minimum(index % period, period - index % period)
+    require(
+        f"reflecting by {before} and {after} needs a longer axis than {size}",
+        size - 1 - before,
+        size - 1 - after,
+    )
+    return minimum(maximum(index, -index), period - index)

@@ -1,0 +1,62 @@
+"""The formula of each activation, for the activation operators and for `FusedActivation`."""
+
+from collections.abc import Callable
+
+from graphdsl.errors import ArgumentError, ArgumentTypeError
+from graphdsl.graph.descriptions import FusedActivation
+from graphdsl.graph.enums import OperatorType
+from graphdsl.ir.scalar import Scalar, call, select
+
+
+def _softplus(x: Scalar) -> Scalar:
+    """`log(1 + exp(x))`, arranged so that nothing overflows."""
+    return call("maximum", x, 0) + call("log1p", call("exp", -abs(x)))
+
+
+def _elu(x: Scalar, alpha: float) -> Scalar:
+    return select(x > 0, x, alpha * call("expm1", x))
+
+
+def _shrink(x: Scalar, bias: float, threshold: float) -> Scalar:
+    return select(abs(x) <= threshold, 0, select(x < 0, x + bias, x - bias))
+
+
+_FORMULAS: dict[OperatorType, Callable[[Scalar, float, float], Scalar]] = {
+    OperatorType.INVALID: lambda x, a, b: x,
+    OperatorType.ACTIVATION_ELU: lambda x, a, b: _elu(x, a),
+    OperatorType.ACTIVATION_HARD_SIGMOID: lambda x, a, b: call(
+        "minimum", call("maximum", a * x + b, 0), 1
+    ),
+    OperatorType.ACTIVATION_IDENTITY: lambda x, a, b: x,
+    OperatorType.ACTIVATION_LEAKY_RELU: lambda x, a, b: select(x < 0, a * x, x),
+    OperatorType.ACTIVATION_LINEAR: lambda x, a, b: a * x + b,
+    OperatorType.ACTIVATION_PARAMETRIC_SOFTPLUS: lambda x, a, b: a * _softplus(b * x),
+    OperatorType.ACTIVATION_RELU: lambda x, a, b: call("maximum", x, 0),
+    OperatorType.ACTIVATION_SCALED_ELU: lambda x, a, b: b * _elu(x, a),
+    OperatorType.ACTIVATION_SCALED_TANH: lambda x, a, b: a * call("tanh", b * x),
+    OperatorType.ACTIVATION_SHRINK: _shrink,
+    OperatorType.ACTIVATION_SIGMOID: lambda x, a, b: 1 / (1 + call("exp", -x)),
+    OperatorType.ACTIVATION_SOFTPLUS: lambda x, a, b: _softplus(a * x) / a,
+    OperatorType.ACTIVATION_SOFTSIGN: lambda x, a, b: x / (1 + abs(x)),
+    OperatorType.ACTIVATION_TANH: lambda x, a, b: call("tanh", x),
+    OperatorType.ACTIVATION_THRESHOLDED_RELU: lambda x, a, b: select(x <= a, 0, x),
+}
+
+EXACT_ON_INTEGERS = frozenset(
+    [OperatorType.INVALID, OperatorType.ACTIVATION_IDENTITY, OperatorType.ACTIVATION_RELU]
+)
+
+
+def activate(x: Scalar, activation: FusedActivation | None) -> Scalar:
+    if activation is None:
+        return x
+    if not isinstance(activation, FusedActivation):
+        raise ArgumentTypeError(f"fused_activation must be a FusedActivation, not {activation!r}")
+    kind = activation.activation
+    if kind not in _FORMULAS:
+        raise ArgumentError(f"{kind.name} cannot be fused; apply it as an operator of its own")
+    if x.dtype.kind != "f" and kind not in EXACT_ON_INTEGERS:
+        raise ArgumentTypeError(f"{kind.name} needs floats, but the result is {x.dtype}")
+    if kind is OperatorType.ACTIVATION_SOFTPLUS and activation.param_1 <= 0:
+        raise ArgumentError(f"the steepness of softplus must be above 0, not {activation.param_1}")
+    return _FORMULAS[kind](x, activation.param_1, activation.param_2)

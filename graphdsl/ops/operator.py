@@ -1,0 +1,203 @@
+"""`@operator` turns a function that lowers tensors to primitives into a public operator.
+
+The public operator takes expressions, numbers and arrays wherever the function is annotated with
+`Tensor`. It records the call, and adds its name and the user's line to any error.
+"""
+
+import dataclasses
+import functools
+import inspect
+import numbers
+import sys
+from collections.abc import Callable, Sequence
+from enum import Enum
+from pathlib import Path
+from types import EllipsisType
+from typing import Any, overload
+
+import numpy as np
+
+from graphdsl.errors import ArgumentTypeError, GraphDSLError
+from graphdsl.graph.arguments import as_array, as_list, as_name
+from graphdsl.graph.descriptions import TensorDesc
+from graphdsl.graph.operator_graph import declare_source
+from graphdsl.graph.records import Declaration, Operator, Requirement
+from graphdsl.ir.index import Symbolic
+from graphdsl.ir.scalar import cast, number
+from graphdsl.ir.tensor import FLOAT64, INT64, DType, Tensor, computed_as
+from graphdsl.ops.expression import OPERATORS, Expression, Scope, scope_of, tensor_of
+from graphdsl.ops.lowering import Lowering, current, map_over, read
+from graphdsl.ops.promotion import common_type, operand_type
+
+_PACKAGE = str(Path(__file__).parents[1] / "_")[:-1]
+_SHOWN_AS = {
+    Tensor: Expression,
+    Tensor | None: Expression | None,
+    Sequence[Tensor]: Sequence[Expression],
+}
+
+
+@overload
+def operator(lower: Callable[..., Tensor]) -> Callable[..., Expression]: ...
+@overload
+def operator(lower: Callable[..., tuple[Any, ...]]) -> Callable[..., Any]: ...
+def operator(lower: Callable[..., Any]) -> Callable[..., Any]:
+    signature = inspect.signature(lower)
+
+    @functools.wraps(lower)
+    def declare(*arguments: Any, name: str | None = None, **keywords: Any) -> Any:
+        call = _Call(lower.__name__, signature, name)
+        try:
+            return call.declare(lower, arguments, keywords)
+        except GraphDSLError as error:
+            raise type(error)(f"{call}: {error}") from None
+
+    declare.__signature__ = _public_signature(signature)  # type: ignore[attr-defined]
+    OPERATORS[lower.__name__] = declare
+    return declare
+
+
+class _Call:
+    """One use of an operator. Nothing reaches the graph unless all of it succeeds."""
+
+    def __init__(self, kind: str, signature: inspect.Signature, name: str | None) -> None:
+        self._kind, self._signature, self._name = kind, signature, name
+        self._location = _users_line()
+        self._constants: list[Declaration] = []
+        self._operands: list[Tensor] = []
+
+    def __str__(self) -> str:
+        name = "" if self._name is None else f" {self._name!r}"
+        return f"{self._kind}{name} ({self._location})"
+
+    def declare(self, lower: Callable[..., Any], arguments: Any, keywords: Any) -> Any:
+        tensors, attributes = self._sort_arguments(arguments, keywords)
+        given = [x for values in tensors.values() for x in values if isinstance(x, Expression)]
+        if not given:
+            raise ArgumentTypeError("one operand must be an Expression; see builder.constant")
+        scope = scope_of(given[0])
+        graph = scope.graph
+        self._name = graph.fresh_name(self._kind) if self._name is None else as_name(self._name)
+        beside = [x.dtype for x in given if not _is_stored_double(x)] or [FLOAT64]
+        lowering = Lowering(graph, self._name)
+        token = current.set(lowering)
+        try:
+            names: dict[str, Any] = {}
+            operands: dict[str, Any] = {}
+            for parameter, values in tensors.items():
+                found = [self._operand(scope, parameter, value, beside) for value in values]
+                several = self._signature.parameters[parameter].annotation == Sequence[Tensor]
+                names[parameter] = [name for name, _ in found] if several else found[0][0]
+                operands[parameter] = [tensor for _, tensor in found] if several else found[0][1]
+            result = lower(**operands, **attributes)
+        finally:
+            current.reset(token)
+        self._record(lowering, names, attributes, result)
+        if isinstance(result, Tensor):
+            return Expression(scope, result)
+        return result._make(x and Expression(scope, x) for x in result)
+
+    def _sort_arguments(
+        self, arguments: Any, keywords: Any
+    ) -> tuple[dict[str, list[Any]], dict[str, Any]]:
+        """The arguments that are tensors, each as a list, and the others."""
+        try:
+            bound = self._signature.bind(*arguments, **keywords)
+        except TypeError as error:
+            raise ArgumentTypeError(str(error)) from None
+        tensors, attributes = {}, {}
+        for parameter, value in bound.arguments.items():
+            annotation = self._signature.parameters[parameter].annotation
+            if annotation == Sequence[Tensor]:
+                tensors[parameter] = as_list(value, parameter)
+            elif annotation is Tensor or (annotation == Tensor | None and value is not None):
+                tensors[parameter] = [value]
+            else:
+                attributes[parameter] = value
+        return tensors, attributes
+
+    def _operand(
+        self, scope: Scope, parameter: str, value: Any, beside: list[DType]
+    ) -> tuple[str, Tensor]:
+        """An operand's name in the record, and its tensor."""
+        floats = [dtype for dtype in beside if dtype.kind == "f"]
+        if isinstance(value, Symbolic):
+            dtype = computed_as(common_type(*floats)) if floats else INT64
+            return f"({value})", map_over((), dtype, lambda _: number(value, dtype))
+        if isinstance(value, Expression):
+            tensor = tensor_of(value, scope)
+            self._operands.append(tensor)
+            if _is_stored_double(value) and floats and FLOAT64 not in floats:
+                dtype = common_type(*floats)
+                return value.name, map_over(tensor.shape, dtype, lambda i: cast(read(tensor, i), dtype))
+            return value.name, tensor
+        array = as_array(value, parameter)
+        array = as_array(array, parameter, operand_type(value, array, beside), copy=True)
+        name = scope.graph.fresh_name("constant", len(self._constants))
+        desc = TensorDesc(array.dtype, array.shape)
+        self._constants.append(declare_source(name, "constant", desc, array))
+        self._operands.append(self._constants[-1].results[name])
+        return name, self._operands[-1]
+
+    def _record(
+        self, lowering: Lowering, inputs: dict[str, Any], attributes: dict[str, Any], result: Any
+    ) -> None:
+        name = lowering.name
+        results = {name: result} if isinstance(result, Tensor) else {name: result[0]} | {
+            f"{name}.{field}": x for field, x in list(result._asdict().items())[1:] if x
+        }
+        plain = {parameter: _as_json(value) for parameter, value in attributes.items()}
+        record = Operator(name, self._kind, inputs, plain, tuple(results), self._location)
+        requirements = tuple(
+            Requirement(x.conditions, f"{record}: {x.complaint}") for x in lowering.requirements
+        )
+        operands, primitives = tuple(self._operands), tuple(lowering.primitives)
+        declaration = Declaration(record, results, operands, primitives, requirements, lowering.views)
+        for each in (*self._constants, declaration):
+            lowering.graph.add(each)
+
+
+def _is_stored_double(expression: Expression) -> bool:
+    """NumPy makes float64 by default, so such a weight takes its partner's type as an array does."""
+    source = scope_of(expression).graph.source_of(tensor_of(expression))
+    return expression.dtype == FLOAT64 and source is not None and source.array is not None
+
+
+def _users_line() -> str:
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame = frame.f_back
+    return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
+
+
+def _as_json(value: Any) -> Any:
+    match value:
+        case None | bool() | str():
+            return value
+        case np.bool_():
+            return bool(value)
+        case numbers.Real():
+            return int(value) if isinstance(value, numbers.Integral) else float(value)
+        case Enum():
+            return {type(value).__name__: value.name}
+        case Symbolic():
+            return {"size": str(value)}
+        case slice():
+            return {"slice": _as_json([value.start, value.stop, value.step])}
+        case EllipsisType():
+            return "..."
+        case np.dtype() | type():
+            return np.dtype(value).name
+        case _ if dataclasses.is_dataclass(value):
+            return {type(value).__name__: _as_json(list(vars(value).values()))}
+    return [_as_json(item) for item in as_list(value, "an argument")]
+
+
+def _public_signature(signature: inspect.Signature) -> inspect.Signature:
+    def shown(annotation: Any) -> Any:
+        return _SHOWN_AS.get(annotation, annotation)
+
+    parameters = [x.replace(annotation=shown(x.annotation)) for x in signature.parameters.values()]
+    keyword = inspect.Parameter.KEYWORD_ONLY
+    parameters.append(inspect.Parameter("name", keyword, default=None, annotation=str | None))
+    return inspect.Signature(parameters, return_annotation=shown(signature.return_annotation))

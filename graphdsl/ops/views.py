@@ -1,0 +1,120 @@
+"""Operators that give the same elements another shape, order or type."""
+
+from collections import Counter
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from graphdsl.errors import ShapeError
+from graphdsl.graph.arguments import as_axes, as_dtype, as_list, as_shape, as_size
+from graphdsl.graph.descriptions import TensorDesc, as_strides, packed_strides, reach
+from graphdsl.ir.index import Index, Shape, product, total, whole
+from graphdsl.ir.scalar import Load, Scalar, call, cast, from_bits, guard, to_bits
+from graphdsl.ir.shapes import describe, flatten, unflatten
+from graphdsl.ir.tensor import DType, Tensor
+from graphdsl.ops.lowering import Indices, current, map_over, require, same_size
+from graphdsl.ops.operator import operator
+
+
+@operator
+def reshape(input: Tensor, shape: Sequence[Any]) -> Tensor:
+    """The same elements in row-major order. One size may be -1, for whatever is left."""
+    sizes = [as_size(size, "shape") for size in as_list(shape, "shape")]
+    complaint = f"the input {describe(input.shape)} cannot be reshaped to {describe(sizes)}"
+    if sizes.count(-1) == 1 and 0 not in sizes:
+        missing = sizes.index(-1)
+        have, rest = Counter(input.shape), Counter(sizes[:missing] + sizes[missing + 1 :])
+        sizes[missing] = product((have - rest).elements()) // product((rest - have).elements())
+    require(complaint, *(size for size in sizes if isinstance(size, int)))
+    same_size(product(input.shape), product(sizes), complaint)
+
+    def source(at: Indices) -> Scalar:
+        runs = _matching_runs(input.shape, tuple(sizes))
+        parts = (unflatten(flatten(at[new], sizes[new]), input.shape[old]) for old, new in runs)
+        return Load(input, tuple(index for part in parts for index in part))
+
+    return map_over(sizes, input.dtype, source)
+
+
+@operator
+def transpose(input: Tensor, axes: Sequence[int] | None = None) -> Tensor:
+    """The axes in a new order, which is the reverse one by default."""
+    rank = len(input.shape)
+    order = list(reversed(range(rank))) if axes is None else as_axes(axes, rank)
+    if len(order) != rank:
+        raise ShapeError(f"the order {order} must name every axis of {describe(input.shape)}")
+    return map_over(
+        [input.shape[axis] for axis in order],
+        input.dtype,
+        lambda at: Load(input, tuple(at[order.index(axis)] for axis in range(rank))),
+    )
+
+
+@operator
+def reinterpret(
+    input: Tensor, new_type: Any, new_size: Sequence[Any], new_strides: Sequence[Any] | None = None
+) -> Tensor:
+    """View the packed buffer under `input` with other sizes, strides and type, bit for bit.
+
+    The buffer under a strided input is the one bound to it, and the buffer under a reinterpreted
+    tensor is the original.
+    """
+    lowering = current.get()
+    buffer, _ = lowering.graph.view_of(input)
+    dtype, shape = as_dtype(new_type), as_shape(new_size, "new_size")
+    strides = as_strides(new_strides, shape)
+    needed = reach(shape, strides) * dtype.itemsize
+    held = product(buffer.shape) * buffer.dtype.itemsize
+    require(
+        f"the view {describe(shape)} reaches {needed} bytes, but the buffer under the input "
+        f"{describe(input.shape)} has {held}",
+        held - needed,
+    )
+
+    def source(at: Indices) -> Scalar:
+        if strides is None or strides == packed_strides(shape):
+            return _element(buffer, flatten(at, shape), dtype)
+        offset = total(i * whole(stride) for i, stride in zip(at, strides, strict=True))
+        return _element(buffer, offset, dtype)
+
+    result = map_over(shape, dtype, source)
+    lowering.views[result] = buffer, TensorDesc(dtype, shape, strides)
+    return result
+
+
+def _element(buffer: Tensor, offset: Index, dtype: DType) -> Scalar:
+    """The element at `offset` when `buffer` is read as little-endian `dtype`."""
+
+    def load(index: Index) -> Scalar:
+        return Load(buffer, unflatten(index, buffer.shape))
+
+    if dtype == buffer.dtype:
+        return load(offset)
+    old, new = buffer.dtype.itemsize, dtype.itemsize
+    word = np.dtype(f"u{new}")
+    if new > old:
+        count = new // old
+        pieces = (cast(to_bits(load(offset * count + i), buffer.dtype), word) for i in range(count))
+        shifted = (piece * 256 ** (old * i) for i, piece in enumerate(pieces))
+        return from_bits(reduce(lambda a, b: call("or", a, b), shifted), dtype)
+    count = old // new
+    bits = piece = to_bits(load(offset // count), buffer.dtype)
+    for i in range(1, count):
+        piece = guard([offset % count - i], bits / 256 ** (new * i), piece)
+    return from_bits(cast(piece, word), dtype)
+
+
+def _matching_runs(old: Shape, new: Shape) -> list[tuple[slice, slice]]:
+    """Cut both shapes wherever their leading axes hold equally many elements.
+
+    Axes that a reshape leaves alone then get plain indices, with no division.
+    """
+    runs, start = [], (0, 0)
+    for i in range(1, len(old)):
+        ends = (j for j in range(start[1] + 1, len(new)) if product(new[:j]) == product(old[:i]))
+        if (j := next(ends, None)) is not None:
+            runs.append((slice(start[0], i), slice(start[1], j)))
+            start = i, j
+    return [*runs, (slice(start[0], None), slice(start[1], None))]
