@@ -87,7 +87,9 @@ class OperatorGraph:
             weights=tuple(source.buffer for source in weights if source in used),
             primitives=tuple(primitive for x in needed for primitive in x.primitives),
             outputs=tuple(outputs.values()),
-            constants={x.buffer: x.array for x in used if x.role == "constant" and x.array is not None},
+            constants={
+                x.buffer: x.array for x in used if x.role == "constant" and x.array is not None
+            },
         )
         requirements = tuple(requirement for x in needed for requirement in x.requirements)
         return Network(graph, inputs, weights, dict(outputs), requirements)

@@ -11,12 +11,12 @@ import math
 import numbers
 import zlib
 from collections.abc import Callable, Iterable, Mapping
-from typing import TypeAlias
+from typing import TypeAlias, Union
 
 from graphdsl.ir.interned import Interned
 
-Index: TypeAlias = "int | Symbolic"
-Shape: TypeAlias = "tuple[Index, ...]"
+Index: TypeAlias = Union[int, "Symbolic"]
+Shape: TypeAlias = tuple[Index, ...]
 
 
 def _operator(function: Callable[[Index, Index], Index]) -> Callable[[Symbolic, Index], Index]:

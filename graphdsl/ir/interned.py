@@ -6,17 +6,17 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
+_instances: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
+_lock = threading.RLock()
+
 
 class Interned(type):
     """A metaclass whose classes return the same instance for the same positional arguments."""
 
-    _instances: "weakref.WeakValueDictionary[Any, Any]" = weakref.WeakValueDictionary()
-    _lock = threading.RLock()
-
     def __call__(cls: type[T], *arguments: Any) -> T:
         key = (cls, *arguments)
-        with Interned._lock:
-            instance: T | None = Interned._instances.get(key)
+        with _lock:
+            instance: T | None = _instances.get(key)
             if instance is None:
-                instance = Interned._instances[key] = type.__call__(cls, *arguments)
+                instance = _instances[key] = type.__call__(cls, *arguments)
         return instance

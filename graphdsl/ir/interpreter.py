@@ -60,7 +60,9 @@ def _contract(contract: Contract, arrays: Mapping[Tensor, Array], sizes: Sizes) 
     """One matrix product for each tap of the filter."""
     outer, windows = contract.outer, contract.windows
     shape = [evaluate(size, sizes) for size in contract.output.shape]
-    result = np.zeros(shape, np.float64 if contract.output.dtype.kind == "f" else contract.input.dtype)
+    result = np.zeros(
+        shape, np.float64 if contract.output.dtype.kind == "f" else contract.input.dtype
+    )
     if result.size == 0:
         return result
     input = _Grid((*outer, *contract.positions, contract.k), arrays, sizes).fill(contract.input)
@@ -126,7 +128,9 @@ class _Grid:
                 # Both sides of a guard are evaluated here, so the one not taken is kept in bounds.
                 array = self._arrays[node.tensor]
                 pairs = zip(indices, array.shape, strict=True)
-                return array[tuple(np.clip(x, 0, size - 1) for x, size in pairs)] if array.size else 0
+                return (
+                    array[tuple(np.clip(x, 0, size - 1) for x, size in pairs)] if array.size else 0
+                )
             case Guard():
                 return np.where(reduce(np.logical_and, [x >= 0 for x in indices]), *operands)
             case Call() if node.function in CONVERSIONS:

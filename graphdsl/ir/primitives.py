@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Self
 
-from graphdsl.ir.index import Index, Variable
+from graphdsl.ir.index import Index, Variable, ceil_divide
 from graphdsl.ir.reducers import Reducer
-from graphdsl.ir.scalar import Load, Scalar, loads, rewrite
-from graphdsl.ir.shapes import Conditions, axes_over, extents, position
+from graphdsl.ir.scalar import Load, Scalar, loads, rewrite, walk
+from graphdsl.ir.shapes import Conditions, axes_over, estimate, extents, position, symbols_in
 from graphdsl.ir.tensor import Array, Tensor
 
 
@@ -36,6 +36,20 @@ class Primitive:
     def inputs(self) -> tuple[Tensor, ...]:
         return tuple(dict.fromkeys(load.tensor for load in loads(*self.values)))
 
+    def loops(self) -> tuple[Variable, ...]:
+        return self.axes
+
+    @property
+    def is_symbolic(self) -> bool:
+        """Whether any size or index here is unknown until the model runs."""
+        indices = (index for node in walk(*self.values) for index in node.indices)
+        return bool(symbols_in([*extents(self.loops()), *indices]))
+
+    @property
+    def is_broadcast(self) -> bool:
+        """Whether this only repeats elements, and so is cheaper to redo than to keep."""
+        return False
+
     def with_loads(self, change: Callable[[Load], Scalar]) -> Self:
         return replace(self, values=tuple(rewrite(value, change) for value in self.values))
 
@@ -53,6 +67,10 @@ class Map(Primitive):
         """Whether this only moves elements about."""
         return isinstance(self.value, Load)
 
+    @property
+    def is_broadcast(self) -> bool:
+        return self.is_view and estimate(*self.output.shape) > estimate(*self.inputs[0].shape)
+
     def __str__(self) -> str:
         return f"{self.output} = {self.value}"
 
@@ -65,6 +83,9 @@ class Reduce(Primitive):
     reducer: Reducer
     where: Conditions = ()
     """Positions that fail these are left out."""
+
+    def loops(self) -> tuple[Variable, ...]:
+        return self.axes + self.over
 
     def __str__(self) -> str:
         outputs, over = ", ".join(map(str, self.outputs)), _describe_axes(self.over)
@@ -105,6 +126,9 @@ class Tile:
     """How many input channels lie side by side in the packed filter."""
     half: bool = False
     """Whether the operands are rounded to half precision."""
+
+    def depth_blocks(self, depth: Index) -> Index:
+        return 1 if depth == self.depth else ceil_divide(depth, self.depth)
 
     def __str__(self) -> str:
         return f"{self.rows}x{self.columns} pixels x {self.channels} channels, K by {self.depth}"
@@ -160,6 +184,13 @@ class Contract(Primitive):
     def positions(self) -> tuple[Variable, ...]:
         pairs = zip(self.windows, extents(self.pixels), strict=True)
         return axes_over([window.span(size) for window, size in pairs], "p")
+
+    @property
+    def is_pointwise(self) -> bool:
+        return all(window.size == 1 and window.used is None for window in self.windows)
+
+    def loops(self) -> tuple[Variable, ...]:
+        return (*self.axes, *self.taps, self.k)
 
     def __str__(self) -> str:
         over = _describe_axes((*self.taps, self.k))

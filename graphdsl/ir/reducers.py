@@ -12,9 +12,12 @@ from typing import TypeAlias
 import numpy as np
 
 from graphdsl.ir.scalar import Scalar, call, constant, select
-from graphdsl.ir.tensor import Array, DType
+from graphdsl.ir.tensor import INT64, Array, DType
 
 State: TypeAlias = Sequence[Scalar]
+
+NOWHERE = 2**63 - 1
+"""A place that loses to every real one."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +72,31 @@ class Largest(Reducer):
 
     def evaluate(self, values: Sequence[Array], axes: tuple[int, ...]) -> Sequence[Array]:
         return [values[0].max(axes, initial=lowest(self.dtype))]
+
+
+class FirstLargest(Reducer):
+    """The largest value and its place, from pairs of both. NaN wins, and then the least place."""
+
+    def start(self) -> State:
+        return [constant(lowest(self.dtype), self.dtype), constant(NOWHERE, INT64)]
+
+    def merge(self, a: State, b: State) -> State:
+        largest = call("maximum", a[0], b[0])
+
+        def place(value: Scalar, at: Scalar) -> Scalar:
+            is_number = call("equal", value, value)
+            return select(is_number, select(call("equal", value, largest), at, NOWHERE), at)
+
+        return [largest, call("minimum", place(*a), place(*b))]
+
+    def step(self, state: State, values: State) -> State:
+        return self.merge(state, values)
+
+    def evaluate(self, values: Sequence[Array], axes: tuple[int, ...]) -> Sequence[Array]:
+        x, places = values
+        largest = x.max(axes, keepdims=True, initial=lowest(self.dtype))
+        winners = np.where((x == largest) | np.isnan(x), places, NOWHERE)
+        return [largest.squeeze(axes), winners.min(axes, initial=NOWHERE)]
 
 
 class Moments(Reducer):

@@ -7,7 +7,7 @@ widens it and a store narrows it.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TypeAlias
+from typing import TypeAlias, Union
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from graphdsl.ir.interned import Interned
 from graphdsl.ir.shapes import Conditions, unproven
 from graphdsl.ir.tensor import BOOL, FLOAT16, FLOAT32, INT64, DType, Tensor, computed_as
 
-Value: TypeAlias = "Scalar | float"
+Value: TypeAlias = Union["Scalar", float]
 
 
 class Scalar(metaclass=Interned):

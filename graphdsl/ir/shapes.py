@@ -12,6 +12,7 @@ from graphdsl.ir.index import (
     product,
     substitute,
     symbols,
+    variables,
     whole,
 )
 
@@ -91,3 +92,14 @@ def symbols_in(sizes: Iterable[Index]) -> frozenset[Symbol]:
 
 def describe(shape: Iterable[object]) -> str:
     return f"[{', '.join(map(str, shape))}]"
+
+
+def likely_step(index: Index, axis: Variable) -> int:
+    """How far `index` moves as `axis` takes a step, somewhere typical. For choices of speed."""
+    if axis not in variables(index):
+        return 0
+    # Clear of the borders, where padding clamps, and at the start of any power-of-two block.
+    middle: dict[Symbolic, Index] = {x: estimate(x.extent) // 128 * 64 for x in variables(index)}
+    middle |= dict.fromkeys(symbols(index), _TYPICAL_SYMBOL)
+    here, there = (substitute(index, middle | {axis: middle[axis] + step}) for step in (0, 1))
+    return abs(evaluate(there - here, {}))

@@ -1,7 +1,7 @@
 """The invariants of a graph, which tests check after every pass."""
 
 from graphdsl.ir.index import Variable
-from graphdsl.ir.primitives import Concat, Contract, Graph, Map, Primitive, Reduce
+from graphdsl.ir.primitives import Concat, Contract, Graph, Map, Primitive
 from graphdsl.ir.tensor import computed_as
 
 
@@ -22,4 +22,4 @@ def verify(graph: Graph) -> None:
 def _bound(primitive: Primitive) -> set[Variable]:
     if isinstance(primitive, Contract):
         return {*primitive.outer, *primitive.positions, *primitive.taps, primitive.k, primitive.n}
-    return {*primitive.axes, *(primitive.over if isinstance(primitive, Reduce) else ())}
+    return set(primitive.loops())

@@ -219,7 +219,9 @@ def _transposed(
     )
 
     def element(at: Indices) -> Scalar:
-        places = [(i + skip, stride) for i, skip, stride in zip(at[2:], skipped, strides, strict=True)]
+        places = [
+            (i + skip, stride) for i, skip, stride in zip(at[2:], skipped, strides, strict=True)
+        ]
         phase, pixel = [i % stride for i, stride in places], [i // stride for i, stride in places]
         return Load(sums, (at[0], at[1] // outputs, *phase, *pixel, at[1] % outputs))
 

@@ -43,7 +43,10 @@ def slice(
         f"{describe(input.shape)}",
         *offsets,
         *sizes,
-        *(limit - offset - size for limit, (offset, size, _) in zip(input.shape, windows, strict=True)),
+        *(
+            limit - offset - size
+            for limit, (offset, size, _) in zip(input.shape, windows, strict=True)
+        ),
     )
     starts = [offset if stride > 0 else offset + size - 1 for offset, size, stride in windows]
 
@@ -167,7 +170,11 @@ def _resolve(item: "builtins.slice", size: Index, complaint: str) -> tuple[Index
     least, most = (first, last) if step > 0 else (last, first)
     if isinstance(size, int) and isinstance(start, int) and isinstance(stop, int):
         start, stop = (maximum(least, minimum(x, most)) for x in (start, stop))
-        return start, step, maximum(ceil_divide(stop - start if step > 0 else start - stop, abs(step)), 0)
+        return (
+            start,
+            step,
+            maximum(ceil_divide(stop - start if step > 0 else start - stop, abs(step)), 0),
+        )
     length = stop - start if step > 0 else start - stop
     require(complaint, start - least, most - start, stop - least, most - stop, length)
     return start, step, ceil_divide(length, abs(step))

@@ -50,15 +50,15 @@ def reduce_over(
     shape: Sequence[Index],
     over: Sequence[Index],
     reducer: Reducer,
-    value: Callable[[Indices, Indices], Scalar],
+    *values: Callable[[Indices, Indices], Scalar],
 ) -> tuple[Tensor, ...]:
-    """The reducer's results for `value(position, reduced)`, as `reduced` runs through `over`."""
+    """The reducer's results for each `value(position, reduced)`, as `reduced` runs through `over`."""
     lowering = current.get()
     results = reducer.finish(reducer.start())
     outputs = tuple(lowering.new_tensor(shape, result.dtype) for result in results)
     reduced = axes_over(over, "r")
-    body = value(position(axes_over(shape)), position(reduced))
-    lowering.primitives.append(Reduce(lowering.name, outputs, (body,), reduced, reducer))
+    bodies = tuple(value(position(axes_over(shape)), position(reduced)) for value in values)
+    lowering.primitives.append(Reduce(lowering.name, outputs, bodies, reduced, reducer))
     return outputs
 
 
@@ -140,7 +140,9 @@ def broadcast(*shapes: Shape) -> Shape:
     for shape in shapes:
         for axis, size in enumerate(shape, len(result) - len(shape)):
             if size != 1:
-                result[axis] = size if result[axis] == 1 else same_size(result[axis], size, complaint)
+                result[axis] = (
+                    size if result[axis] == 1 else same_size(result[axis], size, complaint)
+                )
     return tuple(result)
 
 

@@ -94,8 +94,8 @@ class _Call:
             current.reset(token)
         self._record(lowering, names, attributes, result)
         if isinstance(result, Tensor):
-            return Expression(scope, result)
-        return result._make(x and Expression(scope, x) for x in result)
+            return scope.expression(result)
+        return result._make(x and scope.expression(x) for x in result)
 
     def _sort_arguments(
         self, arguments: Any, keywords: Any
@@ -129,7 +129,9 @@ class _Call:
             self._operands.append(tensor)
             if _is_stored_double(value) and floats and FLOAT64 not in floats:
                 dtype = common_type(*floats)
-                return value.name, map_over(tensor.shape, dtype, lambda i: cast(read(tensor, i), dtype))
+                return value.name, map_over(
+                    tensor.shape, dtype, lambda i: cast(read(tensor, i), dtype)
+                )
             return value.name, tensor
         array = as_array(value, parameter)
         array = as_array(array, parameter, operand_type(value, array, beside), copy=True)
@@ -143,16 +145,21 @@ class _Call:
         self, lowering: Lowering, inputs: dict[str, Any], attributes: dict[str, Any], result: Any
     ) -> None:
         name = lowering.name
-        results = {name: result} if isinstance(result, Tensor) else {name: result[0]} | {
-            f"{name}.{field}": x for field, x in list(result._asdict().items())[1:] if x
-        }
+        results = (
+            {name: result}
+            if isinstance(result, Tensor)
+            else {name: result[0]}
+            | {f"{name}.{field}": x for field, x in list(result._asdict().items())[1:] if x}
+        )
         plain = {parameter: _as_json(value) for parameter, value in attributes.items()}
         record = Operator(name, self._kind, inputs, plain, tuple(results), self._location)
         requirements = tuple(
             Requirement(x.conditions, f"{record}: {x.complaint}") for x in lowering.requirements
         )
         operands, primitives = tuple(self._operands), tuple(lowering.primitives)
-        declaration = Declaration(record, results, operands, primitives, requirements, lowering.views)
+        declaration = Declaration(
+            record, results, operands, primitives, requirements, lowering.views
+        )
         for each in (*self._constants, declaration):
             lowering.graph.add(each)
 

@@ -6,7 +6,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from graphdsl.errors import ShapeError
 from graphdsl.graph.arguments import as_shape
 from graphdsl.ir.index import maximum, minimum, product
-from graphdsl.ir.reducers import Largest, Total, lowest
+from graphdsl.ir.reducers import NOWHERE, FirstLargest, Largest, Total, lowest
 from graphdsl.ir.scalar import Scalar, call, cast, guard, number, select
 from graphdsl.ir.shapes import describe, flatten, inside
 from graphdsl.ir.tensor import INT64, UINT32, Tensor, computed_as
@@ -39,11 +39,22 @@ def max_pooling(
     """
     pool = _Pool(input, window_sizes, strides, dilations, start_padding, end_padding)
     dtype = computed_as(input.dtype)
-    (largest,) = reduce_over(
-        pool.shape, pool.window, Largest(dtype), lambda at, tap: pool.read(at, tap, lowest(dtype))
-    )
-    values = map_over(pool.shape, input.dtype, lambda at: read(largest, at))
-    return MaxPoolingOutputs(values, _first_places(pool, largest) if output_indices else None)
+
+    def value(at: Indices, taps: Indices) -> Scalar:
+        return pool.read(at, taps, lowest(dtype))
+
+    def offset(at: Indices, taps: Indices) -> Scalar:
+        source = (*at[: pool.leading], *pool.source(at, taps))
+        within = inside(source, input.shape)
+        return guard(within, number(flatten(source, input.shape), INT64), NOWHERE)
+
+    indices = None
+    if output_indices:
+        largest, places = reduce_over(pool.shape, pool.window, FirstLargest(dtype), value, offset)
+        indices = map_over(pool.shape, UINT32, lambda at: read(places, at, UINT32))
+    else:
+        (largest,) = reduce_over(pool.shape, pool.window, Largest(dtype), value)
+    return MaxPoolingOutputs(map_over(pool.shape, input.dtype, lambda at: read(largest, at)), indices)
 
 
 @operator
@@ -65,7 +76,8 @@ def average_pooling(
         counts = [
             axis.window
             if include_padding or axis.before == axis.after == 0
-            else minimum(axis.source(step, axis.window), axis.size) - maximum(axis.source(step, 0), 0)
+            else minimum(axis.source(step, axis.window), axis.size)
+            - maximum(axis.source(step, 0), 0)
             for axis, step in zip(pool.axes, at[pool.leading :], strict=True)
         ]
         return read(sums, at) / number(product(counts), dtype)
@@ -99,18 +111,3 @@ class _Pool:
     def read(self, at: Indices, taps: Indices, fill: float) -> Scalar:
         leading = at[: self.leading]
         return read_padded(self.input, leading, self.source(at, taps), fill, self.input.dtype)
-
-
-def _first_places(pool: _Pool, largest: Tensor) -> Tensor:
-    """The least offset that holds each window's maximum, found as the largest negated one."""
-    shape, never = pool.input.shape, lowest(INT64)
-
-    def negated_offset(at: Indices, taps: Indices) -> Scalar:
-        source = (*at[: pool.leading], *pool.source(at, taps))
-        x = read(pool.input, source)
-        loses = call("and", call("equal", x, x), call("xor", x >= read(largest, at), True))
-        offset = select(loses, never, number(-flatten(source, shape), INT64))
-        return guard(inside(source, shape), offset, never)
-
-    (first,) = reduce_over(pool.shape, pool.window, Largest(INT64), negated_offset)
-    return map_over(pool.shape, UINT32, lambda at: cast(-read(first, at), UINT32))

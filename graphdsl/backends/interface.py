@@ -1,0 +1,84 @@
+"""What the runtime asks of a back end."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol, TypeAlias
+
+from graphdsl.compiler.pipeline import Compiled
+from graphdsl.compiler.plan import Plan
+from graphdsl.ir.primitives import Graph
+from graphdsl.ir.shapes import Sizes
+from graphdsl.ir.tensor import Array, DType
+
+Precision: TypeAlias = Literal["float32", "tf32", "float16"]
+
+
+@dataclass(frozen=True)
+class KernelInfo:
+    """One launch of a run."""
+
+    name: str
+    operators: tuple[str, ...]
+    """The names of the operators that were fused into it."""
+    source: str = field(repr=False)
+    """Self-contained CUDA C++ or LLVM IR."""
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """What one set of input shapes implies. Runners may keep their own work for it, by identity."""
+
+    sizes: Sizes
+    outputs: tuple[tuple[tuple[int, ...], DType], ...]
+    """The shape and the type of each output."""
+
+
+class Runner(Protocol):
+    """The memory and the queue for one run at a time."""
+
+    def run(
+        self, call: Call, weights: Any, inputs: Sequence[Any], outputs: Sequence[Any]
+    ) -> Sequence[Any]:
+        """Fill `outputs` and return them.
+
+        Host arrays are packed and of the right type. A back end that `takes_gpu_arrays` is also
+        given those, and None for an output that it should allocate on the GPU.
+        """
+
+
+class Program(Protocol):
+    """A compiled graph. It holds no weights and no memory, and threads share it."""
+
+    @property
+    def kernels(self) -> tuple[KernelInfo, ...]: ...
+
+    @property
+    def compiled(self) -> Compiled | None:
+        """None where the primitives are interpreted."""
+
+    def prepare(self, weights: Sequence[Array]) -> Any:
+        """Do the work that depends on the graph's weights alone. The result goes to `run`."""
+
+    def create_runner(self) -> Runner: ...
+
+
+class Backend(Protocol):
+    @property
+    def description(self) -> str: ...
+
+    @property
+    def takes_gpu_arrays(self) -> bool: ...
+
+    def compile(self, graph: Graph, precision: Precision) -> Program: ...
+
+
+def describe_kernels(plan: Plan, sources: Sequence[str]) -> tuple[KernelInfo, ...]:
+    return tuple(
+        KernelInfo(f"{kernel.kind}_{number}", kernel.operators, source)
+        for number, (kernel, source) in enumerate(zip(plan.kernels, sources, strict=True))
+    )
+
+
+def is_gpu_array(array: Any) -> bool:
+    """Whether DLPack places `array` in CUDA device memory or managed memory."""
+    return hasattr(array, "__dlpack_device__") and array.__dlpack_device__()[0] in (2, 13)

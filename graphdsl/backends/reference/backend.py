@@ -1,0 +1,53 @@
+"""Runs the primitives one by one, just as the operators declared them."""
+
+from collections.abc import Sequence
+
+from graphdsl.backends.interface import Call, KernelInfo, Precision
+from graphdsl.ir.interpreter import interpret
+from graphdsl.ir.primitives import Graph
+from graphdsl.ir.tensor import Array
+
+
+class ReferenceBackend:
+    description = "NumPy, unfused"
+    takes_gpu_arrays = False
+
+    def compile(self, graph: Graph, precision: Precision) -> "ReferenceProgram":
+        return ReferenceProgram(graph)
+
+
+class ReferenceProgram:
+    """It keeps nothing between runs, so it is its own runner."""
+
+    compiled = None
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+
+    @property
+    def kernels(self) -> tuple[KernelInfo, ...]:
+        return tuple(
+            KernelInfo(
+                f"{type(x).__name__.lower()}_{number}", (x.operator,) * bool(x.operator), str(x)
+            )
+            for number, x in enumerate(self._graph.primitives)
+        )
+
+    def prepare(self, weights: Sequence[Array]) -> tuple[Array, ...]:
+        return tuple(weights)
+
+    def create_runner(self) -> "ReferenceProgram":
+        return self
+
+    def run(
+        self,
+        call: Call,
+        weights: Sequence[Array],
+        inputs: Sequence[Array],
+        outputs: Sequence[Array],
+    ) -> Sequence[Array]:
+        graph = self._graph
+        sources = dict(zip(graph.inputs + graph.weights, [*inputs, *weights], strict=True))
+        for output, result in zip(outputs, interpret(graph, sources, call.sizes), strict=True):
+            output[...] = result
+        return outputs

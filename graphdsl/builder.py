@@ -1,0 +1,163 @@
+"""GraphBuilder, which joins the operators to the runtime."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, get_args
+
+from graphdsl.backends.interface import Precision
+from graphdsl.errors import ArgumentError, ArgumentTypeError, ShapeError
+from graphdsl.graph.arguments import as_array, as_dtype, as_integer, as_list, as_member, as_name
+from graphdsl.graph.descriptions import TensorDesc
+from graphdsl.graph.enums import ExecutionFlags, TensorFlags
+from graphdsl.graph.operator_graph import OperatorGraph, declare_source
+from graphdsl.graph.records import Operator
+from graphdsl.ir.shapes import symbols_in
+from graphdsl.ir.tensor import Array, Tensor
+from graphdsl.ops.expression import Expression, tensor_of
+from graphdsl.runtime.device import Device, as_device, backend_of
+from graphdsl.runtime.model import Model
+
+
+class GraphBuilder:
+    """Collects a graph. Operators are functions of its expressions, and `build` compiles them.
+
+    Declaring a name again replaces it, as when a notebook cell is run twice.
+    """
+
+    def __init__(self, device: Device | str | None = None) -> None:
+        self._scope = _Scope(as_device(device))
+        self._outputs: dict[str, Expression] = {}
+
+    @property
+    def device(self) -> Device:
+        return self._scope.device
+
+    def input(self, name: str, shape: Sequence[Any], dtype: Any = "float32") -> Expression:
+        """A run-time input. Each size is an integer or the name of a symbol."""
+        return self._scope.declare(as_name(name), "input", TensorDesc(dtype, shape))
+
+    def weight(self, name: str, array: Any, dtype: Any = None) -> Expression:
+        """A copy of `array` that `model.bind` can replace. Work on it alone is done at binding."""
+        return self._stored(as_name(name), "weight", array, dtype)
+
+    def constant(self, array: Any, dtype: Any = None) -> Expression:
+        """A copy of `array` that never changes."""
+        return self._stored(self._scope.graph.fresh_name("constant"), "constant", array, dtype)
+
+    def output(self, name: str, expression: Expression) -> Expression:
+        """Mark a result, and return it."""
+        tensor_of(expression, self._scope)
+        self._outputs[as_name(name)] = expression
+        return expression
+
+    @property
+    def inputs(self) -> dict[str, Expression]:
+        return {x.name: self.tensor(x.name) for x in self._scope.graph.sources("input")}
+
+    @property
+    def weights(self) -> dict[str, Expression]:
+        return {x.name: self.tensor(x.name) for x in self._scope.graph.sources("weight")}
+
+    @property
+    def outputs(self) -> dict[str, Expression]:
+        return dict(self._outputs)
+
+    @property
+    def operators(self) -> list[Operator]:
+        return list(self._scope.graph.operators())
+
+    def tensor(self, name: str) -> Expression:
+        """The input, weight, operator's result or output of this name."""
+        if tensor := self._scope.graph.find(name):
+            return self._scope.expression(tensor)
+        if name not in self._outputs:
+            raise ArgumentError(f"nothing has been declared as {name!r}")
+        return self._outputs[name]
+
+    def build(
+        self,
+        flags: ExecutionFlags = ExecutionFlags.NONE,
+        outputs: Sequence[Expression | str] | None = None,
+        *,
+        precision: str = "float32",
+    ) -> Model:
+        """Compile `outputs`, or else the marked ones, for this builder's device.
+
+        `precision` is "float32", "tf32" or "float16". It permits rounding inside the model, and
+        never changes the types of inputs and outputs.
+        """
+        if ExecutionFlags.ALLOW_HALF_PRECISION_COMPUTATION in as_member(
+            flags, ExecutionFlags, "flags"
+        ):
+            precision = "float16"
+        if precision not in get_args(Precision):
+            raise ArgumentError(
+                f"precision must be one of {get_args(Precision)}, not {precision!r}"
+            )
+        chosen = self._outputs if outputs is None else self._named(outputs)
+        if not chosen:
+            raise ArgumentError("there is nothing to build: mark a result with builder.output")
+        tensors = {name: tensor_of(x, self._scope) for name, x in chosen.items()}
+        return self._scope.build(tensors, precision)  # type: ignore[arg-type]
+
+    def _named(self, outputs: Any) -> dict[str, Expression]:
+        marked = {
+            tensor_of(expression): name for name, expression in reversed(self._outputs.items())
+        }
+        listed = [outputs] if isinstance(outputs, str | Expression) else as_list(outputs, "outputs")
+        named: dict[str, Expression] = {}
+        for place, item in enumerate(listed):
+            if isinstance(item, str):
+                name, item = (
+                    item,
+                    self._outputs[item] if item in self._outputs else self.tensor(item),
+                )
+            else:
+                name = marked.get(tensor_of(item), f"output_{place}")
+            while name in named:
+                name = f"{name}_{place}"
+            named[name] = item
+        return named
+
+    def _stored(self, name: str, role: str, data: Any, dtype: Any) -> Expression:
+        array = as_array(
+            data, f"the {role} {name!r}", None if dtype is None else as_dtype(dtype), copy=True
+        )
+        return self._scope.declare(name, role, TensorDesc(array.dtype, array.shape), array)
+
+
+def input_tensor(scope: GraphBuilder, input_index: int, tensor_desc: TensorDesc) -> Expression:
+    """An input called `input_<index>`. With `OWNED_BY_DML` it is a weight that has no value yet."""
+    if not isinstance(scope, GraphBuilder) or not isinstance(tensor_desc, TensorDesc):
+        raise ArgumentTypeError("input_tensor takes a GraphBuilder, an index and a TensorDesc")
+    name = f"input_{as_integer(input_index, 'input_index', 0)}"
+    owned = TensorFlags.OWNED_BY_DML in tensor_desc.flags
+    if symbols_in(tensor_desc.sizes) and (owned or tensor_desc.strides):
+        raise ShapeError(f"{tensor_desc} needs known sizes: only a packed input can be symbolic")
+    return scope._scope.declare(name, "weight" if owned else "input", tensor_desc)
+
+
+class _Scope:
+    """The side of a builder that its expressions see."""
+
+    def __init__(self, device: Device) -> None:
+        self.device, self.graph = device, OperatorGraph()
+        self._expressions: dict[Tensor, Expression] = {}
+
+    def expression(self, tensor: Tensor) -> Expression:
+        """There is one expression for each tensor, so that `is` and dicts work on them."""
+        return self._expressions.setdefault(tensor, Expression(self, tensor))
+
+    def declare(
+        self, name: str, role: str, desc: TensorDesc, array: Array | None = None
+    ) -> Expression:
+        declaration = declare_source(name, role, desc, array)
+        self.graph.add(declaration)
+        return self.expression(declaration.results[name])
+
+    def build(self, outputs: Mapping[str, Tensor], precision: Precision) -> Model:
+        return Model(self.graph.extract(outputs), backend_of(self.device), precision)
+
+    def evaluate(self, tensor: Tensor, inputs: Any) -> Any:
+        name = self.graph.name_of(tensor)
+        with self.build({name: tensor}, "float32") as model:
+            return model.run(inputs)[name] if isinstance(inputs, Mapping | None) else model(inputs)

@@ -1,0 +1,44 @@
+"""Gives each temporary buffer an offset in one block of memory, by lifetime."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from graphdsl.compiler.plan import Plan
+from graphdsl.ir.shapes import Sizes, evaluate
+from graphdsl.ir.tensor import Tensor
+
+ALIGNMENT = 256
+
+
+@dataclass(frozen=True)
+class Arena:
+    offsets: Mapping[Tensor, int]
+    size: int
+
+
+def byte_size(buffer: Tensor, sizes: Sizes) -> int:
+    return evaluate(buffer.shape[0], sizes) * buffer.dtype.itemsize
+
+
+def place_buffers(plan: Plan, sizes: Sizes) -> Arena:
+    """Each buffer takes the lowest gap that is free from its first kernel to its last."""
+    last_use = {buffer: kernel for kernel in plan.kernels for buffer in kernel.buffers}
+    temporaries = set(plan.temporaries)
+    offsets: dict[Tensor, int] = {}
+    live: dict[Tensor, tuple[int, int]] = {}
+    peak = 0
+    for kernel in plan.kernels:
+        for buffer in kernel.writes:
+            if buffer in temporaries and buffer not in offsets:
+                size = -(-byte_size(buffer, sizes) // ALIGNMENT) * ALIGNMENT
+                start = 0
+                for begin, end in sorted(live.values()):
+                    if begin - start >= size:
+                        break
+                    start = max(start, end)
+                offsets[buffer], live[buffer] = start, (start, start + size)
+                peak = max(peak, start + size)
+        for buffer in kernel.buffers:
+            if last_use[buffer] is kernel:
+                live.pop(buffer, None)
+    return Arena(offsets, peak)

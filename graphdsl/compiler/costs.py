@@ -1,0 +1,38 @@
+"""How much a kernel computes and moves."""
+
+from graphdsl.compiler.arena import byte_size
+from graphdsl.compiler.plan import ContractKernel, Kernel, ReduceKernel
+from graphdsl.ir.index import Index, product, substitute, total, variables
+from graphdsl.ir.scalar import Call, Scalar, loads, walk
+from graphdsl.ir.shapes import Sizes, estimate, evaluate, extents
+
+
+def flops(kernel: Kernel) -> Index:
+    """Twice a contraction's multiply-adds. For other kernels, one for each scalar operation."""
+    if isinstance(kernel, ContractKernel):
+        contract = kernel.contract
+        taps: Index = product(window.taps for window in contract.windows)
+        phases = variables(taps)
+        for axis in phases:
+            taps = total(substitute(taps, {axis: value}) for value in range(estimate(axis.extent)))
+        return 2 * taps * contract.depth * product(x.extent for x in kernel.axes if x not in phases)
+    stores = _operations(*(store.value for store in kernel.stores)) * product(extents(kernel.axes))
+    if isinstance(kernel, ReduceKernel):
+        each = _operations(*kernel.operands) + 1 + _operations(*(x.value for x in kernel.sweeps))
+        return stores + each * product(extents(kernel.loops()))
+    return stores
+
+
+def bytes_moved(kernel: Kernel, sizes: Sizes) -> int:
+    """The traffic if each element crossed the memory bus once."""
+    touched = dict.fromkeys(kernel.buffers, 0)
+    for access in (*kernel.targets(), *loads(*kernel.values())):
+        count = evaluate(product(extents(access.variables)), sizes)
+        touched[access.tensor] += count * access.tensor.dtype.itemsize
+    if isinstance(kernel, ContractKernel):
+        touched |= {x.tensor: byte_size(x.tensor, sizes) for x in loads(kernel.contract.filter)}
+    return sum(min(count, byte_size(buffer, sizes)) for buffer, count in touched.items())
+
+
+def _operations(*values: Scalar) -> int:
+    return sum(isinstance(node, Call) for node in walk(*values))

@@ -1,0 +1,56 @@
+"""The pass that orders and merges each kernel's loops to follow memory."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+from graphdsl.compiler.plan import ContractKernel, Kernel, Plan, ReduceKernel
+from graphdsl.ir.index import Variable, depth
+from graphdsl.ir.scalar import Load, loads
+from graphdsl.ir.shapes import estimate, extents, likely_step, unflatten, volume
+
+K = TypeVar("K", bound=Kernel)
+
+_SHORTEST_VECTOR = 8
+
+
+def order_loops(plan: Plan) -> Plan:
+    """Afterwards `axes` and `over` each have one variable at least, and the last is the densest."""
+    return replace(plan, kernels=tuple(map(_ordered, plan.kernels)))
+
+
+def _ordered(kernel: Kernel) -> Kernel:
+    if isinstance(kernel, ContractKernel):
+        return kernel
+    if not isinstance(kernel, ReduceKernel):
+        return _arranged(kernel, "axes", kernel.targets()[0])
+    sources = loads(*kernel.operands) or kernel.targets()
+    main = max(sources, key=lambda load: estimate(*extents(load.variables)))
+    kernel = _arranged(_arranged(kernel, "axes", main), "over", main)
+    sources = loads(*kernel.operands) or kernel.targets()
+    main = max(sources, key=lambda load: estimate(*extents(load.variables)))
+
+    def merit(axis: Variable) -> tuple[int, bool]:
+        return min(estimate(axis.extent), _SHORTEST_VECTOR), likely_step(main.indices[0], axis) == 1
+
+    return replace(kernel, along_reduction=merit(kernel.over[-1]) > merit(kernel.axes[-1]))
+
+
+def _arranged(kernel: K, field: str, access: Load) -> K:
+    """Sort one group of loops by falling stride in `access`, and merge the innermost ones."""
+
+    def stride(axis: Variable) -> float:
+        return likely_step(access.indices[0], axis) or float("inf")
+
+    axes = sorted((x for x in getattr(kernel, field) if x.extent != 1), key=stride, reverse=True)
+    while len(axes) > 1 and (merged := _merge(kernel, axes[-2:])):
+        kernel, axes[-2:] = merged[0], [merged[1]]
+    return replace(kernel, **{field: tuple(axes) or (Variable(f"one_{field}", 1),)})  # type: ignore[arg-type]
+
+
+def _merge(kernel: K, pair: Sequence[Variable]) -> tuple[K, Variable] | None:
+    """Two loops as one, unless some index would then need a division."""
+    axis = Variable(f"{pair[0]}_{pair[1]}", volume(extents(pair)))
+    merged = kernel.rewritten(indices=dict(zip(pair, unflatten(axis, extents(pair)), strict=True)))
+    simple = sum(map(depth, merged.indices())) <= sum(map(depth, kernel.indices()))
+    return (merged, axis) if simple else None

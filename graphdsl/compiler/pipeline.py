@@ -1,0 +1,53 @@
+"""The compiler's entry point: its passes, in order."""
+
+from dataclasses import dataclass
+
+from graphdsl.compiler.contractions import tile_contractions
+from graphdsl.compiler.fusion import fuse
+from graphdsl.compiler.layout import choose_layouts
+from graphdsl.compiler.loops import order_loops
+from graphdsl.compiler.ownership import claim_destinations
+from graphdsl.compiler.plan import Plan
+from graphdsl.compiler.simplify import fold_constants, remove_unused
+from graphdsl.compiler.stages import split_stages
+from graphdsl.compiler.target import Target
+from graphdsl.compiler.verify import verify_plan
+from graphdsl.ir.primitives import Graph
+from graphdsl.ir.tensor import Array
+from graphdsl.ir.verify import verify
+
+
+@dataclass(frozen=True)
+class Compiled:
+    binding: Plan
+    """Runs when weights are bound. Its weights are the graph's, and then `constants`."""
+    running: Plan
+    constants: tuple[Array, ...]
+    handover: tuple[int, ...]
+    """For each weight of `running`, its place among the weights and then outputs of `binding`."""
+
+
+def compile_graph(graph: Graph, target: Target) -> Compiled:
+    graph = _checked(fold_constants(graph))
+    graph = _checked(remove_unused(graph))
+    graph = _checked(tile_contractions(graph, target))
+    binding, running = split_stages(graph)
+    places = {tensor: place for place, tensor in enumerate(binding.weights + binding.outputs)}
+    return Compiled(
+        binding=_plan(binding, half=False),
+        running=_plan(running, half=target.stores_half),
+        constants=tuple(graph.constants.values()),
+        handover=tuple(places[weight] for weight in running.weights),
+    )
+
+
+def _plan(graph: Graph, *, half: bool) -> Plan:
+    graph = _checked(claim_destinations(graph))
+    plan = order_loops(choose_layouts(fuse(graph), half=half))
+    verify_plan(plan)
+    return plan
+
+
+def _checked(graph: Graph) -> Graph:
+    verify(graph)
+    return graph

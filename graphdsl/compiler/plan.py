@@ -1,0 +1,208 @@
+"""What the compiler hands to a back end: kernels, and the buffers between them.
+
+A kernel is loaders, an anchor, an epilogue, stores and side reductions. The loaders are inside the
+anchor's operands. The epilogue is inside the stored values, which read the anchor's results through
+`result` slots. Once layouts are chosen every tensor here is a flat buffer, and every index an offset.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, fields, is_dataclass, replace
+from functools import cached_property
+from typing import Any, Self
+
+from graphdsl.ir.index import Index, Symbol, Symbolic, Variable, ceil_divide, substitute
+from graphdsl.ir.primitives import Contract, Tile
+from graphdsl.ir.reducers import Reducer
+from graphdsl.ir.scalar import Load, Scalar, Slot, loads, rewrite, walk
+from graphdsl.ir.shapes import Conditions, extents, symbols_in, unproven
+from graphdsl.ir.tensor import DType, Tensor
+
+
+def result(number: int, dtype: DType) -> Slot:
+    """Stands for one of the anchor's results in an epilogue."""
+    return Slot(f"result{number}", dtype)
+
+
+@dataclass(frozen=True)
+class Store:
+    target: Load
+    value: Scalar
+    where: Conditions = ()
+    """Elsewhere nothing is stored, and `value` must not be evaluated."""
+
+
+@dataclass(frozen=True)
+class SideReduction:
+    """Reduces an epilogue's values over each tile's pixels, and stores the unfinished state."""
+
+    reducer: Reducer
+    values: tuple[Scalar, ...]
+    where: Conditions
+    targets: tuple[Load, ...]
+    """Indexed by the outer axes, `n` and the kernel's `tile_number`."""
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """By itself, a kernel with no anchor: its stores happen once at each point of `axes`."""
+
+    operators: tuple[str, ...]
+    axes: tuple[Variable, ...]
+    """Outermost first. Vectors run along the last."""
+    stores: tuple[Store, ...]
+
+    kind = "map"
+
+    def targets(self) -> list[Load]:
+        return [store.target for store in self.stores]
+
+    def values(self) -> list[Scalar]:
+        return [store.value for store in self.stores]
+
+    def loops(self) -> tuple[Variable, ...]:
+        return self.axes
+
+    @cached_property
+    def reads(self) -> tuple[Tensor, ...]:
+        return tuple(dict.fromkeys(load.tensor for load in loads(*self.values())))
+
+    @cached_property
+    def writes(self) -> tuple[Tensor, ...]:
+        return tuple(dict.fromkeys(target.tensor for target in self.targets()))
+
+    @cached_property
+    def buffers(self) -> tuple[Tensor, ...]:
+        """The kernel's first arguments."""
+        return tuple(dict.fromkeys(self.writes + self.reads))
+
+    @cached_property
+    def symbols(self) -> tuple[Symbol, ...]:
+        """The kernel's last arguments."""
+        found = symbols_in([*self.indices(), *extents(self.loops())])
+        return tuple(sorted(found, key=lambda symbol: symbol.name))
+
+    def indices(self) -> Iterator[Index]:
+        """Every index and condition."""
+        for node in walk(*self.targets(), *self.values()):
+            yield from node.indices
+        for part in self._guarded_parts():
+            yield from part.where
+
+    def _guarded_parts(self) -> tuple[Any, ...]:
+        return self.stores
+
+    def rewritten(
+        self,
+        change: Callable[[Load], Scalar] = lambda load: load,
+        indices: Mapping[Symbolic, Index] | None = None,
+    ) -> Self:
+        """This kernel with `scalar.rewrite` applied to every expression, stores' targets too."""
+
+        def visit(part: Any, name: str = "") -> Any:
+            if name == "where":
+                return unproven(substitute(condition, indices or {}) for condition in part)
+            if isinstance(part, Scalar):
+                return rewrite(part, change, indices)
+            if isinstance(part, tuple):
+                return tuple(map(visit, part))
+            if is_dataclass(part) and isinstance(part, Kernel | Store | SideReduction | Contract):
+                return replace(
+                    part, **{x.name: visit(getattr(part, x.name), x.name) for x in fields(part)}
+                )
+            return part
+
+        rewritten: Self = visit(self)
+        return rewritten
+
+
+@dataclass(frozen=True, eq=False)
+class ReduceKernel(Kernel):
+    over: tuple[Variable, ...]
+    reducer: Reducer
+    operands: tuple[Scalar, ...]
+    where: Conditions
+    sweeps: tuple[Store, ...]
+    """Stores that are made in a second pass over `over`, once the results are known."""
+    along_reduction: bool = False
+    """Whether vectors run along the last of `over` instead of the last of `axes`."""
+
+    kind = "reduce"
+
+    def targets(self) -> list[Load]:
+        return [store.target for store in self.stores + self.sweeps]
+
+    def values(self) -> list[Scalar]:
+        return [*self.operands, *(store.value for store in self.stores + self.sweeps)]
+
+    def loops(self) -> tuple[Variable, ...]:
+        return self.axes + self.over
+
+    def _guarded_parts(self) -> tuple[Any, ...]:
+        return (self, *self.stores, *self.sweeps)
+
+
+@dataclass(frozen=True, eq=False)
+class ContractKernel(Kernel):
+    """Its axes are always outer ones, a row, a column and `n`."""
+
+    contract: Contract
+    reductions: tuple[SideReduction, ...]
+
+    kind = "contract"
+
+    @property
+    def tile(self) -> Tile:
+        assert self.contract.tile
+        return self.contract.tile
+
+    def targets(self) -> list[Load]:
+        return super().targets() + [x for side in self.reductions for x in side.targets]
+
+    def values(self) -> list[Scalar]:
+        sides = [value for side in self.reductions for value in side.values]
+        return [*self.contract.values, *super().values(), *sides]
+
+    def loops(self) -> tuple[Variable, ...]:
+        return (*self.axes, *self.contract.taps, self.contract.k)
+
+    def _guarded_parts(self) -> tuple[Any, ...]:
+        return self.stores + self.reductions
+
+
+def tile_counts(contract: Contract) -> tuple[Index, Index, Index]:
+    """How many tiles cover the rows, the columns and the output channels."""
+    assert contract.tile
+    rows, columns = extents(contract.pixels)
+    return (
+        ceil_divide(rows, contract.tile.rows),
+        ceil_divide(columns, contract.tile.columns),
+        ceil_divide(contract.n.extent, contract.tile.channels),
+    )
+
+
+def tile_number(contract: Contract) -> Variable:
+    """Counts the tiles of one picture, row by row."""
+    down, across, _ = tile_counts(contract)
+    return Variable("tile", down * across)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Kernels in order. Buffers that are not named here are temporary, and live in the arena."""
+
+    inputs: tuple[Tensor, ...]
+    weights: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    kernels: tuple[Kernel, ...]
+    layouts: Mapping[Tensor, str]
+    """How each buffer is arranged, in words."""
+    refusals: tuple[str, ...]
+    """Why things were not fused."""
+
+    @cached_property
+    def temporaries(self) -> tuple[Tensor, ...]:
+        written = (buffer for kernel in self.kernels for buffer in kernel.writes)
+        outputs = set(self.outputs)
+        return tuple(dict.fromkeys(buffer for buffer in written if buffer not in outputs))

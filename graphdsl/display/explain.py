@@ -1,0 +1,58 @@
+"""The text of `model.explain()`."""
+
+from collections.abc import Iterator
+
+from graphdsl.backends.interface import KernelInfo, Program
+from graphdsl.compiler.arena import place_buffers
+from graphdsl.compiler.costs import bytes_moved, flops
+from graphdsl.compiler.plan import ContractKernel, Kernel, Plan, ReduceKernel
+from graphdsl.ir.shapes import Sizes, evaluate
+
+
+def explain(program: Program, heading: str, sizes: Sizes) -> str:
+    compiled = program.compiled
+    if compiled is None:
+        return "\n".join([heading, *(f"  {x.name}: {x.source}" for x in program.kernels)])
+    plan = compiled.running
+    work = sum(evaluate(flops(kernel), sizes) for kernel in plan.kernels)
+    lines = [
+        heading,
+        f"{len(plan.kernels)} kernels a run, {_amount(work, 'FLOP')}; "
+        f"an arena of {_amount(place_buffers(plan, sizes).size, 'B')}; "
+        f"{len(compiled.binding.kernels)} kernels when weights are bound",
+    ]
+    if sizes:
+        lines.append("Figures are for " + ", ".join(f"{x} = {size}" for x, size in sizes.items()))
+    for info, kernel in zip(program.kernels, plan.kernels, strict=True):
+        lines += ["", *_kernel_lines(plan, info, kernel, sizes)]
+    if plan.refusals:
+        lines += ["", "Not fused:", *(f"  {refusal}" for refusal in plan.refusals)]
+    return "\n".join(lines)
+
+
+def _kernel_lines(plan: Plan, info: KernelInfo, kernel: Kernel, sizes: Sizes) -> Iterator[str]:
+    yield f"{info.name}: {', '.join(info.operators) or 'a copy'}"
+    work, traffic = evaluate(flops(kernel), sizes), bytes_moved(kernel, sizes)
+    yield f"  cost    {_amount(work, 'FLOP')}, {_amount(traffic, 'B')}"
+    yield f"  tile    {_tiling(kernel)}"
+    for buffer in kernel.writes:
+        yield f"  writes  {buffer.name}: {plan.layouts[buffer]}"
+
+
+def _tiling(kernel: Kernel) -> str:
+    if isinstance(kernel, ContractKernel):
+        sides = "".join(f"; partial {side.reducer} for each tile" for side in kernel.reductions)
+        return f"{kernel.tile}{', in half precision' * kernel.tile.half}{sides}"
+    if isinstance(kernel, ReduceKernel):
+        over = " x ".join(str(axis.extent) for axis in kernel.over)
+        vectors = "the reduction" if kernel.along_reduction else "the results"
+        return f"{kernel.reducer} of {over} values, in vectors along {vectors}"
+    return f"vectors along rows of {kernel.axes[-1].extent}"
+
+
+def _amount(value: float, unit: str) -> str:
+    for prefix in ("", "k", "M", "G", "T"):
+        if value < 999.5 or prefix == "T":
+            break
+        value /= 1000
+    return f"{value:.3g} {prefix}{unit}"

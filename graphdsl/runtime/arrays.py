@@ -1,0 +1,74 @@
+"""Checks the arrays that a model is called with, and those that it is asked to fill."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from graphdsl.backends.interface import Call, is_gpu_array
+from graphdsl.errors import ArgumentError, ArgumentTypeError, ShapeError
+from graphdsl.graph.arguments import as_array
+from graphdsl.graph.records import Source
+from graphdsl.ir.shapes import describe
+from graphdsl.ir.tensor import DType
+from graphdsl.runtime.binding import as_buffer
+
+
+def as_input(source: Source, data: Any, takes_gpu_arrays: bool) -> Any:
+    """A packed host array of the input's type, or a GPU array just as it was given."""
+    dtype, what = source.buffer.dtype, f"the input {source.name!r}"
+    if takes_gpu_arrays and is_gpu_array(data):
+        _expect_type(data, dtype, what)
+        return data
+    if source.desc.strides is not None:
+        return as_buffer(source, data, copy=False)
+    array = as_array(data, what)
+    if array.dtype.kind == "f" and dtype.kind != "f":
+        raise ArgumentTypeError(f"{what} is {dtype}, but was given {array.dtype} data")
+    return array if array.dtype == dtype else as_array(array, what, dtype)
+
+
+def by_position(out: Any, names: Sequence[str]) -> list[Any]:
+    """The `out=` argument as one buffer or None for each output."""
+    if isinstance(out, Mapping):
+        if unknown := [name for name in out if name not in names]:
+            raise ArgumentError(f"out= names {unknown}, but the outputs are {list(names)}")
+        return [out.get(name) for name in names]
+    buffers = list(out) if isinstance(out, tuple | list) else [out]
+    if len(buffers) != len(names):
+        raise ArgumentError(f"out= has {len(buffers)} buffers, but the outputs are {list(names)}")
+    return buffers
+
+
+def as_destinations(
+    buffers: Sequence[Any], names: Sequence[str], call: Call, inputs: Sequence[Any], gpu: bool
+) -> list[Any]:
+    """Each buffer as a GPU array or a NumPy view, once it is known to fit and to be alone."""
+    destinations: list[Any] = []
+    for buffer, name, (shape, dtype) in zip(buffers, names, call.outputs, strict=True):
+        what = f"the out= buffer for {name!r}"
+        if buffer is not None:
+            if not (gpu and is_gpu_array(buffer)):
+                buffer = _host_view(buffer, what)
+                others = [x for x in (*inputs, *destinations) if isinstance(x, np.ndarray)]
+                if any(np.shares_memory(buffer, other) for other in others):
+                    raise ArgumentError(f"{what} overlaps an input or another output")
+            _expect_type(buffer, dtype, what)
+            if tuple(buffer.shape) != shape:
+                raise ShapeError(f"{what} is {describe(buffer.shape)}, not {describe(shape)}")
+        destinations.append(buffer)
+    return destinations
+
+
+def _host_view(buffer: Any, what: str) -> Any:
+    if is_gpu_array(buffer) or not hasattr(buffer, "__dlpack__"):
+        raise ArgumentTypeError(f"{what} must be an array that this device can write to")
+    view = np.asarray(buffer)
+    if not view.flags.writeable:
+        raise ArgumentError(f"{what} is read-only")
+    return view
+
+
+def _expect_type(array: Any, dtype: DType, what: str) -> None:
+    if str(array.dtype).removeprefix("torch.") != dtype.name:
+        raise ArgumentTypeError(f"{what} must be {dtype}, not {array.dtype}")

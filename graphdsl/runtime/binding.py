@@ -1,0 +1,66 @@
+"""PyDirectML's way to supply data: the bytes of a tensor's buffer, tied to its expression."""
+
+from typing import Any
+
+import numpy as np
+
+from graphdsl.errors import ArgumentError, ShapeError
+from graphdsl.graph.arguments import as_array
+from graphdsl.graph.descriptions import packed_strides
+from graphdsl.graph.records import Source
+from graphdsl.ir.shapes import describe, estimate
+from graphdsl.ir.tensor import Array
+from graphdsl.ops.expression import Expression, scope_of, tensor_of
+
+
+class TensorData:
+    """A copy of anything that NumPy can read."""
+
+    def __init__(self, array: Any) -> None:
+        self._array = as_array(array, "TensorData", copy=True)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.array(self._array, dtype, copy=copy)
+
+
+class Binding:
+    """The data for an input or a weight, copied now and converted to the tensor's type."""
+
+    def __init__(self, expr: Expression, data: Any) -> None:
+        tensor = tensor_of(expr)
+        source = scope_of(expr).graph.source_of(tensor)
+        if source is None or source.role == "constant":
+            raise ArgumentError(f"only inputs and weights can be bound, and {expr!r} is neither")
+        self._source, self._buffer = source, as_buffer(source, data, copy=True)
+
+
+def contents(binding: Binding) -> tuple[Source, Array]:
+    return binding._source, binding._buffer
+
+
+def as_buffer(source: Source, data: Any, *, copy: bool) -> Array:
+    """`data` in the shape of the source's buffer.
+
+    It may be flat, or have the tensor's sizes in order of falling stride. Axes of size 1 and
+    axes of stride 0 do not count.
+    """
+    what = f"the data for {source.name!r}"
+    array = as_array(data, what, source.buffer.dtype, copy=copy)
+    sizes, shape = source.desc.sizes, source.buffer.shape
+    if not all(isinstance(size, int) for size in shape):
+        return array  # Symbols are solved from its shape, which is checked then.
+    strides = source.desc.strides or packed_strides(sizes)
+    axes = sorted(zip(strides, sizes, strict=True), key=lambda axis: -estimate(axis[0]))
+    expected = [size for stride, size in axes if size != 1 and stride != 0]
+    given = [size for size in array.shape if size != 1]
+    needed = 0 if 0 in shape else estimate(*shape)
+    room = estimate(source.desc.total_tensor_size_in_bytes) // array.itemsize
+    if not (len(given) <= 1 and needed <= array.size <= room) and (given, array.size) != (
+        expected,
+        needed,
+    ):
+        raise ShapeError(
+            f"{what} is {describe(array.shape)}, but the tensor is {describe(sizes)}. Give "
+            f"{needed} values, flat{f' or as {describe(expected)}' * (estimate(*expected) == needed)}."
+        )
+    return array.reshape(-1)[:needed].reshape(shape)  # type: ignore[arg-type]

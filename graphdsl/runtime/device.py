@@ -1,0 +1,103 @@
+"""Device: where graphs run."""
+
+from __future__ import annotations
+
+import os
+import re
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from graphdsl.backends.interface import Backend
+from graphdsl.backends.reference.backend import ReferenceBackend
+from graphdsl.errors import ArgumentError, ArgumentTypeError, DeviceError
+from graphdsl.graph.arguments import as_integer, as_list
+from graphdsl.ops.expression import Expression
+from graphdsl.runtime.binding import Binding
+from graphdsl.runtime.model import Model, compute
+
+_NAMES = '"cuda" (or "gpu"), "cuda:1", "cpu", "cuda-sim" or "reference"'
+
+
+class Device:
+    """A GPU, the CPU, the CUDA simulator or the NumPy reference.
+
+    `Device()` is the one that `GRAPHDSL_DEVICE` names, else the GPU if there is one, else the CPU.
+    `Device(True)` is the same but warns if it finds no GPU, and `Device(False)` is the CPU. A
+    device that is asked for by name and is missing is an error.
+
+    `threads` limits the CPU's threads, which default to every core that the process may use.
+    `use_debug_layer` gives the simulator's buffers a guarded allocation each, instead of an arena.
+    """
+
+    def __init__(
+        self,
+        use_gpu: bool | str | None = None,
+        use_debug_layer: bool = False,
+        *,
+        threads: int | None = None,
+    ) -> None:
+        self._debug = bool(use_debug_layer)
+        self._threads = None if threads is None else as_integer(threads, "threads", 1)
+        if isinstance(use_gpu, str):
+            self._open(use_gpu)
+        elif use_gpu not in (None, False, True):
+            raise ArgumentTypeError(f"a device is a bool or one of {_NAMES}, not {use_gpu!r}")
+        elif use_gpu is not None and not use_gpu:
+            self._open("cpu")
+        elif preferred := os.environ.get("GRAPHDSL_DEVICE"):
+            self._open(preferred)
+        else:
+            try:
+                self._open("cuda")
+            except DeviceError as error:
+                if use_gpu:
+                    warnings.warn(f"running on the CPU: {error}", RuntimeWarning, stacklevel=2)
+                self._open("cpu")
+
+    @property
+    def name(self) -> str:
+        """One of "cuda", "cpu", "cuda-sim" and "reference"."""
+        return self._name
+
+    def compute(
+        self, model: Model, bindings: Sequence[Binding], output_expressions: Sequence[Expression]
+    ) -> list[Any]:
+        """Run `model` on bindings given in any order, and return these outputs as arrays."""
+        if not isinstance(model, Model):
+            raise ArgumentTypeError(f"expected a Model from builder.build, not {model!r}")
+        outputs = as_list(output_expressions, "output_expressions")
+        return compute(model, as_list(bindings, "bindings"), outputs)
+
+    def __str__(self) -> str:
+        return f"{self._name} ({self._backend.description})"
+
+    def __repr__(self) -> str:
+        return f"<Device {self}>"
+
+    def _open(self, given: str) -> None:
+        name = re.sub("^gpu", "cuda", given.strip().lower())
+        self._name, _, index = name.partition(":")
+        self._backend: Backend
+        # Each back end is imported when it is first used: LLVM and CuPy are slow to load.
+        if name == "reference":
+            self._backend = ReferenceBackend()
+        elif name == "cpu":
+            from graphdsl.backends.cpu.backend import CpuBackend
+
+            self._backend = CpuBackend(self._threads)
+        elif name == "cuda-sim" or re.fullmatch(r"cuda(:\d+)?", name):
+            from graphdsl.backends.cuda.backend import open_cuda, open_simulator
+
+            simulated = name == "cuda-sim"
+            self._backend = open_simulator(self._debug) if simulated else open_cuda(int(index or 0))
+        else:
+            raise ArgumentError(f"there is no device {given!r}; choose {_NAMES}")
+
+
+def as_device(device: Device | str | None) -> Device:
+    return device if isinstance(device, Device) else Device(device)
+
+
+def backend_of(device: Device) -> Backend:
+    return device._backend

@@ -1,0 +1,69 @@
+"""What the tests share."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import graphdsl as dml
+
+
+def relative_error(result, expected):
+    """`|result - expected| / |expected|`, Euclidean."""
+    result, expected = np.asarray(result, np.float64), np.asarray(expected, np.float64)
+    assert result.shape == expected.shape
+    return np.linalg.norm(result - expected) / (np.linalg.norm(expected) or 1)
+
+
+def assert_close(result, expected, tolerance=1e-5):
+    error = relative_error(result, expected)
+    assert error <= tolerance, f"the relative error is {error:.2e}"
+
+
+def noise(*shape, seed=0, dtype=np.float32):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
+
+
+def build(device, network, *inputs, precision="float32"):
+    """A model of `network(*expressions)`. Each input is an array to imitate, or a shape."""
+    builder = dml.GraphBuilder(device)
+    expressions = [
+        builder.input(f"x{i}", getattr(x, "shape", x), getattr(x, "dtype", "float32"))
+        for i, x in enumerate(inputs)
+    ]
+    results = network(*expressions)
+    outputs = list(results) if isinstance(results, tuple | list) else [results]
+    return builder.build(outputs=outputs, precision=precision)
+
+
+def run(device, network, *arrays, precision="float32"):
+    """The results of `network` on `arrays`, in buffers that were poisoned first."""
+    model = build(device, network, *arrays, precision=precision)
+    first = model(*arrays)
+    buffers = tuple(np.empty_like(x) for x in (first if isinstance(first, tuple) else [first]))
+    for buffer in buffers:
+        buffer.reshape(-1).view(np.uint8).fill(0xFF)
+    return model(*arrays, out=buffers)
+
+
+def missing(reason):
+    """Skip a test for want of something that CI always has."""
+    if os.environ.get("CI"):
+        pytest.fail(reason)
+    pytest.skip(reason)
+
+
+def published_folder():
+    return _folder("GRAPHDSL_DATA", "the published weights")
+
+
+def onnx_folder():
+    return _folder("GRAPHDSL_ONNX", "the samples' ONNX files")
+
+
+def _folder(variable, contents):
+    folder = os.environ.get(variable)
+    if not folder or not Path(folder).is_dir():
+        missing(f"{variable} does not name a folder with {contents}")
+    return Path(folder)
