@@ -7,7 +7,7 @@ from graphdsl.errors import ShapeError
 from graphdsl.graph.arguments import as_shape
 from graphdsl.ir.index import maximum, minimum, product
 from graphdsl.ir.reducers import NOWHERE, FirstLargest, Largest, Total, lowest
-from graphdsl.ir.scalar import Scalar, call, cast, guard, number, select
+from graphdsl.ir.scalar import Scalar, guard, number
 from graphdsl.ir.shapes import describe, flatten, inside
 from graphdsl.ir.tensor import INT64, UINT32, Tensor, computed_as
 from graphdsl.ops.lowering import Indices, expect_float, map_over, read, reduce_over, require
@@ -54,7 +54,9 @@ def max_pooling(
         indices = map_over(pool.shape, UINT32, lambda at: read(places, at, UINT32))
     else:
         (largest,) = reduce_over(pool.shape, pool.window, Largest(dtype), value)
-    return MaxPoolingOutputs(map_over(pool.shape, input.dtype, lambda at: read(largest, at)), indices)
+    return MaxPoolingOutputs(
+        map_over(pool.shape, input.dtype, lambda at: read(largest, at)), indices
+    )
 
 
 @operator

@@ -1,0 +1,51 @@
+"""A reducer's state, held in registers."""
+
+from collections.abc import Sequence
+
+from graphdsl.backends.cpu.emitter import Emitter
+from graphdsl.backends.cpu.function import Value, literal, register_type
+from graphdsl.ir.reducers import Reducer
+from graphdsl.ir.scalar import Constant, Scalar
+from graphdsl.ir.shapes import Conditions
+from graphdsl.ir.tensor import DType
+
+
+class Accumulator:
+    """Each lane reduces on its own."""
+
+    def __init__(self, emitter: Emitter, reducer: Reducer, width: int) -> None:
+        self._emitter, self._reducer = emitter, reducer
+        start = [part for part in reducer.start() if isinstance(part, Constant)]
+        self._dtypes = [part.dtype for part in start]
+        values = (literal(part.value, register_type(part.dtype), width) for part in start)
+        self._cells = [emitter.code.variable(value) for value in values]
+
+    def state(self) -> list[Value]:
+        return [cell.get() for cell in self._cells]
+
+    def step(self, operands: Sequence[Scalar], where: Conditions) -> None:
+        emitter = self._emitter
+        with emitter.where(where):
+            values = [(emitter.value(operand), operand.dtype) for operand in operands]
+            old = self.state()
+            new = emitter.formula(self._reducer.step, self._typed(old), values)
+            for cell, after, before in zip(self._cells, new, old, strict=True):
+                cell.set(emitter.masked(after, before))
+
+    def absorb(self, wide: "Accumulator") -> None:
+        """Merge all the lanes of `wide` into this accumulator, which has one."""
+        pick, state = self._emitter.code.pick, wide.state()
+        while (half := state[0].width // 2) > 0:
+            halves = ([pick(part, range(at, at + half)) for part in state] for at in (0, half))
+            state = self._merge(*halves)
+        for cell, value in zip(self._cells, self._merge(state, self.state()), strict=True):
+            cell.set(value)
+
+    def results(self) -> list[Value]:
+        return self._emitter.formula(self._reducer.finish, self._typed(self.state()))
+
+    def _merge(self, a: Sequence[Value], b: Sequence[Value]) -> list[Value]:
+        return self._emitter.formula(self._reducer.merge, self._typed(a), self._typed(b))
+
+    def _typed(self, state: Sequence[Value]) -> list[tuple[Value, DType]]:
+        return list(zip(state, self._dtypes, strict=True))

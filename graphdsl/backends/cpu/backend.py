@@ -1,0 +1,47 @@
+"""The CPU as a `Backend`."""
+
+from collections.abc import Sequence
+
+from graphdsl.backends.cpu.executable import CpuRunner, Executable
+from graphdsl.backends.cpu.machine import Machine, host
+from graphdsl.backends.cpu.memory import allocate
+from graphdsl.backends.cpu.pool import Pool, usable_cores
+from graphdsl.backends.cpu.tiling import CpuTarget
+from graphdsl.backends.interface import Call, Precision, describe_kernels
+from graphdsl.compiler.arena import byte_size
+from graphdsl.compiler.pipeline import compile_graph
+from graphdsl.ir.primitives import Graph
+from graphdsl.ir.tensor import Array
+
+
+class CpuBackend:
+    takes_gpu_arrays = False
+
+    def __init__(self, threads: int | None = None, machine: Machine | None = None) -> None:
+        self._machine = machine or host()
+        self._pool = Pool(threads or usable_cores())
+        plural = "s" * (self._pool.threads > 1)
+        self.description = f"{self._machine.cpu}, {self._pool.threads} thread{plural}"
+
+    def compile(self, graph: Graph, precision: Precision) -> "CpuProgram":
+        """The CPU computes in float32 whatever `precision` permits."""
+        return CpuProgram(graph, self._machine, self._pool)
+
+
+class CpuProgram:
+    def __init__(self, graph: Graph, machine: Machine, pool: Pool) -> None:
+        self.compiled = compile_graph(graph, CpuTarget(machine))
+        self._pool = pool
+        self._binding = Executable(self.compiled.binding, machine)
+        self._running = Executable(self.compiled.running, machine)
+        self.kernels = describe_kernels(self._running.plan, [x.source for x in self._running.codes])
+
+    def prepare(self, weights: Sequence[Array]) -> tuple[Array, ...]:
+        given = (*weights, *self.compiled.constants)
+        prepared = [allocate(byte_size(buffer, {})) for buffer in self._binding.plan.outputs]
+        CpuRunner(self._binding, self._pool).run(Call({}, ()), given, (), prepared)
+        everything = (*given, *prepared)
+        return tuple(everything[place] for place in self.compiled.handover)
+
+    def create_runner(self) -> CpuRunner:
+        return CpuRunner(self._running, self._pool)

@@ -1,0 +1,288 @@
+"""Prints index and scalar expressions into an LLVM function, a vector at a time."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import reduce
+
+import numpy as np
+
+from graphdsl.backends.cpu.expansions import expand
+from graphdsl.backends.cpu.function import Function, Value, integer, literal, register_type
+from graphdsl.backends.cpu.instructions import apply
+from graphdsl.compiler.plan import Kernel, Store
+from graphdsl.ir import index as ix
+from graphdsl.ir.index import Index, Symbolic, Variable, never_negative, substitute, variables
+from graphdsl.ir.scalar import (
+    Call,
+    Constant,
+    Guard,
+    IndexValue,
+    Load,
+    Scalar,
+    Slot,
+    from_bits,
+    to_bits,
+)
+from graphdsl.ir.shapes import Conditions, unproven
+from graphdsl.ir.tensor import DType, computed_as
+
+
+@dataclass(frozen=True)
+class _Scope:
+    """What is known at one place in the code. Leaving a block forgets what it computed."""
+
+    lane: Variable = field(default_factory=lambda: Variable("lane", 1))
+    """Counts the lanes of the current vectors."""
+    mask: Value | None = None
+    fixed: Mapping[Symbolic, Index] = field(default_factory=dict)
+    """Variables that stand for an expression, which may then simplify."""
+    slots: Mapping[Scalar, Value] = field(default_factory=dict)
+    indices: dict[Symbolic, Value] = field(default_factory=dict)
+    values: dict[Scalar, Value] = field(default_factory=dict)
+
+
+class Emitter:
+    def __init__(self, kernel: Kernel) -> None:
+        self.code = code = Function()
+        self._scope = _Scope()
+        table = Value("ptr", 1, "%arguments")
+        places = (code.offset(table, "i64", integer(place)) for place in range(2**31))
+        self._buffers = {buffer: code.load(next(places), "ptr") for buffer in kernel.buffers}
+        self._scope.indices.update({x: code.load(next(places), "i64") for x in kernel.symbols})
+
+    @property
+    def width(self) -> int:
+        return int(self._scope.lane.high) + 1
+
+    def bind(self, variable: Variable, index: Index | Value) -> None:
+        """Give a variable a value for the rest of the block."""
+        self._scope.indices[variable] = index if isinstance(index, Value) else self.index(index)
+
+    @contextlib.contextmanager
+    def loop(
+        self, variable: Variable, start: Index = 0, stop: Index | None = None
+    ) -> Iterator[None]:
+        bounds = self.index(start), self.index(variable.extent if stop is None else stop)
+        with self.code.loop(variable.name, *bounds) as count, self._entered():
+            self.bind(variable, count)
+            yield
+
+    def fixing(self, variable: Variable, index: Index) -> contextlib.AbstractContextManager[None]:
+        return self._entered(fixed={**self._scope.fixed, variable: index}, values={})
+
+    def lanes(
+        self, axis: Variable, first: Index, width: int
+    ) -> contextlib.AbstractContextManager[None]:
+        """Compute vectors, whose lanes are consecutive values of `axis`."""
+        lane = Variable("lane", width)
+        fixed = {**self._scope.fixed, axis: first + lane.index}
+        return self._entered(lane=lane, fixed=fixed, values={})
+
+    def knowing(self, slots: Mapping[Scalar, Value]) -> contextlib.AbstractContextManager[None]:
+        return self._entered(slots={**self._scope.slots, **slots})
+
+    @contextlib.contextmanager
+    def where(self, conditions: Conditions) -> Iterator[None]:
+        """Skip the block unless the conditions hold. If they vary by lane, mask it instead."""
+        tests = [self._index(x) for x in unproven(map(self._resolved, conditions))]
+        tests = [self.code.binary("icmp sge", x, literal(0, "i64", x.width)) for x in tests]
+        uniform, varying = [x for x in tests if x.width == 1], [x for x in tests if x.width > 1]
+        mask = self._scope.mask
+        if varying:
+            mask = self._all([*varying, mask] if mask else varying)
+            like = literal(False, "i1")
+            uniform.append(self.code.call(f"llvm.vector.reduce.or.{mask.suffix}", like, mask))
+        branch = self.code.when(self._all(uniform)) if uniform else contextlib.nullcontext()
+        with branch, self._entered(mask=mask):
+            yield
+
+    @contextlib.contextmanager
+    def unless(self, condition: Value) -> Iterator[None]:
+        with (
+            self.code.when(self.code.binary("xor", condition, literal(True, "i1"))),
+            self._entered(),
+        ):
+            yield
+
+    def first_lane(self, node: Index) -> Index:
+        return substitute(self._resolved(node), {self._scope.lane: 0})
+
+    def masked(self, new: Value, old: Value) -> Value:
+        """`new` in the lanes that are active."""
+        return self.code.select(self._scope.mask, new, old) if self._scope.mask else new
+
+    def index(self, node: Index) -> Value:
+        return self._index(self._resolved(node))
+
+    def address(self, load: Load) -> Value:
+        element = register_type(_stored_type(load.tensor.dtype))
+        return self.code.offset(self._buffers[load.tensor], element, self.index(load.indices[0]))
+
+    def value(self, node: Scalar) -> Value:
+        if node not in self._scope.values:
+            value = self._compute(node)
+            self._scope.values[node] = self.code.broadcast(value, self.width)
+        return self._scope.values[node]
+
+    def formula(
+        self, function: Callable[..., Sequence[Scalar]], *groups: Sequence[tuple[Value, DType]]
+    ) -> list[Value]:
+        """Apply a function of lists of scalars, such as a reducer's, to values at their own width."""
+        slots = [
+            [Slot(f"x{i}.{j}", x[1]) for j, x in enumerate(group)] for i, group in enumerate(groups)
+        ]
+        given = [value for group in groups for value, _ in group]
+        known = dict(zip((slot for group in slots for slot in group), given, strict=True))
+        with self._entered(lane=Variable("lane", given[0].width), slots=known, values={}):
+            return [self.value(result) for result in function(*slots)]
+
+    def store(self, stores: Sequence[Store]) -> None:
+        for conditions in dict.fromkeys(store.where for store in stores):
+            with self.where(conditions):
+                for store in stores:
+                    if store.where == conditions:
+                        self.write(store.target, self.value(store.value))
+
+    def write(self, target: Load, value: Value) -> None:
+        code, mask, dtype = self.code, self._scope.mask, target.tensor.dtype
+        if _stored_type(dtype) != dtype:
+            (value,) = self.formula(lambda x: [to_bits(x[0], dtype)], [(value, computed_as(dtype))])
+        first, step = self._pattern(target)
+        if step == 1 and not mask:
+            code.store(value, self.address(first))
+        elif not mask:
+            for lane, pointer in enumerate(self._lane_addresses(target)):
+                code.store(code.pick(value, [lane]), pointer)
+        else:
+            name, pointer = (
+                ("store", self.address(first))
+                if step == 1
+                else ("scatter", self._addresses(target))
+            )
+            code.call(
+                f"llvm.masked.{name}.{value.suffix}.{pointer.suffix}", None, value, pointer, mask
+            )
+
+    def _read(self, load: Load) -> Value:
+        code, mask, dtype = self.code, self._scope.mask, load.tensor.dtype
+        element = register_type(stored := _stored_type(dtype))
+        first, step = self._pattern(load)
+        if step == 0 or (step == 1 and not mask):
+            value = code.load(self.address(first), element, self.width if step else 1)
+        elif not mask:
+            value = code.assemble([code.load(x, element) for x in self._lane_addresses(load)])
+        else:
+            name, pointer = (
+                ("load", self.address(first)) if step == 1 else ("gather", self._addresses(load))
+            )
+            zero = literal(0, element, self.width)
+            value = code.call(
+                f"llvm.masked.{name}.{zero.suffix}.{pointer.suffix}", zero, pointer, mask, zero
+            )
+        if stored != dtype:
+            (value,) = self.formula(lambda x: [from_bits(x[0], dtype)], [(value, stored)])
+        return value
+
+    def _pattern(self, load: Load) -> tuple[Load, int | None]:
+        """The first lane's access, and the step between lanes if it is 0 or 1."""
+        offset, first = self._resolved(load.indices[0]), self.first_lane(load.indices[0])
+        return Load(load.tensor, (first,)), {first: 0, first + self._scope.lane: 1}.get(offset)
+
+    def _lane_addresses(self, load: Load) -> list[Value]:
+        offset, lane = self._resolved(load.indices[0]), self._scope.lane
+        offsets = (substitute(offset, {lane: each}) for each in range(self.width))
+        return [self.address(Load(load.tensor, (each,))) for each in offsets]
+
+    def _addresses(self, load: Load) -> Value:
+        return self.code.assemble(self._lane_addresses(load))
+
+    def _compute(self, node: Scalar) -> Value:
+        match node:
+            case Constant():
+                return literal(node.value, register_type(node.dtype), self.width)
+            case Slot():
+                return self._scope.slots[node]
+            case IndexValue():
+                return self.index(node.indices[0])
+            case Load():
+                return self._read(node)
+            case Guard():
+                return self._guarded(node)
+        assert isinstance(node, Call), node
+        if expansion := expand(node):
+            return self.value(expansion)
+        return apply(self.code, node, [self.value(operand) for operand in node.operands])
+
+    def _guarded(self, node: Guard) -> Value:
+        inside, outside = node.operands
+        if isinstance(outside, Constant):
+            result = self.code.variable(self.value(outside))
+        else:
+            result = self.code.variable(literal(0, register_type(node.dtype), self.width))
+            with self.where((-1 - reduce(ix.minimum, node.indices),)):
+                result.set(self.value(outside))
+        with self.where(node.indices):
+            result.set(self.masked(self.value(inside), result.get()))
+        return result.get()
+
+    def _resolved(self, node: Index) -> Index:
+        fixed = self._scope.fixed
+        return node if variables(node).isdisjoint(fixed) else substitute(node, fixed)
+
+    def _index(self, node: Index) -> Value:
+        if isinstance(node, int):
+            return integer(node)
+        if node not in self._scope.indices:
+            self._scope.indices[node] = self._compute_index(node)
+        return self._scope.indices[node]
+
+    def _compute_index(self, node: Symbolic) -> Value:
+        code = self.code
+        if self.width > 1 and self._scope.lane in node.variables:
+            lanes = (substitute(node, {self._scope.lane: lane}) for lane in range(self.width))
+            return code.assemble([self._index(lane) for lane in lanes])
+        if isinstance(node, ix.Sum) and node.constant:
+            return code.binary("add", self._index(node - node.constant), integer(node.constant))
+        operands = [self._index(operand) for operand in node.operands]
+        match node:
+            case ix.Sum():
+                pairs = zip(operands, node.terms, strict=True)
+                terms = (x if s == 1 else code.binary("mul", x, integer(s)) for x, (_, s) in pairs)
+                return reduce(lambda a, b: code.binary("add", a, b), list(terms))
+            case ix.Product():
+                return reduce(lambda a, b: code.binary("mul", a, b), operands)
+            case ix.Minimum() | ix.Maximum():
+                return code.intrinsic("smin" if isinstance(node, ix.Minimum) else "smax", *operands)
+            case ix.Quotient():
+                return self._floor_divide(node, *operands)
+            case ix.Remainder():
+                quotient = self._index(ix.Quotient(*node.operands))
+                return code.binary("sub", operands[0], code.binary("mul", quotient, operands[1]))
+        assert isinstance(node, ix.Extent), f"{node} has no value here"
+        return operands[0]
+
+    def _floor_divide(self, node: ix.Quotient, a: Value, b: Value) -> Value:
+        code = self.code
+        if not isinstance(node.operands[1], int):  # An empty axis must not make this trap.
+            b = code.intrinsic("smax", b, integer(1))
+        if never_negative(node.operands[0]):
+            return code.binary("udiv", a, b)
+        sign = code.binary("ashr", a, integer(63))  # For a < 0, a // b is ~(~a // b).
+        return code.binary("xor", code.binary("udiv", code.binary("xor", a, sign), b), sign)
+
+    def _all(self, conditions: Sequence[Value]) -> Value:
+        return reduce(lambda a, b: self.code.binary("and", a, b), conditions)
+
+    @contextlib.contextmanager
+    def _entered(self, **changes: object) -> Iterator[None]:
+        outer = self._scope
+        copies = {"indices": dict(outer.indices), "values": dict(outer.values)}
+        self._scope = replace(outer, **(copies | changes))  # type: ignore[arg-type]
+        yield
+        self._scope = outer
+
+
+def _stored_type(dtype: DType) -> DType:
+    """Bools and halves are moved as their bits."""
+    return np.dtype(f"u{dtype.itemsize}") if dtype.name in ("bool", "float16") else dtype

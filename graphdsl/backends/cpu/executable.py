@@ -1,0 +1,124 @@
+"""A plan as machine code, and the memory that it runs in."""
+
+import ctypes
+import itertools
+import weakref
+from collections.abc import Sequence
+
+from graphdsl.backends.cpu.contraction import contract_code
+from graphdsl.backends.cpu.loops import KernelCode
+from graphdsl.backends.cpu.machine import Machine, load
+from graphdsl.backends.cpu.memory import CACHE_LINES, address, allocate
+from graphdsl.backends.cpu.pool import Pool
+from graphdsl.backends.cpu.streaming import map_code, reduce_code
+from graphdsl.backends.interface import Call
+from graphdsl.compiler.arena import place_buffers
+from graphdsl.compiler.plan import ContractKernel, Kernel, Plan, ReduceKernel
+from graphdsl.ir.shapes import evaluate
+from graphdsl.ir.tensor import Array, Tensor
+
+_GRAIN_CYCLES = 6000
+"""Less work than this is not worth handing to another thread."""
+
+
+def generate(kernel: Kernel, machine: Machine) -> KernelCode:
+    if isinstance(kernel, ContractKernel):
+        return contract_code(kernel, machine)
+    if isinstance(kernel, ReduceKernel):
+        return reduce_code(kernel, machine)
+    return map_code(kernel, machine)
+
+
+class Executable:
+    def __init__(self, plan: Plan, machine: Machine) -> None:
+        self.plan = plan
+        self.codes = [generate(kernel, machine) for kernel in plan.kernels]
+        self.libraries = [load(code.source, machine, "kernel") for code in self.codes]
+
+
+class CpuRunner:
+    """Owns an arena, which grows to the largest sizes that it has seen."""
+
+    def __init__(self, executable: Executable, pool: Pool) -> None:
+        self._executable, self._pool = executable, pool
+        self._memory = allocate(0)
+        self._jobs: weakref.WeakKeyDictionary[Call, _Job] = weakref.WeakKeyDictionary()
+
+    def run(
+        self,
+        call: Call,
+        weights: Sequence[Array],
+        inputs: Sequence[Array],
+        outputs: Sequence[Array],
+    ) -> Sequence[Array]:
+        job = self._jobs.get(call) or self._prepare(call)
+        if job.weights is not weights:
+            job.point(job.weight_slots, weights)
+            job.weights = weights
+        job.point(job.input_slots, inputs)
+        job.point(job.output_slots, outputs)
+        self._pool.run(*job.request)
+        return outputs
+
+    def _prepare(self, call: Call) -> "_Job":
+        arena = place_buffers(self._executable.plan, call.sizes)
+        scratch = max((evaluate(x.scratch, call.sizes) for x in self._executable.codes), default=0)
+        scratch = -(-scratch // CACHE_LINES) * CACHE_LINES
+        if (needed := arena.size + scratch * self._pool.threads) > self._memory.size:
+            self._jobs.clear()
+            self._memory = allocate(needed)
+        base = address(self._memory)
+        addresses = {buffer: base + offset for buffer, offset in arena.offsets.items()}
+        job = _Job(
+            self._executable, call, addresses, base + arena.size, scratch, self._pool.threads
+        )
+        self._jobs[call] = job
+        return job
+
+
+class _Job:
+    """The steps and the arguments of a run at one set of sizes, as pool.ll reads them."""
+
+    def __init__(
+        self,
+        executable: Executable,
+        call: Call,
+        addresses: dict[Tensor, int],
+        scratch: int,
+        scratch_bytes: int,
+        threads: int,
+    ) -> None:
+        plan = executable.plan
+        words: list[int] = []
+        slots: dict[Tensor, list[int]] = {}
+        starts = []
+        for kernel in plan.kernels:
+            starts.append(len(words))
+            for buffer in kernel.buffers:
+                slots.setdefault(buffer, []).append(len(words))
+                words.append(addresses.get(buffer, 0))
+            words.extend(call.sizes[symbol] for symbol in kernel.symbols)
+        self._arguments = (ctypes.c_int64 * len(words))(*words)
+        self.input_slots, self.weight_slots, self.output_slots = (
+            [slots.get(buffer, []) for buffer in group]
+            for group in (plan.inputs, plan.weights, plan.outputs)
+        )
+        self.weights: Sequence[Array] | None = None
+
+        steps = []
+        for code, library, start in zip(
+            executable.codes, executable.libraries, starts, strict=True
+        ):
+            items = evaluate(code.items, call.sizes)
+            grain = _GRAIN_CYCLES // code.cycles + 1 if threads > 1 else items
+            arguments = ctypes.addressof(self._arguments) + 8 * start
+            steps.append((library.address("kernel"), arguments, items, grain))
+        self._steps = (ctypes.c_int64 * (4 * len(steps)))(*itertools.chain(*steps))
+        shared = any(items > grain for *_, items, grain in steps)
+        self.request = ctypes.addressof(self._steps), len(steps), scratch, scratch_bytes, shared
+
+    def point(self, slots: list[list[int]], arrays: Sequence[Array]) -> None:
+        for places, array in zip(slots, arrays, strict=True):
+            pointer = address(array)
+            for place in places:
+                self._arguments[place] = pointer

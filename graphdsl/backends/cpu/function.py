@@ -1,0 +1,186 @@
+"""Writes one LLVM function as text, with structured loops, branches and variables."""
+
+import contextlib
+import itertools
+import struct
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from graphdsl.ir.tensor import DType
+
+
+@dataclass(frozen=True)
+class Value:
+    element: str
+    """The LLVM type of each lane."""
+    width: int
+    text: str
+
+    @property
+    def type(self) -> str:
+        return vector_type(self.element, self.width)
+
+    @property
+    def suffix(self) -> str:
+        """How the type is spelt in an intrinsic's name."""
+        element = {"float": "f32", "double": "f64", "ptr": "p0"}.get(self.element, self.element)
+        return element if self.width == 1 else f"v{self.width}{element}"
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.text}"
+
+
+def vector_type(element: str, width: int) -> str:
+    return element if width == 1 else f"<{width} x {element}>"
+
+
+def register_type(dtype: DType) -> str:
+    floats = {"f4": "float", "f8": "double", "b1": "i1"}
+    return floats.get(dtype.str[1:], f"i{8 * dtype.itemsize}")
+
+
+def literal(number: float, element: str, width: int = 1) -> Value:
+    if element in ("float", "double"):
+        text = "0x" + struct.pack(">d", number).hex().upper()
+    else:
+        text = str(bool(number)).lower() if element == "i1" else str(number)
+    return Value(element, width, text if width == 1 else f"splat ({element} {text})")
+
+
+def integer(number: int) -> Value:
+    return literal(number, "i64")
+
+
+class Function:
+    """`void kernel(ptr arguments, ptr scratch, i64 begin, i64 end)`."""
+
+    def __init__(self) -> None:
+        self._declarations: dict[str, None] = {}
+        self._variables: list[str] = []
+        self._lines: list[str] = []
+        self._numbers = itertools.count()
+
+    def text(self) -> str:
+        head = "define void @kernel(ptr %arguments, ptr %scratch, i64 %begin, i64 %end) nounwind {"
+        lines = [head, *self._variables, *self._lines, "  ret void", "}", *self._declarations]
+        return "\n".join(lines) + "\n"
+
+    def comment(self, text: str) -> None:
+        self._lines.append(f"  ; {text}")
+
+    def do(self, instruction: str) -> None:
+        self._lines.append(f"  {instruction}")
+
+    def emit(self, element: str, width: int, instruction: str) -> Value:
+        value = Value(element, width, f"%v{next(self._numbers)}")
+        self.do(f"{value.text} = {instruction}")
+        return value
+
+    def binary(self, operation: str, a: Value, b: Value) -> Value:
+        element = "i1" if "cmp" in operation else a.element
+        return self.emit(element, a.width, f"{operation} {a}, {b.text}")
+
+    def select(self, condition: Value, a: Value, b: Value) -> Value:
+        return self.emit(a.element, a.width, f"select {condition}, {a}, {b}")
+
+    def convert(self, operation: str, value: Value, element: str) -> Value:
+        target = vector_type(element, value.width)
+        return self.emit(element, value.width, f"{operation} {value} to {target}")
+
+    def call(self, name: str, like: Value | None, *arguments: Value) -> Value:
+        """Call a function whose result has the type of `like`, or that has none."""
+        returns = like.type if like else "void"
+        self._declarations[f"declare {returns} @{name}({', '.join(x.type for x in arguments)})"] = (
+            None
+        )
+        instruction = f"call {returns} @{name}({', '.join(map(str, arguments))})"
+        if like:
+            return self.emit(like.element, like.width, instruction)
+        self.do(instruction)
+        return Value("void", 1, "")
+
+    def intrinsic(self, name: str, *arguments: Value) -> Value:
+        return self.call(f"llvm.{name}.{arguments[0].suffix}", arguments[0], *arguments)
+
+    def broadcast(self, value: Value, width: int) -> Value:
+        if value.width == width:
+            return value
+        one = self.emit(
+            value.element,
+            width,
+            f"insertelement <{width} x {value.element}> poison, {value}, i32 0",
+        )
+        return self.pick(one, [0] * width)
+
+    def pick(self, vector: Value, lanes: Sequence[int]) -> Value:
+        if len(lanes) == 1:
+            element = f"extractelement {vector}, i32 {lanes[0]}"
+            return vector if vector.width == 1 else self.emit(vector.element, 1, element)
+        mask = f"<{len(lanes)} x i32> <{', '.join(f'i32 {lane}' for lane in lanes)}>"
+        return self.emit(
+            vector.element, len(lanes), f"shufflevector {vector}, {vector.type} poison, {mask}"
+        )
+
+    def assemble(self, lanes: Sequence[Value]) -> Value:
+        if len(lanes) == 1:
+            return lanes[0]
+        vector = Value(lanes[0].element, len(lanes), "poison")
+        for place, lane in enumerate(lanes):
+            vector = self.emit(
+                lane.element, len(lanes), f"insertelement {vector}, {lane}, i32 {place}"
+            )
+        return vector
+
+    def offset(self, pointer: Value, element: str, count: Value) -> Value:
+        return self.emit("ptr", count.width, f"getelementptr {element}, {pointer}, {count}")
+
+    def load(self, pointer: Value, element: str, width: int = 1) -> Value:
+        return self.emit(element, width, f"load {vector_type(element, width)}, {pointer}, align 1")
+
+    def store(self, value: Value, pointer: Value) -> None:
+        self.do(f"store {value}, {pointer}, align 1")
+
+    def variable(self, initial: Value) -> "Cell":
+        cell = Cell(self, Value("ptr", 1, f"%cell{next(self._numbers)}"), initial)
+        self._variables.append(f"  {cell.pointer.text} = alloca {initial.type}")
+        cell.set(initial)
+        return cell
+
+    @contextlib.contextmanager
+    def loop(self, name: str, start: Value, stop: Value) -> Iterator[Value]:
+        label = f"{name}.{next(self._numbers)}"
+        counter = self.variable(start)
+        self.do(
+            f"br i1 {self.binary('icmp slt', start, stop).text}, label %{label}, label %{label}.end"
+        )
+        self._lines.append(f"{label}:")
+        yield (count := counter.get())
+        counter.set(following := self.binary("add nsw", count, integer(1)))
+        self.do(
+            f"br {self.binary('icmp slt', following, stop)}, label %{label}, label %{label}.end"
+        )
+        self._lines.append(f"{label}.end:")
+
+    @contextlib.contextmanager
+    def when(self, condition: Value) -> Iterator[None]:
+        label = f"if.{next(self._numbers)}"
+        self.do(f"br {condition}, label %{label}, label %{label}.end")
+        self._lines.append(f"{label}:")
+        yield
+        self.do(f"br label %{label}.end")
+        self._lines.append(f"{label}.end:")
+
+
+@dataclass(frozen=True)
+class Cell:
+    """A variable, which LLVM moves into a register."""
+
+    function: Function
+    pointer: Value
+    like: Value
+
+    def get(self) -> Value:
+        return self.function.load(self.pointer, self.like.element, self.like.width)
+
+    def set(self, value: Value) -> None:
+        self.function.store(value, self.pointer)

@@ -1,0 +1,246 @@
+; Shares each step of a run among threads, all inside one call from Python.
+;
+; A step's items are dealt into one queue for each thread. A thread empties its own queue and then
+; takes from the others. The caller waits for the items, never for the threads, so a thread that is
+; late, asleep or gone costs nothing but its help.
+
+%Step = type {
+  ptr,  ; 0: the kernel
+  ptr,  ; 1: its arguments
+  i64,  ; 2: how many items there are
+  i64   ; 3: the fewest items that are worth taking at once
+}
+
+; Each of these has cache lines to itself.
+%Queue = type {
+  i64,  ; 0: how many items are left, which lie just before the end
+  i64,  ; 1: the end
+  [14 x i64]
+}
+%Pool = type {
+  i64,  ; 0: how many threads there are, with the caller
+  ptr,  ; 1: a function that yields the processor
+  i64,  ; 2: 1 while a run is using the pool
+  ptr,  ; 3: the current step
+  i64,  ; 4: its grain, which is read before anything has been claimed
+  ptr,  ; 5: scratch memory
+  i64,  ; 6: the bytes of it for each thread
+  [9 x i64],
+  i64,  ; 8: how many items are not finished
+  [15 x i64],
+  [0 x %Queue]  ; 10
+}
+
+; Runs `count` steps in order. If another run has the pool, this one goes ahead on its own thread.
+define void @run(ptr %pool, ptr %steps, i64 %count, ptr %scratch, i64 %scratch.bytes) nounwind {
+entry:
+  %busy = getelementptr %Pool, ptr %pool, i64 0, i32 2
+  %attempt = cmpxchg ptr %busy, i64 0, i64 1 acquire monotonic
+  %owner = extractvalue { i64, i1 } %attempt, 1
+  br label %next
+
+next:
+  %number = phi i64 [ 0, %entry ], [ %following, %alone ], [ %following, %together ]
+  %following = add i64 %number, 1
+  %more = icmp slt i64 %number, %count
+  br i1 %more, label %choose, label %finished
+
+choose:
+  %step = getelementptr %Step, ptr %steps, i64 %number
+  %items.at = getelementptr %Step, ptr %step, i64 0, i32 2
+  %items = load i64, ptr %items.at
+  %grain.at = getelementptr %Step, ptr %step, i64 0, i32 3
+  %grain = load i64, ptr %grain.at
+  %large = icmp sgt i64 %items, %grain
+  %shared = and i1 %large, %owner
+  br i1 %shared, label %together, label %alone
+
+alone:
+  call void @do_items(ptr %step, ptr %scratch, i64 0, i64 %items)
+  br label %next
+
+together:
+  call void @publish(ptr %pool, ptr %step, i64 %items, i64 %grain, ptr %scratch, i64 %scratch.bytes)
+  call i1 @work(ptr %pool, i64 0)
+  call void @wait(ptr %pool)
+  br label %next
+
+finished:
+  br i1 %owner, label %release, label %done
+
+release:
+  store atomic i64 0, ptr %busy release, align 8
+  br label %done
+
+done:
+  ret void
+}
+
+; A worker's loop. It returns, to sleep in Python, once the pool has been idle for a little while.
+define void @serve(ptr %pool, i64 %thread) nounwind {
+entry:
+  %busy.at = getelementptr %Pool, ptr %pool, i64 0, i32 2
+  br label %look
+
+look:
+  %idle = phi i64 [ 0, %entry ], [ 0, %look ], [ %longer, %rest ]
+  %found = call i1 @work(ptr %pool, i64 %thread)
+  br i1 %found, label %look, label %rest
+
+rest:
+  call void @pause(ptr %pool, i64 %idle)
+  %longer = add i64 %idle, 1
+  %busy = load atomic i64, ptr %busy.at monotonic, align 8
+  %running = icmp ne i64 %busy, 0
+  %recent = icmp slt i64 %idle, 1500
+  %stay = or i1 %running, %recent
+  br i1 %stay, label %look, label %done
+
+done:
+  ret void
+}
+
+define internal void @publish(ptr %pool, ptr %step, i64 %items, i64 %grain, ptr %scratch, i64 %bytes) nounwind {
+entry:
+  %threads = load i64, ptr %pool
+  %step.at = getelementptr %Pool, ptr %pool, i64 0, i32 3
+  store ptr %step, ptr %step.at
+  %grain.at = getelementptr %Pool, ptr %pool, i64 0, i32 4
+  store atomic i64 %grain, ptr %grain.at monotonic, align 8
+  %scratch.at = getelementptr %Pool, ptr %pool, i64 0, i32 5
+  store ptr %scratch, ptr %scratch.at
+  %bytes.at = getelementptr %Pool, ptr %pool, i64 0, i32 6
+  store i64 %bytes, ptr %bytes.at
+  %unfinished = getelementptr %Pool, ptr %pool, i64 0, i32 8
+  store atomic i64 %items, ptr %unfinished monotonic, align 8
+  br label %deal
+
+deal:
+  %thread = phi i64 [ 0, %entry ], [ %following, %deal ]
+  %begin = phi i64 [ 0, %entry ], [ %end, %deal ]
+  %following = add i64 %thread, 1
+  %scaled = mul i64 %items, %following
+  %end = udiv i64 %scaled, %threads
+  %share = sub i64 %end, %begin
+  %queue = getelementptr %Pool, ptr %pool, i64 0, i32 10, i64 %thread
+  %end.at = getelementptr %Queue, ptr %queue, i64 0, i32 1
+  store i64 %end, ptr %end.at
+  store atomic i64 %share, ptr %queue release, align 8
+  %more = icmp slt i64 %following, %threads
+  br i1 %more, label %deal, label %done
+
+done:
+  ret void
+}
+
+; Empties every queue, this thread's own first. Says whether there was anything to do.
+define internal i1 @work(ptr %pool, i64 %thread) nounwind {
+entry:
+  %threads = load i64, ptr %pool
+  br label %look
+
+look:
+  %visited = phi i64 [ 0, %entry ], [ %visited, %take ], [ %following, %move ]
+  %worked = phi i1 [ false, %entry ], [ true, %take ], [ %worked, %move ]
+  %turn = add i64 %thread, %visited
+  %victim = urem i64 %turn, %threads
+  %queue = getelementptr %Pool, ptr %pool, i64 0, i32 10, i64 %victim
+  %left = load atomic i64, ptr %queue monotonic, align 8
+  %any = icmp sgt i64 %left, 0
+  br i1 %any, label %take, label %move
+
+take:
+  call void @take_some(ptr %pool, ptr %queue, i64 %left, i64 %thread)
+  br label %look
+
+move:
+  %following = add i64 %visited, 1
+  %more = icmp slt i64 %following, %threads
+  br i1 %more, label %look, label %done
+
+done:
+  ret i1 %worked
+}
+
+; Claims a quarter of a queue, unless another thread gets there first, and does those items.
+define internal void @take_some(ptr %pool, ptr %queue, i64 %left, i64 %thread) nounwind {
+entry:
+  %grain.at = getelementptr %Pool, ptr %pool, i64 0, i32 4
+  %grain = load atomic i64, ptr %grain.at monotonic, align 8
+  %quarter = lshr i64 %left, 2
+  %wanted = call i64 @llvm.smax.i64(i64 %quarter, i64 %grain)
+  %count = call i64 @llvm.smin.i64(i64 %wanted, i64 %left)
+  %rest = sub i64 %left, %count
+  %attempt = cmpxchg ptr %queue, i64 %left, i64 %rest acquire monotonic
+  %claimed = extractvalue { i64, i1 } %attempt, 1
+  br i1 %claimed, label %do, label %done
+
+do:
+  ; The step cannot end while these items are unfinished, so only now is it safe to read.
+  %step.at = getelementptr %Pool, ptr %pool, i64 0, i32 3
+  %step = load ptr, ptr %step.at
+  %scratch.at = getelementptr %Pool, ptr %pool, i64 0, i32 5
+  %scratch = load ptr, ptr %scratch.at
+  %bytes.at = getelementptr %Pool, ptr %pool, i64 0, i32 6
+  %bytes = load i64, ptr %bytes.at
+  %offset = mul i64 %bytes, %thread
+  %own = getelementptr i8, ptr %scratch, i64 %offset
+  %limit.at = getelementptr %Queue, ptr %queue, i64 0, i32 1
+  %limit = load i64, ptr %limit.at
+  %begin = sub i64 %limit, %left
+  %end = sub i64 %limit, %rest
+  call void @do_items(ptr %step, ptr %own, i64 %begin, i64 %end)
+  %unfinished = getelementptr %Pool, ptr %pool, i64 0, i32 8
+  atomicrmw sub ptr %unfinished, i64 %count release
+  br label %done
+
+done:
+  ret void
+}
+
+define internal void @do_items(ptr %step, ptr %scratch, i64 %begin, i64 %end) nounwind {
+  %kernel = load ptr, ptr %step
+  %arguments.at = getelementptr %Step, ptr %step, i64 0, i32 1
+  %arguments = load ptr, ptr %arguments.at
+  call void %kernel(ptr %arguments, ptr %scratch, i64 %begin, i64 %end)
+  ret void
+}
+
+define internal void @wait(ptr %pool) nounwind {
+entry:
+  %unfinished.at = getelementptr %Pool, ptr %pool, i64 0, i32 8
+  br label %look
+
+look:
+  %idle = phi i64 [ 0, %entry ], [ %longer, %rest ]
+  %unfinished = load atomic i64, ptr %unfinished.at acquire, align 8
+  %finished = icmp eq i64 %unfinished, 0
+  br i1 %finished, label %done, label %rest
+
+rest:
+  call void @pause(ptr %pool, i64 %idle)
+  %longer = add i64 %idle, 1
+  br label %look
+
+done:
+  ret void
+}
+
+; Spinning is the fastest way to wait, unless the thread that is awaited needs this very core.
+define internal void @pause(ptr %pool, i64 %idle) nounwind {
+entry:
+  %long = icmp sgt i64 %idle, 1000
+  br i1 %long, label %yield, label %done
+
+yield:
+  %function.at = getelementptr %Pool, ptr %pool, i64 0, i32 1
+  %function = load ptr, ptr %function.at
+  call i32 %function()
+  br label %done
+
+done:
+  ret void
+}
+
+declare i64 @llvm.smax.i64(i64, i64)
+declare i64 @llvm.smin.i64(i64, i64)

@@ -1,0 +1,106 @@
+"""The worker threads of a CPU device. The scheduling itself is in pool.ll."""
+
+import contextlib
+import ctypes
+import os
+import sys
+import threading
+import weakref
+from importlib import resources
+
+import numpy as np
+
+from graphdsl.backends.cpu.machine import host, load
+from graphdsl.backends.cpu.memory import CACHE_LINES, address, allocate
+
+_WORD = ctypes.c_int64
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class Pool:
+    """Workers start at the first run that can use them, and end when the pool is dropped."""
+
+    def __init__(self, threads: int) -> None:
+        self.threads = threads
+        self._crew = _Crew(threads)
+        weakref.finalize(self, self._crew.dismiss)
+
+    def run(self, steps: int, count: int, scratch: int, scratch_bytes: int, shared: bool) -> None:
+        """Run `count` records of `%Step` at the address `steps`, with the GIL released."""
+        crew = self._crew
+        if shared:
+            crew.wake()
+        crew.run(crew.address, steps, count, scratch, scratch_bytes)
+
+
+class _Crew:
+    """What the workers share. They refer to this and not to the pool, which can then be dropped."""
+
+    def __init__(self, threads: int) -> None:
+        source = resources.files(__package__).joinpath("pool.ll").read_text()
+        self._library = load(source, host(), "run", "serve")
+        self.run = ctypes.CFUNCTYPE(None, *[_WORD] * 5)(self._library.address("run"))
+        self._serve = ctypes.CFUNCTYPE(None, _WORD, _WORD)(self._library.address("serve"))
+        self._threads = threads
+        self._state = allocate((2 + threads) * CACHE_LINES).view(np.int64)
+        self.address = address(self._state)
+        self._dismissed = False
+        self.reset()
+        _crews.add(self)
+
+    def reset(self) -> None:
+        """Begin with no workers, which is also what a forked process has."""
+        self._state[:] = 0
+        self._state[:2] = self._threads, _yield_function()
+        self._workers: list[tuple[threading.Thread, threading.Lock]] = []
+        self._hiring = threading.Lock()
+
+    def wake(self) -> None:
+        if not self._workers:
+            self._hire()
+        # An open gate stays open, so a worker that is on its way to sleep cannot miss this run.
+        for _, gate in self._workers:
+            if gate.locked():
+                with contextlib.suppress(RuntimeError):  # Another run has just opened it.
+                    gate.release()
+
+    def dismiss(self) -> None:
+        self._dismissed = True
+        if self._workers:
+            self.wake()
+        for thread, _ in self._workers:
+            if thread is not threading.current_thread():
+                thread.join()
+
+    def _hire(self) -> None:
+        with self._hiring:
+            for number in range(1 + len(self._workers), self._threads):
+                gate, name = threading.Lock(), f"graphdsl-{number}"
+                thread = threading.Thread(
+                    target=self._work, args=(number, gate), name=name, daemon=True
+                )
+                thread.start()
+                self._workers.append((thread, gate))
+
+    def _work(self, number: int, gate: threading.Lock) -> None:
+        while gate.acquire() and not self._dismissed:
+            self._serve(self.address, number)
+
+
+def _yield_function() -> int | None:
+    if sys.platform == "win32":
+        return ctypes.cast(ctypes.windll.kernel32.SwitchToThread, ctypes.c_void_p).value
+    return ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value
+
+
+def _reset_after_fork() -> None:
+    for crew in _crews:
+        crew.reset()
+
+
+_crews: weakref.WeakSet[_Crew] = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_reset_after_fork)

@@ -1,0 +1,63 @@
+"""The templates for maps and reductions, which stream through memory once."""
+
+from graphdsl.backends.cpu.accumulator import Accumulator
+from graphdsl.backends.cpu.emitter import Emitter
+from graphdsl.backends.cpu.loops import KernelCode, Points, nested, vectors
+from graphdsl.backends.cpu.machine import Machine
+from graphdsl.compiler.plan import Kernel, ReduceKernel, result
+from graphdsl.ir.index import Variable, whole
+from graphdsl.ir.scalar import walk
+from graphdsl.ir.shapes import estimate, extents
+
+
+def map_code(kernel: Kernel, machine: Machine) -> KernelCode:
+    emitter = Emitter(kernel)
+    points = Points(kernel.axes, machine.lanes, _cycles(kernel))
+    for _ in points.visit(emitter):
+        emitter.store(kernel.stores)
+    return KernelCode(emitter.code.text(), points.items, points.cycles)
+
+
+def reduce_code(kernel: ReduceKernel, machine: Machine) -> KernelCode:
+    emitter = Emitter(kernel)
+    outer, inner = (1, machine.lanes) if kernel.along_reduction else (machine.lanes, 1)
+    steps = estimate(*extents(kernel.over)) // inner + 1
+    points = Points(kernel.axes, outer, steps * _cycles(kernel))
+    slots = [
+        result(i, x.dtype) for i, x in enumerate(kernel.reducer.finish(kernel.reducer.start()))
+    ]
+    for _ in points.visit(emitter):
+        total = Accumulator(emitter, kernel.reducer, emitter.width)
+        if kernel.along_reduction:
+            _reduce_along_lanes(emitter, kernel, total, inner)
+        else:
+            for _ in nested(emitter, kernel.over, unroll=True):
+                total.step(kernel.operands, kernel.where)
+        with emitter.knowing(dict(zip(slots, total.results(), strict=True))):
+            emitter.store(kernel.stores)
+            for _ in nested(emitter, kernel.over[:-1]) if kernel.sweeps else ():
+                last = kernel.over[-1]
+                for _ in vectors(emitter, last, inner) if inner > 1 else nested(emitter, [last]):
+                    emitter.store(kernel.sweeps)
+    return KernelCode(emitter.code.text(), points.items, points.cycles)
+
+
+def _reduce_along_lanes(
+    emitter: Emitter, kernel: ReduceKernel, total: Accumulator, width: int
+) -> None:
+    *outer, axis = kernel.over
+    while width > estimate(axis.extent):
+        width //= 2
+    block = Variable(f"{axis}.vector", whole(axis.extent) // width)
+    wide = Accumulator(emitter, kernel.reducer, width)
+    for _ in nested(emitter, outer):
+        with emitter.loop(block), emitter.lanes(axis, block * width, width):
+            wide.step(kernel.operands, kernel.where)
+        if whole(axis.extent) % width != 0:
+            with emitter.loop(axis, block.extent * width):
+                total.step(kernel.operands, kernel.where)
+    total.absorb(wide)
+
+
+def _cycles(kernel: Kernel) -> int:
+    return 1 + sum(1 for _ in walk(*kernel.values())) // 2
