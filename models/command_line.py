@@ -1,0 +1,76 @@
+"""What the samples' commands share: their options, the timed run and the way that they fail."""
+
+import argparse
+import functools
+import sys
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import graphdsl as dml
+from models.weights import Array
+
+DATA = Path(__file__).parent.parent / "data"
+
+Arguments = Sequence[str] | None
+
+# Neither of these runs the way that a user's hardware would, so their times carry a caution.
+_CAUTIONS = {
+    "cuda-sim": " (simulated on the CPU: not a GPU's time)",
+    "reference": " (the NumPy interpreter, which is slow by design)",
+}
+
+
+def make_parser(sample: str, description: str | None, picture: str) -> argparse.ArgumentParser:
+    """A parser with the options of every sample. `picture` is the default, a file in `data/`."""
+    parser = argparse.ArgumentParser(f"python -m models.{sample}", description=description)
+    parser.add_argument(
+        "picture", nargs="?", type=Path, default=DATA / picture, help=f"default: data/{picture}"
+    )
+    parser.add_argument(
+        "--device",
+        help="cuda, cpu, cuda-sim or reference (default: the GPU if there is one, else the CPU)",
+    )
+    parser.add_argument(
+        "--precision",
+        choices=["float32", "tf32", "float16"],
+        default="float32",
+        help="the least precision that a GPU may use (default: float32)",
+    )
+    return parser
+
+
+def open_device(options: argparse.Namespace) -> dml.Device:
+    return dml.Device() if options.device is None else dml.Device(options.device)
+
+
+def run_timed(device: dml.Device, builder: dml.GraphBuilder, precision: str, batch: Array) -> Array:
+    """Compile a network and run it once, printing where and for how long."""
+    print(f"Device: {device}", flush=True)
+    started = time.perf_counter()
+    model = builder.build(precision=precision)
+    built = time.perf_counter()
+    result: Array = model.run({"input": batch})["output"]
+    finished = time.perf_counter()
+    print(
+        f"Time: {built - started:.2f} s to build, {(finished - built) * 1000:.1f} ms for the first "
+        f"run{_CAUTIONS.get(device.name, '')}"
+    )
+    return result
+
+
+def command(body: Callable[[Arguments], None]) -> Callable[[Arguments], int]:
+    """Make `body` return an exit status, and report what a user can mend without a traceback."""
+
+    @functools.wraps(body)
+    def main(argv: Arguments = None) -> int:
+        try:
+            body(argv)
+        except (dml.GraphDSLError, OSError, MemoryError) as error:
+            print(f"error: {str(error) or 'out of memory'}", file=sys.stderr)
+            return 1
+        except KeyboardInterrupt:
+            return 130
+        return 0
+
+    return main

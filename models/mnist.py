@@ -1,0 +1,62 @@
+"""Read a handwritten digit."""
+
+import sys
+
+import graphdsl as dml
+from models import published
+from models.command_line import DATA, Arguments, command, make_parser, open_device, run_timed
+from models.handwriting import read_digit
+from models.weights import Weights, declarer, from_archive, from_files
+
+
+def declare(builder: dml.GraphBuilder, weights: Weights, batch: int | str = 1) -> None:
+    """From 28x28 digits, light on dark in 0..1, to the probability of each of the ten."""
+    weight = declarer(builder, weights)
+
+    x = builder.input("input", [batch, 1, 28, 28])
+    x = stage(x, weight("Parameter5", 8, 1, 5, 5), weight("Parameter6", 8, 1, 1), pool=2)
+    x = stage(x, weight("Parameter87", 16, 8, 5, 5), weight("Parameter88", 16, 1, 1), pool=3)
+    classifier = weight("Parameter193", 16, 4, 4, 10).reshape(256, 10)
+    scores = dml.gemm(x.reshape(x.shape[0], -1), classifier, weight("Parameter194", 1, 10))
+    builder.output("output", dml.activation_soft_max(scores))
+
+
+def stage(
+    x: dml.Expression, filters: dml.Expression, bias: dml.Expression, pool: int
+) -> dml.Expression:
+    x = dml.convolution(x, filters, start_padding=[2, 2], end_padding=[2, 2])
+    x = dml.activation_relu(x + bias)
+    pooled: dml.Expression = dml.max_pooling(x, [pool, pool], strides=[pool, pool]).values
+    return pooled
+
+
+def bundled_weights() -> Weights:
+    """The weights that `models.train_mnist` made. They need no network."""
+    return from_archive(DATA / "mnist_weights.npz")
+
+
+def published_weights() -> Weights:
+    return from_files(published.fetch("mnist-8_tensor_data"))
+
+
+@command
+def main(argv: Arguments) -> None:
+    parser = make_parser("mnist", __doc__, picture="digits/7.png")
+    parser.add_argument(
+        "--weights",
+        choices=["bundled", "published"],
+        default="bundled",
+        help="those in data/ (the default), or DirectML's, which are downloaded",
+    )
+    options = parser.parse_args(argv)
+
+    digit = read_digit(options.picture)
+    device = open_device(options)
+    builder = dml.GraphBuilder(device)
+    declare(builder, published_weights() if options.weights == "published" else bundled_weights())
+    (probabilities,) = run_timed(device, builder, options.precision, digit)
+    print(f"Digit: {probabilities.argmax()} ({probabilities.max():.1%})")
+
+
+if __name__ == "__main__":
+    sys.exit(main(None))
