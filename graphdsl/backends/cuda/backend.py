@@ -1,0 +1,58 @@
+"""A GPU, or the simulator in its place, as a `Backend`."""
+
+from collections.abc import Sequence
+
+from graphdsl.backends.cuda.cupy_driver import CupyDriver
+from graphdsl.backends.cuda.driver import Driver, Memory
+from graphdsl.backends.cuda.executable import CudaRunner, Executable
+from graphdsl.backends.cuda.simulator import SimulatedDriver
+from graphdsl.backends.cuda.tiling import CudaTarget
+from graphdsl.backends.interface import Call, Precision, describe_kernels
+from graphdsl.compiler.arena import byte_size
+from graphdsl.compiler.pipeline import Compiled, compile_graph
+from graphdsl.ir.primitives import Graph
+from graphdsl.ir.tensor import Array
+
+
+def open_cuda(index: int) -> "CudaBackend":
+    return CudaBackend(CupyDriver(index), isolated=False)
+
+
+def open_simulator(isolated: bool) -> "CudaBackend":
+    return CudaBackend(SimulatedDriver(), isolated=isolated)
+
+
+class CudaBackend:
+    takes_gpu_arrays = True
+
+    def __init__(self, driver: Driver, *, isolated: bool) -> None:
+        self.driver, self._isolated = driver, isolated
+        self.description = driver.card.name
+
+    def compile(self, graph: Graph, precision: Precision) -> "CudaProgram":
+        """Under "tf32" the kernels are those of "float32", which it permits."""
+        target = CudaTarget(self.driver.card, stores_half=precision == "float16")
+        return CudaProgram(compile_graph(graph, target), self.driver, self._isolated)
+
+
+class CudaProgram:
+    def __init__(self, compiled: Compiled, driver: Driver, isolated: bool) -> None:
+        self.compiled, self._driver, self._isolated = compiled, driver, isolated
+        self._binding = Executable(compiled.binding, driver)
+        self._running = Executable(compiled.running, driver)
+        self.kernels = describe_kernels(
+            compiled.running, [x.text.source for x in self._running.codes]
+        )
+
+    def prepare(self, weights: Sequence[Array]) -> tuple[Memory, ...]:
+        runner = CudaRunner(self._binding, self._isolated)
+        given = [runner.upload(array) for array in (*weights, *self.compiled.constants)]
+        prepared = [self._driver.allocate(byte_size(x, {})) for x in self._binding.plan.outputs]
+        call = Call({}, ())
+        runner.launch(call, given, prepared)
+        runner.synchronize()
+        everything = (*given, *prepared)
+        return tuple(everything[place] for place in self.compiled.handover)
+
+    def create_runner(self) -> CudaRunner:
+        return CudaRunner(self._running, self._isolated)

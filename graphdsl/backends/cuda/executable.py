@@ -1,0 +1,148 @@
+"""A plan as CUDA kernels, and the memory and stream that it runs on."""
+
+import weakref
+from collections.abc import Callable, Sequence, Set
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from graphdsl.backends.cuda.contraction import contract_code
+from graphdsl.backends.cuda.driver import Card, Driver, Launch, Memory
+from graphdsl.backends.cuda.hooks import KernelCode
+from graphdsl.backends.cuda.streaming import map_code, reduce_code
+from graphdsl.backends.interface import Call
+from graphdsl.compiler.arena import byte_size, place_buffers
+from graphdsl.compiler.plan import ContractKernel, Kernel, Plan, ReduceKernel
+from graphdsl.ir.shapes import evaluate
+from graphdsl.ir.tensor import Tensor
+
+
+def generate(kernel: Kernel, movable: Set[Tensor], card: Card) -> KernelCode:
+    if isinstance(kernel, ContractKernel):
+        return contract_code(kernel, movable)
+    if isinstance(kernel, ReduceKernel):
+        return reduce_code(kernel, movable, card)
+    return map_code(kernel, movable)
+
+
+class Executable:
+    def __init__(self, plan: Plan, driver: Driver) -> None:
+        self.plan, self.driver = plan, driver
+        self.movable = (*plan.inputs, *plan.outputs)
+        self.codes = [generate(kernel, set(self.movable), driver.card) for kernel in plan.kernels]
+        self.functions = driver.compile([code.text for code in self.codes])
+
+
+@dataclass
+class _Job:
+    """The launches of a run at one set of sizes, with everything that they point into."""
+
+    weights: Sequence[Memory]
+    temporaries: Sequence[Memory]
+    launches: Sequence[Launch]
+    replay: Callable[[], None] | None = None
+
+
+class CudaRunner:
+    """Launches new sizes kernel by kernel, and replays them as one CUDA graph from then on.
+
+    With `isolated`, each buffer has an allocation of exactly its size, so that the simulator's
+    guard pages see an overrun that an arena would hide.
+    """
+
+    def __init__(self, executable: Executable, isolated: bool) -> None:
+        self._executable, self._isolated = executable, isolated
+        self._driver = executable.driver
+        self._stream = self._driver.create_stream()
+        self._table = self._driver.allocate(8 * len(executable.movable))
+        self._addresses: list[int] = []
+        self._blocks: dict[Tensor | None, tuple[Memory, int]] = {}
+        self._jobs: weakref.WeakKeyDictionary[Call, _Job] = weakref.WeakKeyDictionary()
+
+    def run(
+        self, call: Call, weights: Sequence[Memory], inputs: Sequence[Any], outputs: Sequence[Any]
+    ) -> Sequence[Any]:
+        plan, stream = self._executable.plan, self._stream
+        sources = [self._bring(call, *pair) for pair in zip(plan.inputs, inputs, strict=True)]
+        results = [
+            self._driver.allocate(byte_size(buffer, call.sizes))
+            if array is None
+            else self._block(buffer, byte_size(buffer, call.sizes))
+            for buffer, array in zip(plan.outputs, outputs, strict=True)
+        ]
+        self.launch(call, weights, [*sources, *results])
+        delivered = []
+        for array, memory, (shape, dtype) in zip(outputs, results, call.outputs, strict=True):
+            if isinstance(array, np.ndarray):
+                stream.download(array, memory.address)
+            elif array is not None:
+                stream.copy_into(array, memory.address)
+            delivered.append(
+                self._driver.as_array(memory, shape, dtype) if array is None else array
+            )
+        stream.synchronize()
+        return delivered
+
+    def launch(self, call: Call, weights: Sequence[Memory], movable: Sequence[Memory]) -> None:
+        """Queue a run, given the memory of the plan's inputs and then of its outputs."""
+        if (addresses := [memory.address for memory in movable]) != self._addresses:
+            self._stream.upload(self._table.address, np.array(addresses, np.int64))
+            self._addresses = addresses
+        job = self._jobs.get(call)
+        if job is None or job.weights is not weights:
+            job = self._jobs[call] = self._prepare(call, weights)
+            self._stream.launch(job.launches)
+        elif job.launches:
+            job.replay = job.replay or self._stream.capture(job.launches)
+            job.replay()
+
+    def upload(self, array: Any) -> Memory:
+        memory = self._driver.allocate(array.nbytes)
+        self._stream.upload(memory.address, array)
+        return memory
+
+    def synchronize(self) -> None:
+        self._stream.synchronize()
+
+    def _bring(self, call: Call, buffer: Tensor, array: Any) -> Memory:
+        if not isinstance(array, np.ndarray):
+            return self._stream.borrow(array)
+        memory = self._block(buffer, byte_size(buffer, call.sizes))
+        self._stream.upload(memory.address, array)
+        return memory
+
+    def _block(self, owner: Tensor | None, size: int) -> Memory:
+        """Memory that is kept between runs, and grows: a host array's stand-in, or the arena."""
+        memory, held = self._blocks.get(owner, (None, -1))
+        if memory is None or size > held or (self._isolated and size != held):
+            if owner is None:
+                self._jobs.clear()
+            memory = self._driver.allocate(size)
+            self._blocks[owner] = memory, size
+        return memory
+
+    def _prepare(self, call: Call, weights: Sequence[Memory]) -> _Job:
+        executable, plan = self._executable, self._executable.plan
+        if self._isolated:
+            held = [self._driver.allocate(byte_size(x, call.sizes)) for x in plan.temporaries]
+            addresses = {
+                x: memory.address for x, memory in zip(plan.temporaries, held, strict=True)
+            }
+        else:
+            arena = place_buffers(plan, call.sizes)
+            held = [self._block(None, arena.size)]
+            addresses = {x: held[0].address + offset for x, offset in arena.offsets.items()}
+        addresses.update(zip(plan.weights, (memory.address for memory in weights), strict=True))
+        addresses.update({x: self._table.address + 8 * i for i, x in enumerate(executable.movable)})
+
+        launches = []
+        for kernel, code, function in zip(
+            plan.kernels, executable.codes, executable.functions, strict=True
+        ):
+            # An empty temporary that nothing writes has no address, and is never read.
+            pointers = (addresses.get(buffer, 0) for buffer in kernel.buffers)
+            arguments = (*pointers, *(call.sizes[symbol] for symbol in kernel.symbols))
+            if (blocks := evaluate(code.blocks, call.sizes)) > 0:
+                launches.append(Launch(function, blocks, arguments))
+        return _Job(weights, held, launches)

@@ -1,0 +1,45 @@
+// Vectors, and the scalar functions whose meaning differs from C++'s.
+
+#define INLINE __device__ __forceinline__
+
+// Neighbouring elements that one thread moves together, 16 bytes at a time at most.
+template <class T, int WIDTH>
+struct alignas(sizeof(T) * WIDTH < 16 ? sizeof(T) * WIDTH : 16) Vector {
+  T lanes[WIDTH];
+  INLINE T& operator[](int lane) { return lanes[lane]; }
+  INLINE const T& operator[](int lane) const { return lanes[lane]; }
+};
+
+template <int WIDTH, class T>
+INLINE Vector<T, WIDTH> load(const T* address) {
+  return *reinterpret_cast<const Vector<T, WIDTH>*>(address);
+}
+
+template <int WIDTH, class T>
+INLINE void store(T* address, const Vector<T, WIDTH>& value) {
+  *reinterpret_cast<Vector<T, WIDTH>*>(address) = value;
+}
+
+// Unlike fmaxf and fminf, these carry NaN.
+template <class T>
+INLINE T maximum(T a, T b) { return b > a || b != b ? b : a; }
+
+template <class T>
+INLINE T minimum(T a, T b) { return b < a || b != b ? b : a; }
+
+template <class T>
+INLINE T floor_divide(T a, T positive) { return a < 0 ? ~(~a / positive) : a / positive; }
+
+// Integer division is total: a divisor of 0 gives 0, and the one overflow wraps.
+template <class T>
+INLINE T safe_divide(T a, T b) {
+  return b == 0 ? T(0) : b < T(1) && b == T(-1) ? T(0ull - a) : T(a / b);
+}
+
+template <class T>
+INLINE T safe_remainder(T a, T b) { return b == 0 || (b < T(1) && b == T(-1)) ? T(0) : T(a % b); }
+
+template <class Integer, class Float>
+INLINE Integer saturate(Float x, Integer least, Integer most) {
+  return x != x ? Integer(0) : x <= Float(least) ? least : x >= Float(most) ? most : Integer(x);
+}

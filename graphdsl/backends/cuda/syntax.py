@@ -1,0 +1,100 @@
+"""C++ for types, numbers and scalar functions."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from graphdsl.ir.functions import MATHS
+from graphdsl.ir.scalar import Call
+from graphdsl.ir.tensor import FLOAT16, DType
+
+_TYPES = {
+    "bool": "bool",
+    "float16": "Half",
+    "float32": "float",
+    "float64": "double",
+    "int8": "signed char",
+    "int16": "short",
+    "int32": "int",
+    "int64": "long long",
+    "uint8": "unsigned char",
+    "uint16": "unsigned short",
+    "uint32": "unsigned",
+    "uint64": "unsigned long long",
+}
+_ARITHMETIC = {"add": "+", "subtract": "-", "multiply": "*"}
+_INFIX = {"equal": "==", "less": "<", "less_equal": "<=", "and": "&", "or": "|", "xor": "^"}
+_LIBRARY = {name: name for name in MATHS} | {"sqrt": "sqrt", "abs": "fabs", "remainder": "fmod"}
+
+
+def type_name(dtype: DType) -> str:
+    return _TYPES[dtype.name]
+
+
+def literal(value: float, dtype: DType) -> str:
+    if dtype.kind == "b":
+        return str(bool(value)).lower()
+    if dtype.kind != "f":
+        if dtype.name == "int32" and abs(value) < 2**31:
+            return f"({value})" if value < 0 else str(value)
+        return f"static_cast<{type_name(dtype)}>({'-' * (value < 0)}{abs(value)}ull)"
+    if not math.isfinite(value):
+        bits = np.array(value, dtype).view(f"u{dtype.itemsize}").item()
+        return f"bit_cast<{type_name(dtype)}>({bits:#x}{'u' if dtype.itemsize == 4 else 'ull'})"
+    text = f"{dtype.type(value)!s}{'f' * (dtype.itemsize == 4)}"
+    return f"({text})" if text.startswith("-") else text
+
+
+def widened(element: str, dtype: DType) -> str:
+    """An element of a buffer as a value."""
+    return f"to_float({element})" if dtype == FLOAT16 else element
+
+
+def narrowed(value: str, dtype: DType) -> str:
+    return f"to_half({value})" if dtype == FLOAT16 else value
+
+
+def call(node: Call, operands: Sequence[str]) -> str:
+    """An expression that is assigned straight to a variable of the node's type."""
+    name, source, listed = node.function, node.operands[-1].dtype, ", ".join(operands)
+    if name in _INFIX:
+        return f" {_INFIX[name]} ".join(operands)
+    if name in ("maximum", "minimum"):
+        return f"{name}({listed})"
+    if name == "select":
+        return "{} ? {} : {}".format(*operands)
+    if name == "cast" and source.kind == "f" and node.dtype.kind in "iu":
+        limits = np.iinfo(node.dtype)
+        least, most = (literal(x, node.dtype) for x in (limits.min, limits.max))
+        return f"saturate({listed}, {least}, {most})"
+    conversions = {
+        "cast": f"static_cast<{type_name(node.dtype)}>({listed})",
+        "bit_cast": f"bit_cast<{type_name(node.dtype)}>({listed})",
+        "to_half_bits": f"to_half({listed}).bits",
+        "from_half_bits": f"to_float(Half{{{listed}}})",
+    }
+    if name in conversions:
+        return conversions[name]
+    return (_on_floats if source.kind == "f" else _on_integers)(name, operands, source)
+
+
+def _on_floats(name: str, operands: Sequence[str], dtype: DType) -> str:
+    if name in _LIBRARY:
+        return f"{_LIBRARY[name]}{'f' * (dtype.itemsize == 4)}({', '.join(operands)})"
+    return (
+        f"-{operands[0]}" if name == "negate" else f" {_ARITHMETIC.get(name, '/')} ".join(operands)
+    )
+
+
+def _on_integers(name: str, operands: Sequence[str], dtype: DType) -> str:
+    """Only unsigned arithmetic is sure to wrap round."""
+    word = "unsigned long long" if dtype.itemsize == 8 else "unsigned"
+    unsigned = [f"static_cast<{word}>({operand})" for operand in operands]
+    if name in _ARITHMETIC:
+        return f" {_ARITHMETIC[name]} ".join(unsigned)
+    if name == "negate":
+        return f"-{unsigned[0]}"
+    if name == "abs":
+        return f"{operands[0]} < 1 ? -{unsigned[0]} : {unsigned[0]}"
+    return f"safe_{name}({', '.join(operands)})"
