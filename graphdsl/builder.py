@@ -67,7 +67,7 @@ class GraphBuilder:
 
     def tensor(self, name: str) -> Expression:
         """The input, weight, operator's result or output of this name."""
-        if tensor := self._scope.graph.find(name):
+        if tensor := self._scope.graph.find(as_name(name)):
             return self._scope.expression(tensor)
         if name not in self._outputs:
             raise ArgumentError(f"nothing has been declared as {name!r}")
@@ -85,14 +85,11 @@ class GraphBuilder:
         `precision` is "float32", "tf32" or "float16". It permits rounding inside the model, and
         never changes the types of inputs and outputs.
         """
-        if ExecutionFlags.ALLOW_HALF_PRECISION_COMPUTATION in as_member(
-            flags, ExecutionFlags, "flags"
-        ):
+        flags, choices = as_member(flags, ExecutionFlags, "flags"), get_args(Precision)
+        if not isinstance(precision, str) or precision not in choices:
+            raise ArgumentError(f"precision must be one of {choices}, not {precision!r}")
+        if ExecutionFlags.ALLOW_HALF_PRECISION_COMPUTATION in flags:
             precision = "float16"
-        if precision not in get_args(Precision):
-            raise ArgumentError(
-                f"precision must be one of {get_args(Precision)}, not {precision!r}"
-            )
         chosen = self._outputs if outputs is None else self._named(outputs)
         if not chosen:
             raise ArgumentError("there is nothing to build: mark a result with builder.output")
@@ -107,10 +104,8 @@ class GraphBuilder:
         named: dict[str, Expression] = {}
         for place, item in enumerate(listed):
             if isinstance(item, str):
-                name, item = (
-                    item,
-                    self._outputs[item] if item in self._outputs else self.tensor(item),
-                )
+                name = item
+                item = self._outputs[name] if name in self._outputs else self.tensor(name)
             else:
                 name = marked.get(tensor_of(item), f"output_{place}")
             while name in named:

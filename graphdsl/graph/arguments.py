@@ -1,7 +1,6 @@
 """Turns what users pass into the library's own values, or says what is wrong with it."""
 
 import numbers
-from collections.abc import Iterable
 from enum import Enum, Flag
 from typing import Any, TypeVar
 
@@ -21,7 +20,7 @@ def as_dtype(value: Any) -> DType:
     """A NumPy type, a string or a `TensorDataType`, as a NumPy type."""
     try:
         dtype = np.dtype(value.value if isinstance(value, TensorDataType) else value)
-    except TypeError:
+    except (TypeError, ValueError, SyntaxError):
         dtype = np.dtype(object)
     if value is None or dtype.newbyteorder("=") not in _DTYPES:
         raise ArgumentTypeError(f"{value!r} is not a float, integer or bool type of up to 64 bits")
@@ -61,14 +60,23 @@ def as_size(value: Any, what: str) -> Index:
 def as_shape(values: Any, what: str) -> Shape:
     shape = tuple(as_size(value, what) for value in as_list(values, what))
     if any(isinstance(size, int) and size < 0 for size in shape):
-        hint = 'Give a size that varies a name, such as "N"'
-        raise ShapeError(f"{what} {list(shape)} has a negative size. {hint}.")
+        raise ShapeError(f"{what} {list(shape)} must not be negative")
     return shape
+
+
+def as_declared_shape(values: Any, what: str) -> Shape:
+    """A tensor's sizes, among which other libraries allow -1 or None for one that varies."""
+    sizes = as_list(values, what)
+    if any(x is None or (isinstance(x, numbers.Integral) and x == -1) for x in sizes):
+        raise ShapeError(f'{what} {sizes} has an unnamed size. Give it a name, such as "N".')
+    return as_shape(sizes, what)
 
 
 def as_integer(value: Any, what: str, least: int | None = None) -> int:
     if not isinstance(value, numbers.Integral):
         raise ArgumentTypeError(f"{what} must be an integer, not {value!r}")
+    if int(value).bit_length() > 63:
+        raise ArgumentError(f"{what} must fit in 64 bits, but is {value}")
     if least is not None and int(value) < least:
         raise ArgumentError(f"{what} must be at least {least}, not {value}")
     return int(value)
@@ -77,11 +85,26 @@ def as_integer(value: Any, what: str, least: int | None = None) -> int:
 def as_number(value: Any, what: str) -> float:
     if not isinstance(value, numbers.Real):
         raise ArgumentTypeError(f"{what} must be a number, not {value!r}")
-    return float(value)
+    try:
+        return float(value)
+    except OverflowError:
+        raise ArgumentError(f"{what} is too large for a float") from None
+
+
+def as_bool(value: Any, what: str) -> bool:
+    """PyDirectML's scripts pass 1 and 0. Anything else is probably a misplaced argument."""
+    if not isinstance(value, numbers.Integral | np.bool_) or int(value) not in (0, 1):
+        raise ArgumentTypeError(f"{what} must be True or False, not {value!r}")
+    return bool(value)
+
+
+def is_list(values: Any) -> bool:
+    """Whether `values` holds items in an order, as a tuple, a range or an array does."""
+    return not isinstance(values, str | bytes | set | frozenset) and np.iterable(values)
 
 
 def as_list(values: Any, what: str) -> list[Any]:
-    if isinstance(values, str) or not isinstance(values, Iterable):
+    if not is_list(values):
         raise ArgumentTypeError(f"{what} must be a list, not {values!r}")
     return list(values)
 

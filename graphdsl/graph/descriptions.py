@@ -4,8 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from graphdsl.errors import ArgumentError, ArgumentTypeError, ShapeError
-from graphdsl.graph.arguments import as_dtype, as_integer, as_list, as_member, as_number, as_shape
+from graphdsl.errors import ArgumentError, ArgumentTypeError, GraphDSLError, ShapeError
+from graphdsl.graph.arguments import (
+    as_declared_shape,
+    as_dtype,
+    as_integer,
+    as_member,
+    as_number,
+    as_shape,
+)
 from graphdsl.graph.enums import OperatorType, TensorDataType, TensorFlags, TensorPolicy
 from graphdsl.ir.index import Index, Shape, product, total
 
@@ -42,10 +49,11 @@ class TensorDesc:
         if arguments and isinstance(arguments[-1], TensorPolicy):
             names[len(arguments) - 1 :] = ["tensor_policy"]
         try:
-            self._describe(data_type, **dict(zip(names, arguments, strict=False)), **keywords)
-        except TypeError as error:
-            if isinstance(error, ArgumentTypeError):
-                raise
+            positional = dict(zip(names[: len(arguments)], arguments, strict=True))
+            self._describe(data_type, **positional, **keywords)
+        except GraphDSLError:
+            raise
+        except (TypeError, ValueError):
             raise ArgumentTypeError(f"these arguments fit no form of {self.__doc__}") from None
 
     def _describe(
@@ -61,7 +69,7 @@ class TensorDesc:
         dtype = as_dtype(data_type)
         self._data_type = TensorDataType(dtype.name)
         self._flags = as_member(flags, TensorFlags, "flags")
-        self._sizes = as_shape(sizes, "sizes")
+        self._sizes = as_declared_shape(sizes, "sizes")
         if as_member(tensor_policy, TensorPolicy, "tensor_policy") is not TensorPolicy.default:
             if strides is not None or len(self._sizes) < 2:
                 raise ArgumentError("interleaved_channel needs a channel axis, and no strides")
@@ -112,9 +120,8 @@ _ALIGNMENT = "guaranteed_base_offset_alignment"
 
 
 def as_strides(values: Any, shape: Shape) -> Shape | None:
-    if values is None or not as_list(values, "strides"):
+    if values is None or not (strides := as_shape(values, "strides")):
         return None
-    strides = as_shape(values, "strides")
     if len(strides) != len(shape):
         raise ShapeError(f"the sizes {list(shape)} need {len(shape)} strides, not {list(strides)}")
     return strides

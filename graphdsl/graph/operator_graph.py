@@ -1,6 +1,6 @@
 """Everything that has been declared on one builder."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
 
 from graphdsl.errors import ArgumentError
@@ -46,15 +46,16 @@ class OperatorGraph:
             self._name_of[tensor] = name
             self._tensors[name] = tensor
 
-    def fresh_name(self, kind: str, taken: int = 0) -> str:
+    def fresh_name(self, kind: str, taken: Container[str] = ()) -> str:
         """A name like `convolution_3`, numbered by position among operators or among sources."""
-        number = self._counts[kind != "constant"] + taken
-        while f"{kind}_{number}" in self._current:
+        number = self._counts[kind != "constant"]
+        while (name := f"{kind}_{number}") in self._current or name in taken:
             number += 1
-        return f"{kind}_{number}"
+        return name
 
     def find(self, name: str) -> Tensor | None:
-        return self._tensors.get(name)
+        tensor = self._tensors.get(name)
+        return tensor if tensor and self._is_current(self._declaration_of[tensor]) else None
 
     def name_of(self, tensor: Tensor) -> str:
         return self._name_of[tensor]
@@ -75,7 +76,7 @@ class OperatorGraph:
         return (x for x in subjects if isinstance(x, Source) and x.role == role)
 
     def operators(self) -> Iterator[Operator]:
-        subjects = (x.subject for x in self._history if self._current[x.subject.name] is x)
+        subjects = (x.subject for x in self._history if self._is_current(x))
         return (subject for subject in subjects if isinstance(subject, Operator))
 
     def extract(self, outputs: Mapping[str, Tensor]) -> Network:
@@ -94,14 +95,17 @@ class OperatorGraph:
         requirements = tuple(requirement for x in needed for requirement in x.requirements)
         return Network(graph, inputs, weights, dict(outputs), requirements)
 
+    def _is_current(self, declaration: Declaration) -> bool:
+        return self._current[declaration.subject.name] is declaration
+
     def _ancestors(self, outputs: Mapping[str, Tensor]) -> set[Declaration]:
         found: set[Declaration] = set()
         for output, tensor in outputs.items():
             pending = [tensor]
             while pending:
                 declaration = self._declaration_of[pending.pop()]
-                name = declaration.subject.name
-                if self._current[name] is not declaration:
+                if not self._is_current(declaration):
+                    name = declaration.subject.name
                     raise ArgumentError(
                         f"the output {output!r} depends on an earlier {name!r}, which has since "
                         "been declared again. Declare what follows it again too, or give the two "

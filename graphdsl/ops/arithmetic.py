@@ -161,8 +161,9 @@ def _integer_power(base: Scalar, exponent: Scalar) -> Scalar:
     """Square and multiply. Past an exponent of 63 only -1, 0 and 1 fit, and only parity matters."""
     huge = call("xor", call("equal", exponent / 64, 0), True)
     steps = select(huge, 62 + call("and", exponent, 1), call("abs", exponent))
+    base = select(exponent < 0, 1 / base, base)
     result: Scalar = constant(1, base.dtype)
     for bit in range(6):
         result = select(call("and", steps, 1 << bit) > 0, result * base, result)
         base = base * base
-    return select(exponent < 0, 1 / result, result)
+    return result

@@ -121,8 +121,6 @@ def padding(
 @operator
 def join(input: Sequence[Tensor], axis: int) -> Tensor:
     """Put tensors side by side along `axis`."""
-    if not input:
-        raise ArgumentError("there is nothing to join")
     shape = list(input[0].shape)
     axis = as_axis(axis, len(shape))
     shapes = ", ".join(describe(part.shape) for part in input)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Protocol
 
 from graphdsl.errors import ArgumentError, ArgumentTypeError
+from graphdsl.graph.arguments import is_list
 from graphdsl.graph.descriptions import TensorDesc
 from graphdsl.graph.operator_graph import OperatorGraph
 from graphdsl.ir.index import Shape
@@ -70,7 +71,7 @@ class Expression:
         return _declare("reshape", self, _unpacked(shape))
 
     def transpose(self, *axes: Any) -> Expression:
-        return _declare("transpose", self, _unpacked(axes) or None)
+        return _declare("transpose", self, _unpacked(axes) if axes else None)
 
     def astype(self, dtype: Any) -> Expression:
         return _declare("cast", self, dtype)
@@ -137,4 +138,4 @@ def _declare(kind: str, *arguments: Any) -> Expression:
 
 def _unpacked(values: tuple[Any, ...]) -> Any:
     """Both `reshape(2, 3)` and `reshape((2, 3))` are allowed."""
-    return values[0] if len(values) == 1 and isinstance(values[0], list | tuple) else values
+    return values[0] if len(values) == 1 and is_list(values[0]) else values

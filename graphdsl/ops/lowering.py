@@ -52,7 +52,7 @@ def reduce_over(
     reducer: Reducer,
     *values: Callable[[Indices, Indices], Scalar],
 ) -> tuple[Tensor, ...]:
-    """The reducer's results for each `value(position, reduced)`, as `reduced` runs through `over`."""
+    """The reducer's results for `value(position, reduced)`, as `reduced` runs through `over`."""
     lowering = current.get()
     results = reducer.finish(reducer.start())
     outputs = tuple(lowering.new_tensor(shape, result.dtype) for result in results)

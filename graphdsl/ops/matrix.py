@@ -33,7 +33,7 @@ def gemm(
     beta: float = 1.0,
     fused_activation: FusedActivation | None = None,
 ) -> Tensor:
-    """`alpha * a @ b + beta * c` over the last two axes. Leading axes broadcast, and so does `c`."""
+    """`alpha * a @ b + beta * c` over the last two axes. Leading axes and `c` broadcast."""
     expect_rank(a, 2, "matrix a")
     expect_rank(b, 2, "matrix b")
     alpha, beta = as_number(alpha, "alpha"), as_number(beta, "beta")

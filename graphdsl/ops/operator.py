@@ -7,9 +7,10 @@ The public operator takes expressions, numbers and arrays wherever the function 
 import dataclasses
 import functools
 import inspect
+import math
 import numbers
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from enum import Enum
 from pathlib import Path
 from types import EllipsisType
@@ -18,16 +19,16 @@ from typing import Any, overload
 import numpy as np
 
 from graphdsl.errors import ArgumentTypeError, GraphDSLError
-from graphdsl.graph.arguments import as_array, as_list, as_name
+from graphdsl.graph.arguments import as_array, as_bool, as_list, as_name
 from graphdsl.graph.descriptions import TensorDesc
 from graphdsl.graph.operator_graph import declare_source
 from graphdsl.graph.records import Declaration, Operator, Requirement
 from graphdsl.ir.index import Symbolic
 from graphdsl.ir.scalar import cast, number
-from graphdsl.ir.tensor import FLOAT64, INT64, DType, Tensor, computed_as
+from graphdsl.ir.tensor import FLOAT64, DType, Tensor
 from graphdsl.ops.expression import OPERATORS, Expression, Scope, scope_of, tensor_of
 from graphdsl.ops.lowering import Lowering, current, map_over, read
-from graphdsl.ops.promotion import common_type, operand_type
+from graphdsl.ops.promotion import float_beside, operand_type, size_type
 
 _PACKAGE = str(Path(__file__).parents[1] / "_")[:-1]
 _SHOWN_AS = {
@@ -74,7 +75,11 @@ class _Call:
         tensors, attributes = self._sort_arguments(arguments, keywords)
         given = [x for values in tensors.values() for x in values if isinstance(x, Expression)]
         if not given:
-            raise ArgumentTypeError("one operand must be an Expression; see builder.constant")
+            found = ", ".join(type(x).__name__ for values in tensors.values() for x in values)
+            raise ArgumentTypeError(
+                f"one operand must be an Expression, but got {found or 'none'}; an array becomes "
+                "one through builder.constant"
+            )
         scope = scope_of(given[0])
         graph = scope.graph
         self._name = graph.fresh_name(self._kind) if self._name is None else as_name(self._name)
@@ -85,10 +90,10 @@ class _Call:
             names: dict[str, Any] = {}
             operands: dict[str, Any] = {}
             for parameter, values in tensors.items():
-                found = [self._operand(scope, parameter, value, beside) for value in values]
+                pairs = [self._operand(scope, parameter, value, beside) for value in values]
                 several = self._signature.parameters[parameter].annotation == Sequence[Tensor]
-                names[parameter] = [name for name, _ in found] if several else found[0][0]
-                operands[parameter] = [tensor for _, tensor in found] if several else found[0][1]
+                names[parameter] = [name for name, _ in pairs] if several else pairs[0][0]
+                operands[parameter] = [tensor for _, tensor in pairs] if several else pairs[0][1]
             result = lower(**operands, **attributes)
         finally:
             current.reset(token)
@@ -105,37 +110,39 @@ class _Call:
             bound = self._signature.bind(*arguments, **keywords)
         except TypeError as error:
             raise ArgumentTypeError(str(error)) from None
-        tensors, attributes = {}, {}
+        tensors: dict[str, list[Any]] = {}
+        attributes: dict[str, Any] = {}
         for parameter, value in bound.arguments.items():
             annotation = self._signature.parameters[parameter].annotation
             if annotation == Sequence[Tensor]:
                 tensors[parameter] = as_list(value, parameter)
             elif annotation is Tensor or (annotation == Tensor | None and value is not None):
                 tensors[parameter] = [value]
+            elif annotation is bool:
+                attributes[parameter] = as_bool(value, parameter)
             else:
-                attributes[parameter] = value
+                # An iterator can be read only once, and both the body and the record need it.
+                attributes[parameter] = list(value) if isinstance(value, Iterator) else value
         return tensors, attributes
 
     def _operand(
         self, scope: Scope, parameter: str, value: Any, beside: list[DType]
     ) -> tuple[str, Tensor]:
         """An operand's name in the record, and its tensor."""
-        floats = [dtype for dtype in beside if dtype.kind == "f"]
         if isinstance(value, Symbolic):
-            dtype = computed_as(common_type(*floats)) if floats else INT64
+            dtype = size_type(beside)
             return f"({value})", map_over((), dtype, lambda _: number(value, dtype))
         if isinstance(value, Expression):
             tensor = tensor_of(value, scope)
             self._operands.append(tensor)
-            if _is_stored_double(value) and floats and FLOAT64 not in floats:
-                dtype = common_type(*floats)
+            if _is_stored_double(value) and (dtype := float_beside(beside)) != FLOAT64:
                 return value.name, map_over(
                     tensor.shape, dtype, lambda i: cast(read(tensor, i), dtype)
                 )
             return value.name, tensor
         array = as_array(value, parameter)
         array = as_array(array, parameter, operand_type(value, array, beside), copy=True)
-        name = scope.graph.fresh_name("constant", len(self._constants))
+        name = scope.graph.fresh_name("constant", [x.subject.name for x in self._constants])
         desc = TensorDesc(array.dtype, array.shape)
         self._constants.append(declare_source(name, "constant", desc, array))
         self._operands.append(self._constants[-1].results[name])
@@ -165,7 +172,7 @@ class _Call:
 
 
 def _is_stored_double(expression: Expression) -> bool:
-    """NumPy makes float64 by default, so such a weight takes its partner's type as an array does."""
+    """NumPy makes float64 by default, so such a weight takes its partner's type, like an array."""
     source = scope_of(expression).graph.source_of(tensor_of(expression))
     return expression.dtype == FLOAT64 and source is not None and source.array is not None
 
@@ -183,8 +190,10 @@ def _as_json(value: Any) -> Any:
             return value
         case np.bool_():
             return bool(value)
+        case numbers.Integral():
+            return int(value)
         case numbers.Real():
-            return int(value) if isinstance(value, numbers.Integral) else float(value)
+            return float(value) if math.isfinite(value) else {"float": str(float(value))}
         case Enum():
             return {type(value).__name__: value.name}
         case Symbolic():

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from graphdsl.ir.tensor import BOOL, FLOAT32, INT32, Array, DType
+from graphdsl.ir.tensor import BOOL, FLOAT32, INT32, INT64, Array, DType
 
 
 def common_type(*dtypes: DType) -> DType:
@@ -21,19 +21,28 @@ def number_type(*dtypes: DType) -> DType:
 
 
 def float_type(*dtypes: DType) -> DType:
-    dtype = common_type(*dtypes)
-    return dtype if dtype.kind == "f" else FLOAT32
+    return common_type(*dtypes) if any(dtype.kind == "f" for dtype in dtypes) else FLOAT32
+
+
+def float_beside(beside: list[DType]) -> DType:
+    """The type that float data takes when it is an operand beside these expressions."""
+    return float_type(*(dtype for dtype in beside if dtype.kind == "f"))
+
+
+def size_type(beside: list[DType]) -> DType:
+    """The type that a symbolic size takes, which is that of a known size where one would fit."""
+    if any(dtype.kind == "f" for dtype in beside):
+        return float_beside(beside)
+    dtype = number_type(*beside)
+    return dtype if dtype.itemsize >= INT32.itemsize else INT64
 
 
 def operand_type(given: Any, array: Array, beside: list[DType]) -> DType:
     """The type that a scalar or an array takes when it is an operand beside these expressions."""
-    floats = [dtype for dtype in beside if dtype.kind == "f"]
-    if floats and (array.dtype.kind == "f" or array.ndim == 0):
-        return common_type(*floats)
-    if array.dtype.kind == "f":
-        return FLOAT32
-    if isinstance(given, int) and not isinstance(given, bool):
-        dtype = number_type(INT32 if not beside else common_type(*beside))
+    if array.dtype.kind == "f" or (array.ndim == 0 and any(x.kind == "f" for x in beside)):
+        return float_beside(beside)
+    dtype = number_type(*beside)
+    if isinstance(given, int) and not isinstance(given, bool) and dtype.kind != "f":
         limits = np.iinfo(dtype)
         if limits.min <= given <= limits.max:
             return dtype

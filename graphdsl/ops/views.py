@@ -11,7 +11,7 @@ from graphdsl.errors import ShapeError
 from graphdsl.graph.arguments import as_axes, as_dtype, as_list, as_shape, as_size
 from graphdsl.graph.descriptions import TensorDesc, as_strides, packed_strides, reach
 from graphdsl.ir.index import Index, Shape, product, total, whole
-from graphdsl.ir.scalar import Load, Scalar, call, cast, from_bits, guard, to_bits
+from graphdsl.ir.scalar import Load, Scalar, call, cast, constant, from_bits, guard, to_bits
 from graphdsl.ir.shapes import describe, flatten, unflatten
 from graphdsl.ir.tensor import DType, Tensor
 from graphdsl.ops.lowering import Indices, current, map_over, require, same_size
@@ -27,10 +27,12 @@ def reshape(input: Tensor, shape: Sequence[Any]) -> Tensor:
         missing = sizes.index(-1)
         have, rest = Counter(input.shape), Counter(sizes[:missing] + sizes[missing + 1 :])
         sizes[missing] = product((have - rest).elements()) // product((rest - have).elements())
-    require(complaint, *(size for size in sizes if isinstance(size, int)))
+    require(complaint, *sizes)
     same_size(product(input.shape), product(sizes), complaint)
 
     def source(at: Indices) -> Scalar:
+        if 0 in input.shape:
+            return constant(0, input.dtype)  # There is no element to find.
         runs = _matching_runs(input.shape, tuple(sizes))
         parts = (unflatten(flatten(at[new], sizes[new]), input.shape[old]) for old, new in runs)
         return Load(input, tuple(index for part in parts for index in part))
@@ -72,6 +74,7 @@ def reinterpret(
         f"{describe(input.shape)} has {held}",
         held - needed,
     )
+    require(f"the view {describe(shape)} has a negative size or stride", *shape, *strides or ())
 
     def source(at: Indices) -> Scalar:
         if strides is None or strides == packed_strides(shape):
@@ -90,6 +93,8 @@ def _element(buffer: Tensor, offset: Index, dtype: DType) -> Scalar:
     def load(index: Index) -> Scalar:
         return Load(buffer, unflatten(index, buffer.shape))
 
+    if 0 in buffer.shape:
+        return constant(0, dtype)  # The view is empty too.
     if dtype == buffer.dtype:
         return load(offset)
     old, new = buffer.dtype.itemsize, dtype.itemsize

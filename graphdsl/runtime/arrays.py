@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from graphdsl.backends.interface import Call, is_gpu_array
-from graphdsl.errors import ArgumentError, ArgumentTypeError, ShapeError
+from graphdsl.errors import ArgumentError, ArgumentTypeError, OutOfMemoryError, ShapeError
 from graphdsl.graph.arguments import as_array
 from graphdsl.graph.records import Source
 from graphdsl.ir.shapes import describe
-from graphdsl.ir.tensor import DType
+from graphdsl.ir.tensor import Array, DType
 from graphdsl.runtime.binding import as_buffer
 
 
@@ -26,6 +26,13 @@ def as_input(source: Source, data: Any, takes_gpu_arrays: bool) -> Any:
     if array.dtype.kind == "f" and dtype.kind != "f":
         raise ArgumentTypeError(f"{what} is {dtype}, but was given {array.dtype} data")
     return array if array.dtype == dtype else as_array(array, what, dtype)
+
+
+def allocate(shape: tuple[int, ...], dtype: DType) -> Array:
+    try:
+        return np.empty(shape, dtype)
+    except (MemoryError, ValueError):  # NumPy raises the second when the size itself overflows.
+        raise OutOfMemoryError(f"there is no room for a result {dtype}{describe(shape)}") from None
 
 
 def by_position(out: Any, names: Sequence[str]) -> list[Any]:

@@ -6,8 +6,9 @@ import numpy as np
 
 from graphdsl.errors import ArgumentError, ShapeError
 from graphdsl.graph.arguments import as_array
-from graphdsl.graph.descriptions import packed_strides
+from graphdsl.graph.descriptions import TensorDesc
 from graphdsl.graph.records import Source
+from graphdsl.ir.index import Index, product
 from graphdsl.ir.shapes import describe, estimate
 from graphdsl.ir.tensor import Array
 from graphdsl.ops.expression import Expression, scope_of, tensor_of
@@ -49,18 +50,23 @@ def as_buffer(source: Source, data: Any, *, copy: bool) -> Array:
     sizes, shape = source.desc.sizes, source.buffer.shape
     if not all(isinstance(size, int) for size in shape):
         return array  # Symbols are solved from its shape, which is checked then.
-    strides = source.desc.strides or packed_strides(sizes)
-    axes = sorted(zip(strides, sizes, strict=True), key=lambda axis: -estimate(axis[0]))
-    expected = [size for stride, size in axes if size != 1 and stride != 0]
+    expected = [size for size in _in_memory_order(source.desc) if size != 1]
     given = [size for size in array.shape if size != 1]
     needed = 0 if 0 in shape else estimate(*shape)
     room = estimate(source.desc.total_tensor_size_in_bytes) // array.itemsize
-    if not (len(given) <= 1 and needed <= array.size <= room) and (given, array.size) != (
-        expected,
-        needed,
-    ):
+    is_flat = len(given) <= 1 and needed <= array.size <= room
+    if not is_flat and (given != expected or array.size != needed):
+        shaped = f" or as {describe(expected)}" if product(expected) == needed else ""
         raise ShapeError(
             f"{what} is {describe(array.shape)}, but the tensor is {describe(sizes)}. Give "
-            f"{needed} values, flat{f' or as {describe(expected)}' * (estimate(*expected) == needed)}."
+            f"{needed} values, flat{shaped}."
         )
     return array.reshape(-1)[:needed].reshape(shape)  # type: ignore[arg-type]
+
+
+def _in_memory_order(desc: TensorDesc) -> list[Index]:
+    """The sizes of the axes that move through the buffer, from the slowest to the fastest."""
+    if desc.strides is None:
+        return desc.sizes
+    axes = sorted(zip(desc.strides, desc.sizes, strict=True), key=lambda axis: -estimate(axis[0]))
+    return [size for stride, size in axes if stride != 0]

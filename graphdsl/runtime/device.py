@@ -10,8 +10,8 @@ from typing import Any
 
 from graphdsl.backends.interface import Backend
 from graphdsl.backends.reference.backend import ReferenceBackend
-from graphdsl.errors import ArgumentError, ArgumentTypeError, DeviceError
-from graphdsl.graph.arguments import as_integer, as_list
+from graphdsl.errors import ArgumentError, ArgumentTypeError, DeviceError, GraphDSLError
+from graphdsl.graph.arguments import as_bool, as_integer, as_list
 from graphdsl.ops.expression import Expression
 from graphdsl.runtime.binding import Binding
 from graphdsl.runtime.model import Model, compute
@@ -37,16 +37,17 @@ class Device:
         *,
         threads: int | None = None,
     ) -> None:
-        self._debug = bool(use_debug_layer)
+        self._debug = as_bool(use_debug_layer, "use_debug_layer")
         self._threads = None if threads is None else as_integer(threads, "threads", 1)
         if isinstance(use_gpu, str):
             self._open(use_gpu)
-        elif use_gpu not in (None, False, True):
-            raise ArgumentTypeError(f"a device is a bool or one of {_NAMES}, not {use_gpu!r}")
-        elif use_gpu is not None and not use_gpu:
+        elif use_gpu is not None and not as_bool(use_gpu, "a device that is not a name"):
             self._open("cpu")
         elif preferred := os.environ.get("GRAPHDSL_DEVICE"):
-            self._open(preferred)
+            try:
+                self._open(preferred)
+            except GraphDSLError as error:
+                raise type(error)(f"GRAPHDSL_DEVICE is {preferred!r}: {error}") from None
         else:
             try:
                 self._open("cuda")
@@ -76,7 +77,7 @@ class Device:
         return f"<Device {self}>"
 
     def _open(self, given: str) -> None:
-        name = re.sub("^gpu", "cuda", given.strip().lower())
+        name = re.sub("^gpu(?=:|$)", "cuda", given.strip().lower())
         self._name, _, index = name.partition(":")
         self._backend: Backend
         # Each back end is imported when it is first used: LLVM and CuPy are slow to load.

@@ -11,13 +11,14 @@ import numpy as np
 from graphdsl.backends.interface import Backend, KernelInfo, Precision, Runner, is_gpu_array
 from graphdsl.display.explain import explain
 from graphdsl.errors import ArgumentError, ArgumentTypeError
+from graphdsl.graph.arguments import as_bool, as_integer
 from graphdsl.graph.operator_graph import Network
 from graphdsl.graph.records import Source
 from graphdsl.ir.index import Symbolic
 from graphdsl.ir.shapes import describe, estimate, symbols_in
 from graphdsl.ir.tensor import Array
 from graphdsl.ops.expression import tensor_of
-from graphdsl.runtime.arrays import as_destinations, as_input, by_position
+from graphdsl.runtime.arrays import allocate, as_destinations, as_input, by_position
 from graphdsl.runtime.binding import Binding, as_buffer, contents
 from graphdsl.runtime.sizes import needed_inputs, solve
 
@@ -70,7 +71,7 @@ class Model:
     def bind(self, weights: Mapping[str, Any], strict: bool = True) -> None:
         """Replace some or all weights. A run in another thread sees all the old or all the new."""
         given = _as_mapping(weights, "weights")
-        if strict:
+        if as_bool(strict, "strict"):
             _refuse_unknown(given, self._network.weights, "weight")
         named = [source for source in self._network.weights if source.name in given]
         self._replace({x: as_buffer(x, given[x.name], copy=True) for x in named})
@@ -95,7 +96,7 @@ class Model:
         if unknown := [name for name in sizes if name not in symbols]:
             raise ArgumentError(f"the model's symbols are {list(symbols)}, and not {unknown}")
         values: dict[Symbolic, int] = {
-            x: sizes.get(name, estimate(x)) for name, x in symbols.items()
+            x: as_integer(sizes.get(name, estimate(x)), name, 0) for name, x in symbols.items()
         }
         heading = f"{self!r} on {self._backend.description}, precision {self._precision}"
         return explain(self._program, heading, values)
@@ -142,13 +143,13 @@ class Model:
         call = self._solve(tuple([tuple(array.shape) for array in inputs]))
         stays_on_gpu = gpu and any(map(is_gpu_array, inputs))
         if out is None:
-            outputs = [None if stays_on_gpu else np.empty(*output) for output in call.outputs]
+            outputs = [None if stays_on_gpu else allocate(*output) for output in call.outputs]
             return self._launch(call, weights, inputs, outputs)
 
         buffers = by_position(out, self._names)
         views = as_destinations(buffers, self._names, call, inputs, gpu)
         outputs = [
-            view if _is_direct(view, stays_on_gpu) else np.empty(*output)
+            view if _is_direct(view, stays_on_gpu) else allocate(*output)
             for view, output in zip(views, call.outputs, strict=True)
         ]
         results = self._launch(call, weights, inputs, outputs)
