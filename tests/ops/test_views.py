@@ -1,0 +1,137 @@
+import numpy as np
+import pytest
+
+import graphdsl as dml
+from tests.ops.checks import assert_same, declare, refused
+from tests.support import build, noise, run
+
+
+def test_a_reshaped_input_is_a_copy(device):
+    x = noise(2, 6)
+    result = build(device, lambda x: x.reshape(3, -1), x)(x)
+    assert_same(result, x.reshape(3, 4))
+    assert not np.shares_memory(result, x)
+
+
+def test_a_value_and_its_view_can_both_be_outputs(device):
+    x = noise(2, 3, 4)
+    whole, flat = run(device, lambda x: (y := abs(x), y.reshape(-1)), x)
+    assert_same(whole, abs(x))
+    assert_same(flat, abs(x).ravel())
+
+
+def test_reshapes_and_transposes_compose(device):
+    def network(x):
+        return x.transpose(2, 0, -2).reshape(6, 1, 10).transpose().reshape((4, 15))
+
+    x = noise(3, 4, 5)
+    assert_same(run(device, network, x), network(x))
+
+
+def test_a_reshape_can_merge_a_symbolic_axis(device):
+    model = build(device, lambda x: x.reshape(50, 12 * x.shape[1], 64), [50, "N", 12, 64])
+    for n in (1, 3, 0):
+        assert_same(model(noise(50, n, 12, 64)), noise(50, n, 12, 64).reshape(50, 12 * n, 64))
+
+
+def test_a_symbolic_reshape_must_divide_exactly(device):
+    model = build(device, lambda x: x.reshape(-1, 4).transpose(), ["N", 6])
+    assert_same(model(noise(6, 6)), noise(6, 6).reshape(-1, 4).T)
+    with refused(dml.ShapeError, "reshape", "[N, 6] cannot be reshaped", "N = 3"):
+        model(noise(3, 6))
+
+
+@pytest.mark.parametrize(
+    ("shape", "target"), [((), (1, 1)), ((1, 1), ()), ((6, 0), (2, -1, 4)), ((0, 1, 0), (4, 0))]
+)
+def test_scalars_and_empty_tensors_reshape(device, shape, target):
+    x = noise(*shape)
+    assert_same(run(device, lambda x: x.reshape(target), x), x.reshape(target))
+
+
+def test_shapes_and_orders_may_be_arrays():
+    assert declare([6]).reshape(np.array([2, 3])).transpose(np.array([1, 0])).shape == (3, 2)
+
+
+def test_two_negative_sizes_do_not_cancel():
+    x, y = declare(["N"], ["M"])
+    size = y.shape[0] - 3
+    with refused(dml.ShapeError, "reshape", "N = 4", "M = 1"):
+        x.reshape(size, size).eval({"x0": noise(4), "x1": noise(1)})
+
+
+def test_reinterpret_views_the_packed_buffer_of_its_producer(device):
+    x = noise(3, 4)
+    result = run(
+        device, lambda x: dml.reinterpret(-x.transpose(), dml.FLOAT32, [2, 3, 4], [0, 2, 1]), x
+    )
+    assert_same(result, np.lib.stride_tricks.as_strided(-x.T.ravel(), [2, 3, 4], [0, 8, 4]))
+
+
+def test_a_reinterpret_of_a_reinterpret_views_the_original(device):
+    def network(x):
+        return dml.reinterpret(dml.reinterpret(x, dml.UINT8, [2], [3]), dml.FLOAT32, [6], None)
+
+    assert_same(run(device, network, noise(2, 3)), noise(2, 3).ravel())
+
+
+def test_reinterpret_views_the_buffer_bound_to_a_strided_input(device):
+    builder = dml.GraphBuilder(device)
+    x = dml.input_tensor(builder, 0, dml.TensorDesc(dml.FLOAT32, [2, 3], [1, 2]))
+    model = builder.build(outputs=[dml.reinterpret(x, dml.FLOAT32, [2, 3], None) - x])
+    assert model(np.arange(6)).tolist() == [[0, -1, -2], [2, 1, 0]]
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("float32", "int32"),
+        ("uint8", "float32"),
+        ("float64", "int16"),
+        ("float16", "uint32"),
+        ("int64", "float16"),
+    ],
+)
+def test_a_new_type_is_a_bit_cast(device, old, new):
+    x = noise(16, dtype="float16").view(old)
+    expected = x.view(new)
+    assert_same(run(device, lambda x: dml.reinterpret(x, new, expected.shape, None), x), expected)
+
+
+@pytest.mark.parametrize(("old", "new"), [("float16", "uint16"), ("uint16", "float16")])
+def test_a_bit_cast_keeps_the_bits_of_a_half_nan(device, old, new):
+    bits = np.uint16([0x7C01, 0xFE55, 0x7FFF])
+    result = run(device, lambda x: dml.reinterpret(x, new, [3], None), bits.view(old))
+    assert_same(result.view(np.uint16), bits)
+
+
+def test_a_symbolic_view_cannot_step_backwards():
+    x = declare(["N"])
+    with refused(dml.ShapeError, "reinterpret", "negative", "N = 2"):
+        dml.reinterpret(x, dml.FLOAT32, [2], [x.shape[0] - 3]).eval(noise(2))
+
+
+def test_a_view_describes_its_strides():
+    desc = dml.reinterpret(declare([6]), dml.INT32, [2, 3], [1, 2]).get_output_desc()
+    assert (desc.data_type, desc.sizes, desc.strides) == (dml.INT32, [2, 3], [1, 2])
+
+
+@pytest.mark.parametrize(
+    ("network", "phrase"),
+    [
+        (lambda x: x.reshape(4, -1), "[2, 3] cannot be reshaped to [4, -1]"),
+        (lambda x: x.reshape(-1, -1), "cannot be reshaped"),
+        (lambda x: x.reshape(-2, -3), "cannot be reshaped"),
+        (lambda x: x.reshape(0, -1), "cannot be reshaped"),
+        (lambda x: x.reshape(2.0, 3), "must be an integer"),
+        (lambda x: x.transpose(0), "every axis of [2, 3]"),
+        (lambda x: x.transpose(0, 0), "twice"),
+        (lambda x: dml.reinterpret(x, dml.FLOAT64, [4], None), "32 bytes"),
+        (lambda x: dml.reinterpret(x, dml.FLOAT32, [2, 3], [4, 1]), "28 bytes"),
+        (lambda x: dml.reinterpret(x, dml.FLOAT32, [2, 3], [1]), "need 2 strides"),
+        (lambda x: dml.reinterpret(x, dml.UNKNOWN, [6], None), "UNKNOWN"),
+    ],
+)
+def test_impossible_views_are_refused(network, phrase):
+    with refused(dml.GraphDSLError, "test_views.py", phrase):
+        network(declare([2, 3]))
