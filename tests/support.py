@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import graphdsl as dml
+from graphdsl.ops.expression import scope_of, tensor_of
 
 
 def relative_error(result, expected):
@@ -45,6 +46,12 @@ def run(device, network, *arrays, precision="float32"):
     for buffer in buffers:
         buffer.reshape(-1).view(np.uint8).fill(0xFF)
     return model(*arrays, out=buffers)
+
+
+def graph_of(builder):
+    """The primitives behind a builder's outputs."""
+    outputs = {name: tensor_of(x) for name, x in builder.outputs.items()}
+    return scope_of(next(iter(builder.outputs.values()))).graph.extract(outputs).graph
 
 
 def missing(reason):

@@ -15,7 +15,8 @@ from graphdsl.ir.tensor import Tensor, computed_as
 
 DEEPEST_VALUE = 64
 DEEPEST_INDEX = 16
-"""Limits on one kernel's expressions, which keep compilation linear and recursion shallow."""
+MOST_FUSED = 100
+"""Limits on one kernel, which keep compilation linear, recursion shallow and arguments few."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,8 @@ def grow_epilogues(graph: Graph) -> Grouping:
                 continue
             except _Refused as refusal:
                 who = primitive.operator or "an output"
+                if who == group.anchor.operator:
+                    who = f"the rest of {who}"
                 grouping.refusals.append(
                     f"{who} is not fused after {group.anchor.operator}: {refusal}"
                 )
@@ -97,6 +100,8 @@ def _join(grouping: Grouping, group: Group, reader: Primitive) -> None:
     number = grouping.ready[reader.outputs[0]]
     if any(grouping.ready.get(x) == number and x not in group.members for x in reader.inputs):
         raise _Refused("it also needs the finished result")
+    if len(group.members) + len(group.reductions) >= MOST_FUSED:
+        raise _Refused("the epilogue is long enough")
     if isinstance(reader, Map):
         group.members[reader.output] = _follow(group, reader)
     elif isinstance(reader, Reduce) and isinstance(group.anchor, Contract):
@@ -153,14 +158,14 @@ def _moved(group: Group, reader: Primitive, inverse: Inverse) -> tuple[Scalar, .
     # With one such load, `inverse` was solved from it. With more, each must be the same element.
     for load in inner if len(inner) > 1 else ():
         member = group.members[load.tensor]
-        same = tuple(substitute(index, solution) for index in load.indices) == member.element  # type: ignore[arg-type]
+        same = tuple(substitute(index, solution) for index in load.indices) == member.element
         if not same or not set(member.where) <= set(inverse.where):
             raise _Refused("it reads more than one element of the result")
 
     def from_registers(load: Load) -> Scalar:
         return group.members[load.tensor].value if load.tensor in group.members else load
 
-    values = tuple(rewrite(value, from_registers, solution) for value in reader.values)  # type: ignore[arg-type]
+    values = tuple(rewrite(value, from_registers, solution) for value in reader.values)
     too_long = max(value.depth for value in values) > DEEPEST_VALUE
     if too_long or max(map(depth, inverse.position), default=0) > DEEPEST_INDEX:
         raise _Refused("the epilogue is long enough")

@@ -85,8 +85,8 @@ def _kernel_of(group: Group, read: Set[Tensor]) -> Kernel:
             if tensor in read and member.swept == swept
         )
 
-    common = operators, anchor.axes, stores(swept=False)
     if isinstance(anchor, Contract):
-        return ContractKernel(*common, anchor, tuple(side for _, side in group.reductions))
+        sides = tuple(side for _, side in group.reductions)
+        return ContractKernel(operators, anchor.axes, stores(swept=False), anchor, sides)
     reduction = anchor.over, anchor.reducer, anchor.values, anchor.where
-    return ReduceKernel(*common, *reduction, stores(swept=True))
+    return ReduceKernel(operators, anchor.axes, stores(swept=False), *reduction, stores(swept=True))

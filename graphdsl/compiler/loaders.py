@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from graphdsl.compiler.epilogues import DEEPEST_INDEX, DEEPEST_VALUE
+from graphdsl.compiler.epilogues import DEEPEST_INDEX, DEEPEST_VALUE, MOST_FUSED
 from graphdsl.compiler.plan import ContractKernel, Kernel, Store
 from graphdsl.ir.functions import MATHS
 from graphdsl.ir.index import depth
@@ -18,8 +18,6 @@ _ONCE = 1.5
 """Up to this many evaluations of each element count as one: padding and halos add a few."""
 _REPEATED_WORK = 16
 """The operations on an element that are worth as much as storing it and loading it back."""
-_MOST_READS = 64
-"""A limit on the places where one map is inlined, so that fan-out cannot multiply along a chain."""
 
 
 class _Site(NamedTuple):
@@ -91,7 +89,7 @@ class _Inliner:
         if (
             any(cost.depth + map.value.depth > DEEPEST_VALUE for cost in sites.values())
             or max((depth(index) for index in indices), default=0) > DEEPEST_INDEX
-            or (work and len(sites) > _MOST_READS)
+            or any(len(self._operators[site.kernel]) >= MOST_FUSED for site in sites)
         ):
             return "the loader is long enough"
         for site, cost in sites.items():

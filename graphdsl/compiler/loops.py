@@ -45,7 +45,7 @@ def _arranged(kernel: K, field: str, access: Load) -> K:
     axes = sorted((x for x in getattr(kernel, field) if x.extent != 1), key=stride, reverse=True)
     while len(axes) > 1 and (merged := _merge(kernel, axes[-2:])):
         kernel, axes[-2:] = merged[0], [merged[1]]
-    return replace(kernel, **{field: tuple(axes) or (Variable(f"one_{field}", 1),)})  # type: ignore[arg-type]
+    return replace(kernel, **{field: tuple(axes) or (Variable(f"one_{field}", 1),)})
 
 
 def _merge(kernel: K, pair: Sequence[Variable]) -> tuple[K, Variable] | None:

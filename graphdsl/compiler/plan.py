@@ -2,7 +2,7 @@
 
 A kernel is loaders, an anchor, an epilogue, stores and side reductions. The loaders are inside the
 anchor's operands. The epilogue is inside the stored values, which read the anchor's results through
-`result` slots. Once layouts are chosen every tensor here is a flat buffer, and every index an offset.
+`result` slots. Once layouts are chosen, each tensor is a flat buffer and each index an offset.
 """
 
 from __future__ import annotations
@@ -12,7 +12,14 @@ from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
-from graphdsl.ir.index import Index, Symbol, Symbolic, Variable, ceil_divide, substitute
+from graphdsl.ir.index import (
+    Index,
+    Replacements,
+    Symbol,
+    Variable,
+    ceil_divide,
+    substitute,
+)
 from graphdsl.ir.primitives import Contract, Tile
 from graphdsl.ir.reducers import Reducer
 from graphdsl.ir.scalar import Load, Scalar, Slot, loads, rewrite, walk
@@ -96,7 +103,7 @@ class Kernel:
     def rewritten(
         self,
         change: Callable[[Load], Scalar] = lambda load: load,
-        indices: Mapping[Symbolic, Index] | None = None,
+        indices: Replacements | None = None,
     ) -> Self:
         """This kernel with `scalar.rewrite` applied to every expression, stores' targets too."""
 

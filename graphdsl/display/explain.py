@@ -17,9 +17,9 @@ def explain(program: Program, heading: str, sizes: Sizes) -> str:
     work = sum(evaluate(flops(kernel), sizes) for kernel in plan.kernels)
     lines = [
         heading,
-        f"{len(plan.kernels)} kernels a run, {_amount(work, 'FLOP')}; "
+        f"{_count(plan)} a run, {_amount(work, 'FLOP')}; "
         f"an arena of {_amount(place_buffers(plan, sizes).size, 'B')}; "
-        f"{len(compiled.binding.kernels)} kernels when weights are bound",
+        f"{_count(compiled.binding)} when weights are bound",
     ]
     if sizes:
         lines.append("Figures are for " + ", ".join(f"{x} = {size}" for x, size in sizes.items()))
@@ -48,6 +48,10 @@ def _tiling(kernel: Kernel) -> str:
         vectors = "the reduction" if kernel.along_reduction else "the results"
         return f"{kernel.reducer} of {over} values, in vectors along {vectors}"
     return f"vectors along rows of {kernel.axes[-1].extent}"
+
+
+def _count(plan: Plan) -> str:
+    return f"{len(plan.kernels)} kernel{'s' * (len(plan.kernels) != 1)}"
 
 
 def _amount(value: float, unit: str) -> str:

@@ -7,16 +7,19 @@ canonical form, and uses their ranges to remove divisions. Divisors are always p
 
 from __future__ import annotations
 
+import functools
 import math
 import numbers
 import zlib
 from collections.abc import Callable, Iterable, Mapping
-from typing import TypeAlias, Union
+from typing import Any, TypeAlias, Union
 
 from graphdsl.ir.interned import Interned
 
 Index: TypeAlias = Union[int, "Symbolic"]
 Shape: TypeAlias = tuple[Index, ...]
+Replacements: TypeAlias = Mapping[Any, Index]
+"""What to put in place of some `Symbolic` expressions, which are usually variables or symbols."""
 
 
 def _operator(function: Callable[[Index, Index], Index]) -> Callable[[Symbolic, Index], Index]:
@@ -263,8 +266,8 @@ def ceil_divide(a: Index, b: Index) -> Index:
     return (a + b - 1) // b
 
 
-def substitute(x: Index, values: Mapping[Symbolic, Index]) -> Index:
-    """`x` with sub-expressions, usually variables or symbols, replaced all at once."""
+def substitute(x: Index, values: Replacements) -> Index:
+    """`x` with all the replacements made at once."""
     done = dict(values)
 
     def visit(node: Index) -> Index:
@@ -332,6 +335,7 @@ def _make_term(parts: Iterable[Symbolic]) -> Index:
     return Product(ordered) if len(ordered) > 1 else ordered[0] if ordered else 1
 
 
+@functools.lru_cache(maxsize=4096)
 def _multiply(a: Index, b: Index) -> Index:
     if isinstance(a, int):
         a, b = b, a
@@ -365,6 +369,7 @@ def _rejoin_divisions(terms: dict[Symbolic, int], constant: int) -> Index:
     return _make_sum(terms, constant)
 
 
+@functools.lru_cache(maxsize=4096)
 def _divide(a: Index, b: Index) -> tuple[Index, Index]:
     """The quotient and the remainder."""
     if b == 0:  # Only an empty tensor has such an index, and nothing ever reads it.

@@ -1,8 +1,10 @@
 """The meaning of the primitives, in NumPy. Sums of floats are taken in double precision."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
+from typing import Any
 
 import numpy as np
 
@@ -12,9 +14,9 @@ from graphdsl.ir.index import Index, Symbolic, Variable
 from graphdsl.ir.primitives import Concat, Contract, Graph, Map, Primitive, Reduce
 from graphdsl.ir.scalar import Call, Constant, Guard, IndexValue, Load, Scalar
 from graphdsl.ir.shapes import Sizes, evaluate
-from graphdsl.ir.tensor import Array, Tensor
+from graphdsl.ir.tensor import FLOAT64, Array, Tensor
 
-_INDEX_FUNCTIONS = {
+_INDEX_FUNCTIONS: dict[type, Callable[..., Array]] = {
     ix.Extent: lambda size: size,
     ix.Product: lambda *factors: reduce(np.multiply, factors),
     ix.Quotient: np.floor_divide,
@@ -60,29 +62,33 @@ def _contract(contract: Contract, arrays: Mapping[Tensor, Array], sizes: Sizes) 
     """One matrix product for each tap of the filter."""
     outer, windows = contract.outer, contract.windows
     shape = [evaluate(size, sizes) for size in contract.output.shape]
-    result = np.zeros(
-        shape, np.float64 if contract.output.dtype.kind == "f" else contract.input.dtype
-    )
+    dtype = FLOAT64 if contract.output.dtype.kind == "f" else contract.output.dtype
+    result = np.zeros(shape, dtype)
     if result.size == 0:
         return result
     input = _Grid((*outer, *contract.positions, contract.k), arrays, sizes).fill(contract.input)
     grid = _Grid((*outer, *contract.taps, contract.k, contract.n), arrays, sizes)
-    filter = np.broadcast_to(
-        values := grid.value(contract.filter).astype(result.dtype),
-        np.broadcast_shapes(values.shape, (*[1] * len(outer), *grid.shape[len(outer) :])),
-    )
+    # The filter is not spread over the outer axes that it ignores, such as the batch.
+    filter = grid.value(contract.filter) * np.ones(grid.shape[len(outer) :], dtype)
     pixels = shape[len(outer) : -1]
-    for tap in itertools.product(*(range(evaluate(w.size, sizes)) for w in windows)):
+    for tap in itertools.product(*(range(evaluate(window.size, sizes)) for window in windows)):
         seen = [
             slice(t * w.dilation, t * w.dilation + (count - 1) * w.stride + 1, w.stride)
             for t, w, count in zip(tap, windows, pixels, strict=True)
         ]
-        rows = input[(..., *seen, slice(None))].astype(result.dtype)
-        rows = rows.reshape(*shape[: len(outer)], int(np.prod(pixels)), rows.shape[-1])
-        term = (rows @ filter[(..., *tap, slice(None), slice(None))]).reshape(shape)
-        counts = reduce(np.logical_and, [grid.index(w.taps) > t for w, t in zip(windows, tap)])  # noqa: B905
+        rows = _pick(input, seen, 1).astype(dtype)
+        rows = rows.reshape(*shape[: len(outer)], math.prod(pixels), rows.shape[-1])
+        term = (rows @ _pick(filter, tap, 2)).reshape(shape)
+        in_use = [grid.index(window.taps) > t for window, t in zip(windows, tap, strict=True)]
+        counts = reduce(np.logical_and, in_use)
         result += np.where(counts[..., 0] if counts.ndim else counts, term, 0)
     return result
+
+
+def _pick(array: Array, indices: Sequence[int | slice], trailing: int) -> Array:
+    """Index the axes that come just before the last `trailing`."""
+    key: Any = (..., *indices, *[slice(None)] * trailing)
+    return np.asarray(array[key])
 
 
 class _Grid:
@@ -107,7 +113,7 @@ class _Grid:
             if isinstance(node, ix.Sum):
                 result = sum(self.index(x) * scale for x, scale in node.terms) + node.constant
             else:
-                result = _INDEX_FUNCTIONS[type(node)](*map(self.index, node.operands))  # type: ignore[operator]
+                result = _INDEX_FUNCTIONS[type(node)](*map(self.index, node.operands))
             self._indices[node] = np.asarray(result)
         return self._indices[node]
 

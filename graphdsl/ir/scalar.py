@@ -6,13 +6,13 @@ widens it and a store narrows it.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeAlias, Union
 
 import numpy as np
 
 from graphdsl.ir.functions import COMPARISONS
-from graphdsl.ir.index import Index, Symbolic, Variable, high, substitute, variables
+from graphdsl.ir.index import Index, Replacements, Symbolic, Variable, high, substitute, variables
 from graphdsl.ir.interned import Interned
 from graphdsl.ir.shapes import Conditions, unproven
 from graphdsl.ir.tensor import BOOL, FLOAT16, FLOAT32, INT64, DType, Tensor, computed_as
@@ -227,7 +227,7 @@ def loads(*roots: Scalar) -> list[Load]:
 def rewrite(
     root: Scalar,
     replace: Callable[[Load], Scalar] = lambda load: load,
-    indices: Mapping[Symbolic, Index] | None = None,
+    indices: Replacements | None = None,
 ) -> Scalar:
     """`root` with variables replaced as in `indices`, and then each load passed to `replace`."""
     done: dict[Scalar, Scalar] = {}

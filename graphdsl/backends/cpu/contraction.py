@@ -165,7 +165,7 @@ class _Template:
                     code.store(value, self._scratch("float", place))
 
     def _steps(self) -> Iterator[tuple[Index, Index]]:
-        """Visit taps and input channels. Yields the offsets in the input and in the filter block."""
+        """Visit taps and input channels, and yield their offsets in the input and the filter."""
         emitter, tile = self.emitter, self.tile
         (down, across), (tap_y, tap_x) = self.contract.windows, self.contract.taps
         # Where the taps of a row lie end to end, they are one long run of channels.

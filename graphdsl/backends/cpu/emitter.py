@@ -128,7 +128,7 @@ class Emitter:
     def formula(
         self, function: Callable[..., Sequence[Scalar]], *groups: Sequence[tuple[Value, DType]]
     ) -> list[Value]:
-        """Apply a function of lists of scalars, such as a reducer's, to values at their own width."""
+        """Apply a function of lists of scalars, such as a reducer's, to values of any width."""
         slots = [
             [Slot(f"x{i}.{j}", x[1]) for j, x in enumerate(group)] for i, group in enumerate(groups)
         ]

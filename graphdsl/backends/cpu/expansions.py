@@ -1,7 +1,7 @@
 """Scalar functions rewritten as plain arithmetic, so that they stay in vector registers.
 
 LLVM would call the C library once for each lane, or, for half precision on some processors, a
-helper that the process does not have. `exp`, `expm1` and `tanh` are within 4 units in the last place.
+helper that the process does not have. The polynomials are within 4 units in the last place.
 """
 
 import math

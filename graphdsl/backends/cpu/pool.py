@@ -90,10 +90,12 @@ class _Crew:
             self._serve(self.address, number)
 
 
-def _yield_function() -> int | None:
+def _yield_function() -> int:
     if sys.platform == "win32":
-        return ctypes.cast(ctypes.windll.kernel32.SwitchToThread, ctypes.c_void_p).value
-    return ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value
+        function = ctypes.windll.kernel32.SwitchToThread
+    else:
+        function = ctypes.CDLL(None).sched_yield
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
 def _reset_after_fork() -> None:

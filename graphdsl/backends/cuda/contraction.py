@@ -107,7 +107,7 @@ def _describe_epilogue(
     vector, channels = numbered("vector", [contract.n], width)
     row, column = map(Variable, ("row", "column"), extents(contract.pixels))
     pixels = dict(zip(contract.pixels, (row.index, column.index), strict=True))
-    moved = kernel.rewritten(indices={**indices, **channels, **pixels})
+    moved = kernel.rewritten(indices=indices | channels | pixels)
     hooks.constants(WIDTH=width, REDUCES=bool(kernel.reductions))
     hooks.sizes(channel_vectors=whole(vector.extent))
     states = States(hooks, [side.reducer for side in kernel.reductions])

@@ -1,7 +1,7 @@
 """Prints index and scalar expressions as the C++ statements of one hook.
 
 A hook handles a vector of `width` elements, which its expressions tell apart by the variable
-`lane`. Aligned, contiguous accesses become one vector access; the rest goes in a loop over the lanes.
+`lane`. Aligned, contiguous accesses become one vector access; the rest loops over the lanes.
 """
 
 import contextlib

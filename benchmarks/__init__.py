@@ -1,0 +1,1 @@
+"""Speed beside other engines, measured in one run."""

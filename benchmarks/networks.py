@@ -1,0 +1,58 @@
+"""The networks that are benchmarked, each with a real picture and its ONNX twin for the peers."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import graphdsl as dml
+from graphdsl.tools.images import read_picture, resize
+from models import mnist, squeezenet, style_transfer
+from models.command_line import DATA
+from models.handwriting import read_digit
+from models.weights import Array, Weights
+
+
+@dataclass(frozen=True)
+class Network:
+    title: str
+    declare: Callable[[dml.GraphBuilder, Weights], None]
+    weights: Callable[[], Weights]
+    input: Callable[[], Array]
+    onnx_name: str
+
+    def build(self, device: dml.Device) -> dml.Model:
+        builder = dml.GraphBuilder(device)
+        self.declare(builder, self.weights())
+        return builder.build()
+
+    def onnx_file(self) -> Path:
+        path = Path(os.environ.get("GRAPHDSL_ONNX", ""), self.onnx_name)
+        if not path.is_file():
+            raise dml.GraphDSLError(f"set GRAPHDSL_ONNX to a folder that holds {self.onnx_name}")
+        return path
+
+
+NETWORKS = {
+    "mnist": Network(
+        "MNIST",
+        mnist.declare,
+        mnist.published_weights,
+        lambda: read_digit(DATA / "digits" / "7.png").reshape(1, 1, 28, 28),
+        "mnist.onnx",
+    ),
+    "squeezenet": Network(
+        "SqueezeNet",
+        squeezenet.declare,
+        squeezenet.published_weights,
+        lambda: squeezenet.to_input(read_picture(DATA / "cat.png")),
+        "squeezenet.onnx",
+    ),
+    "style": Network(
+        "Style transfer, 720x720",
+        style_transfer.declare,
+        style_transfer.published_weights,
+        lambda: style_transfer.to_input(resize(read_picture(DATA / "cat.png"), 720, 720)),
+        "style_candy.onnx",
+    ),
+}

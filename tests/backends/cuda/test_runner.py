@@ -1,0 +1,126 @@
+"""Graph replay, the arena, and arrays that stay on the GPU."""
+
+import numpy as np
+import pytest
+
+import graphdsl as dml
+from graphdsl.backends.cuda import hooks, tiling
+from graphdsl.runtime.device import backend_of
+from tests.compiler.test_random_graphs import compare_with_reference
+from tests.support import assert_close, build, noise
+
+
+def on_gpu(device, array):
+    driver = backend_of(device).driver
+    memory, stream = driver.allocate(array.nbytes), driver.create_stream()
+    stream.upload(memory.address, array)
+    stream.synchronize()
+    return driver.as_array(memory, array.shape, array.dtype)
+
+
+def layers(x):
+    return dml.activation_relu(x @ noise(8, 8)) @ noise(8, 4)
+
+
+def expected(x):
+    return np.maximum(x @ noise(8, 8), 0) @ noise(8, 4)
+
+
+def test_a_size_is_captured_on_its_second_use_and_replayed_after(cuda_device, monkeypatch):
+    stream = type(backend_of(cuda_device).driver.create_stream())
+    capture, captured = stream.capture, []
+    monkeypatch.setattr(stream, "capture", lambda *given: captured.append(1) or capture(*given))
+    model, counts = build(cuda_device, layers, ("N", 8)), []
+    for seed, rows in enumerate([5, 5, 5, 3, 5, 3, 3]):
+        x = noise(rows, 8, seed=seed)
+        assert_close(model(x), expected(x))
+        counts.append(len(captured))
+    assert counts == [0, 1, 1, 1, 1, 2, 2]
+
+
+def test_a_replay_follows_gpu_arrays_as_they_move(cuda_device):
+    model, batches = build(cuda_device, layers, (5, 8)), [noise(5, 8, seed=i) for i in range(4)]
+    arrays = [on_gpu(cuda_device, x) for x in batches]
+    for result, x in zip([model(array) for array in arrays], batches, strict=True):
+        assert_close(result.get(), expected(x))
+
+
+def test_out_buffers_may_be_on_either_side(cuda_device):
+    model, x = build(cuda_device, layers, (5, 8)), noise(5, 8)
+    there, here = (
+        on_gpu(cuda_device, np.full((5, 4), np.nan, np.float32)),
+        np.empty((5, 4), np.float32),
+    )
+    assert model(x, out=there) is there
+    assert model(on_gpu(cuda_device, np.ascontiguousarray(x.T)).transpose(1, 0), out=here) is here
+    assert_close(there.get(), expected(x))
+    assert_close(here, expected(x))
+
+
+def test_a_gpu_array_of_the_wrong_type_is_refused(cuda_device):
+    with pytest.raises(dml.ArgumentTypeError, match="must be float32, not float64"):
+        build(cuda_device, layers, (5, 8))(on_gpu(cuda_device, np.zeros((5, 8))))
+
+
+def test_an_arena_that_grows_leaves_no_stale_graph(cuda_device):
+    model = build(dml.Device(cuda_device.name), layers, ("N", 8))
+    for seed, rows in enumerate([2, 2, 900, 2, 2, 900]):
+        x = noise(rows, 8, seed=seed)
+        assert_close(model(x), expected(x))
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_one_arena_gives_the_same_results_as_guarded_buffers(cuda_device, seed):
+    compare_with_reference(dml.Device(cuda_device.name), seed, symbolic=seed % 3 == 0)
+
+
+def convolve(x):
+    y = dml.convolution(x, noise(19, 37, 2, 3), start_padding=[1, 1])
+    return y, dml.instance_normalization(y)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["float32", "float16"])
+@pytest.mark.parametrize("pixels", [32, 64, 128, 256])
+def test_every_shape_of_tile_is_right(cuda_device, monkeypatch, pixels, precision):
+    x, every, shapes = noise(2, 37, 11, 13), tiling.candidates, {}
+
+    def note(contract, half):
+        for tile in every(contract, half):
+            if tile.rows * tile.columns == pixels and tiling.shared_bytes(contract, tile) < 48_000:
+                shapes.setdefault(tile.channels, []).append(tile)
+        return every(contract, half)
+
+    monkeypatch.setattr(tiling, "candidates", note)
+    build(cuda_device, convolve, x, precision=precision)
+    assert shapes
+    for tile in (tile for tiles in shapes.values() for tile in (tiles[0], tiles[-1])):
+        monkeypatch.setattr(tiling, "candidates", lambda *_, tile=tile: [tile])
+        results = build(cuda_device, convolve, x, precision=precision)(x)
+        for pair in zip(results, build("reference", convolve, x)(x), strict=True):
+            assert_close(*pair, 1e-5 if precision == "float32" else 1e-2)
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong"),
+    [
+        (
+            "        wait_for_copies<0>();\n        __syncthreads();",
+            "        wait_for_copies<0>();",
+        ),
+        ("        wait_for_copies<0>();\n", ""),
+        ("has_channels && row < hooks.rows()", "has_channels"),
+    ],
+    ids=["missing barrier", "missing wait", "out of bounds"],
+)
+def test_a_fault_planted_in_the_real_skeleton_is_caught(cuda_device, monkeypatch, right, wrong):
+    if cuda_device.name != "cuda-sim":
+        pytest.skip("only the simulator can run a faulty kernel safely")
+    skeleton, x = hooks._skeleton, noise(1, 37, 11, 13)
+    assert right in skeleton("contract")
+    monkeypatch.setattr(hooks, "_skeleton", lambda name: skeleton(name).replace(right, wrong))
+    try:
+        result = build(cuda_device, lambda x: convolve(x)[0], x)(x)
+    except dml.KernelFaultError:
+        return
+    assert np.isnan(result).any()

@@ -1,0 +1,32 @@
+"""However a kernel cuts the values into runs, the result is NumPy's."""
+
+import numpy as np
+import pytest
+
+from graphdsl.ir.interpreter import compute
+from graphdsl.ir.primitives import Map
+from graphdsl.ir.reducers import Exponentials, FirstLargest, Largest, Moments, Total
+from graphdsl.ir.scalar import constant
+from graphdsl.ir.tensor import FLOAT32, INT64, Tensor
+from tests.support import noise
+
+
+def numbers(scalars):
+    maps = (Map("", (Tensor("x", (), x.dtype),), (x,)) for x in scalars)
+    return [compute(map, {}, {})[0] for map in maps]
+
+
+@pytest.mark.parametrize("kind", [Total, Largest, FirstLargest, Moments, Exponentials])
+@pytest.mark.parametrize("cuts", [[], [0, 0, 5], [3, 11, 12]])
+def test_runs_and_merges_give_the_whole_result(kind, cuts):
+    reducer, values = kind(FLOAT32), noise(12) + 1000
+    values[9] = values[4] = values.max()
+    total = reducer.start()
+    for run in np.split(np.arange(12), cuts):
+        state = reducer.start()
+        for i in run:
+            state = reducer.step(state, [constant(values[i], FLOAT32), constant(i, INT64)])
+        total = reducer.merge(total, state)
+    operands = [values, np.arange(12)] if kind is FirstLargest else [values]
+    expected = reducer.evaluate(operands, (0,))
+    np.testing.assert_allclose(numbers(reducer.finish(total)), expected, rtol=1e-5)
