@@ -22,7 +22,7 @@ Replacements: TypeAlias = Mapping[Any, Index]
 """What to put in place of some `Symbolic` expressions, which are usually variables or symbols."""
 
 
-def _operator(function: Callable[[Index, Index], Index]) -> Callable[[Symbolic, Index], Index]:
+def _operator(function: Callable[[Symbolic, Index], Index]) -> Callable[[Symbolic, Index], Index]:
     """A method that takes any kind of integer, and leaves other operands to their own class."""
 
     def method(self: Symbolic, other: Index) -> Index:
@@ -54,14 +54,39 @@ class Symbolic(metaclass=Interned):
         """The same operation on other operands."""
         return self
 
-    __add__ = __radd__ = _operator(lambda a, b: total([a, b]))
-    __sub__ = _operator(lambda a, b: total([a, -b]))
-    __rsub__ = _operator(lambda a, b: total([b, -a]))
-    __mul__ = __rmul__ = _operator(lambda a, b: _multiply(a, b))
-    __floordiv__ = _operator(lambda a, b: _divide(a, b)[0])
-    __rfloordiv__ = _operator(lambda a, b: _divide(b, a)[0])
-    __mod__ = _operator(lambda a, b: _divide(a, b)[1])
-    __rmod__ = _operator(lambda a, b: _divide(b, a)[1])
+    @_operator
+    def __add__(self, other: Index) -> Index:
+        return total([self, other])
+
+    @_operator
+    def __sub__(self, other: Index) -> Index:
+        return total([self, -other])
+
+    @_operator
+    def __rsub__(self, other: Index) -> Index:
+        return total([other, -self])
+
+    @_operator
+    def __mul__(self, other: Index) -> Index:
+        return _multiply(self, other)
+
+    @_operator
+    def __floordiv__(self, other: Index) -> Index:
+        return _divide(self, other)[0]
+
+    @_operator
+    def __rfloordiv__(self, other: Index) -> Index:
+        return _divide(other, self)[0]
+
+    @_operator
+    def __mod__(self, other: Index) -> Index:
+        return _divide(self, other)[1]
+
+    @_operator
+    def __rmod__(self, other: Index) -> Index:
+        return _divide(other, self)[1]
+
+    __radd__, __rmul__ = __add__, __mul__
 
     def __neg__(self) -> Index:
         return _multiply(self, -1)

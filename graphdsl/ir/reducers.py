@@ -102,37 +102,32 @@ class FirstLargest(Reducer):
 class Moments(Reducer):
     """The mean and the variance, in one pass.
 
-    `E[x^2] - mean^2` cancels when the mean is large, so the state is a count, a pivot, and the sum
-    and the sum of squares of the distances from that pivot. A run pivots on its first value, which
-    needs no division; a merge moves the pivot to the mean.
+    `E[x^2] - mean^2` cancels, so this is Welford's method. Its running mean would stall once the
+    updates fell below a large mean's last place, so that is held as a pivot and an offset. The
+    state is the count, the pivot, the offset, and the sum of squared distances from the mean.
     """
 
     def start(self) -> State:
         return [constant(0, self.dtype)] * 4
 
     def step(self, state: State, values: State) -> State:
-        count, pivot, first, second = state
+        count, pivot, offset, squares = state
         pivot = select(count > 0, pivot, values[0])
-        distance = values[0] - pivot
-        return [count + 1, pivot, first + distance, second + distance * distance]
+        x = values[0] - pivot
+        moved = offset + (x - offset) * (1 / (count + 1))
+        return [count + 1, pivot, moved, squares + (x - offset) * (x - moved)]
 
     def merge(self, a: State, b: State) -> State:
-        count = a[0] + b[0]
-        origin = select(a[0] > 0, a[1], b[1])
-        pivot = origin + (a[2] + b[2] + b[0] * (b[1] - origin)) / call("maximum", count, 1)
-
-        def moved(state: State) -> tuple[Scalar, Scalar]:
-            shift = state[1] - pivot
-            first = state[2] + state[0] * shift
-            return first, state[3] + shift * (state[2] + first)
-
-        (a_first, a_second), (b_first, b_second) = moved(a), moved(b)
-        return [count, pivot, a_first + b_first, a_second + b_second]
+        count, origin = a[0] + b[0], select(a[0] > 0, a[1], b[1])
+        gap = (b[1] - origin) + (b[2] - a[2])
+        shift = gap * (b[0] / call("maximum", count, 1))
+        offset = a[2] + shift
+        pivot = origin + offset  # A run's first value may have been far from the mean.
+        return [count, pivot, offset - (pivot - origin), a[3] + b[3] + shift * a[0] * gap]
 
     def finish(self, state: State) -> State:
-        count, pivot, first, second = state
-        offset = first / count
-        return [pivot + offset, call("maximum", second / count - offset * offset, 0)]
+        count, pivot, offset, squares = state
+        return [pivot + offset, squares / count]
 
     def evaluate(self, values: Sequence[Array], axes: tuple[int, ...]) -> Sequence[Array]:
         x = values[0].astype(np.float64)

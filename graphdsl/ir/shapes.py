@@ -54,6 +54,8 @@ def flatten(indices: Sequence[Index], shape: Sequence[Index]) -> Index:
 
 def unflatten(offset: Index, shape: Sequence[Index]) -> tuple[Index, ...]:
     """The element at a row-major offset, which must lie inside the shape."""
+    if 0 in shape:
+        return (0,) * len(shape)
     indices: list[Index] = []
     for axis in reversed(range(len(shape))):
         if all(size == 1 for size in shape[:axis]):

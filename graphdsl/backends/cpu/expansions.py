@@ -76,7 +76,8 @@ def _to_half_bits(x: Scalar) -> Scalar:
     # Beside 0.5, a float32 has just the spacing of half's denormals.
     denormal = to_bits(abs(x) + 0.5, FLOAT32) - 0x3F00_0000
     magnitude = select(abs(x) < 2.0**-14, denormal, call("minimum", normal, 0x7C00))
-    magnitude = select(bits > _INFINITY, 0x7E00, magnitude)
+    payload = call("maximum", call("and", bits / 2**13, 0x3FF), 1)
+    magnitude = select(bits > _INFINITY, payload + 0x7C00, magnitude)
     sign = call("and", to_bits(x, FLOAT32), _SIGN) / 2**16
     return cast(call("or", magnitude, sign), np.dtype(np.uint16))
 

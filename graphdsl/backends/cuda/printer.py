@@ -15,7 +15,7 @@ from graphdsl.ir import index as ix
 from graphdsl.ir.index import Index, Symbolic, Variable, never_negative, variables
 from graphdsl.ir.scalar import Call, Constant, Guard, IndexValue, Load, Scalar
 from graphdsl.ir.shapes import Conditions
-from graphdsl.ir.tensor import DType, Tensor
+from graphdsl.ir.tensor import FLOAT16, DType, Tensor
 
 
 class Printer:
@@ -104,7 +104,9 @@ class Printer:
             if isinstance(node, Guard):
                 self._known[node] = self._guarded(node)
             else:
-                self._known[node] = self._define(type_name(node.dtype), "x", self._value_text(node))
+                dtype = _held_as(node)
+                name = self._define(type_name(dtype), "x", self._value_text(node))
+                self._known[node] = syntax.widened(name, dtype)
         return self._known[node]
 
     def _store(self, stores: Sequence[Store], varying: Conditions) -> None:
@@ -147,7 +149,7 @@ class Printer:
 
     def _value_text(self, node: Scalar) -> str:
         if isinstance(node, Load):
-            return syntax.widened(self._element(node), node.tensor.dtype)
+            return self._element(node)
         if isinstance(node, IndexValue):
             return self.index(node.indices[0])
         assert isinstance(node, Call), node
@@ -199,3 +201,10 @@ class Printer:
         name = f"v{next(self._numbers)}"
         self.line(f"Vector<{type_name(dtype)}, {self.width}> {name};")
         return name
+
+
+def _held_as(node: Scalar) -> DType:
+    """The type of a node's variable. A half is widened where it is used."""
+    if isinstance(node, Call) and node.function == "from_half_bits":
+        return FLOAT16
+    return node.tensor.dtype if isinstance(node, Load) else node.dtype

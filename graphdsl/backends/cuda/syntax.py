@@ -52,7 +52,10 @@ def widened(element: str, dtype: DType) -> str:
 
 
 def narrowed(value: str, dtype: DType) -> str:
-    return f"to_half({value})" if dtype == FLOAT16 else value
+    """A value as an element. A half that is only being moved keeps its bits, even as a NaN."""
+    if dtype != FLOAT16:
+        return value
+    return value.removeprefix("to_float") if value.startswith("to_float(") else f"to_half({value})"
 
 
 def call(node: Call, operands: Sequence[str]) -> str:
@@ -71,8 +74,8 @@ def call(node: Call, operands: Sequence[str]) -> str:
     conversions = {
         "cast": f"static_cast<{type_name(node.dtype)}>({listed})",
         "bit_cast": f"bit_cast<{type_name(node.dtype)}>({listed})",
-        "to_half_bits": f"to_half({listed}).bits",
-        "from_half_bits": f"to_float(Half{{{listed}}})",
+        "to_half_bits": f"{narrowed(listed, FLOAT16)}.bits",
+        "from_half_bits": f"Half{{{listed}}}",
     }
     if name in conversions:
         return conversions[name]

@@ -75,7 +75,7 @@ struct Contraction : Tiling<Hooks> {
 
   INLINE void multiply(Multiplier& multiplier) const {
     const int taps_down = hooks.taps_down(outer), taps_across = hooks.taps_across(outer);
-    if (taps_down == 0) return;
+    if (taps_down == 0 || hooks.depth_blocks() == 0) return;
     int side = 0;
     fetch_filter_row(side, 0, 0);
     for (Index depth_block = 0; depth_block < hooks.depth_blocks(); ++depth_block) {
