@@ -69,7 +69,9 @@ class _Maker:
             x,
             self.weight(*ends, *window, scale=(channels // groups * window[0] * window[1]) ** -0.5),
             self.weight(outputs),
-            direction=dml.BACKWARD if backward else dml.FORWARD,
+            direction=dml.ConvolutionDirection.BACKWARD
+            if backward
+            else dml.ConvolutionDirection.FORWARD,
             strides=self.pair(1, 1, 2, 3),
             dilations=self.pair(1, 1, 2),
             start_padding=self.pair(0, 1, 2),

@@ -50,6 +50,51 @@ class PaddingMode(Enum):
     CONSTANT = auto()
     EDGE = auto()
     REFLECTION = auto()
+    SYMMETRIC = auto()
+    WRAP = auto()
+
+
+class InterpolationMode(Enum):
+    NEAREST_NEIGHBOR = auto()
+    LINEAR = auto()
+    CUBIC = auto()
+
+
+class RecurrentNetworkDirection(Enum):
+    FORWARD = auto()
+    BACKWARD = auto()
+    BIDIRECTIONAL = auto()
+
+
+class OutputOptions(Enum):
+    Both = auto()
+    Sequence = auto()
+    Single = auto()
+
+
+class DepthSpaceOrder(Enum):
+    DEPTH_COLUMN_ROW = auto()
+    COLUMN_ROW_DEPTH = auto()
+
+
+class AxisDirection(Enum):
+    INCREASING = auto()
+    DECREASING = auto()
+
+
+class ReduceFunction(Enum):
+    ARGMAX = auto()
+    ARGMIN = auto()
+    AVERAGE = auto()
+    L1 = auto()
+    L2 = auto()
+    LOG_SUM = auto()
+    LOG_SUM_EXP = auto()
+    MAX = auto()
+    MIN = auto()
+    MULTIPLY = auto()
+    SUM = auto()
+    SUM_SQUARE = auto()
 
 
 class MatrixTransform(Enum):

@@ -47,7 +47,9 @@ EPILOGUES = {
     "pixel shuffle": lambda x: pixel_shuffle(conv(x)) * 2,
     "two outputs": lambda x: ((y := conv(x)), abs(y).reshape(2, -1)),
     "batch norm": lambda x: dml.batch_normalization(conv(x), *abs(noise(4, 8))),
-    "transposed, cropped": lambda x: conv(x, direction=dml.BACKWARD, strides=[2, 2])[..., 1:, :-1],
+    "transposed, cropped": lambda x: conv(
+        x, direction=dml.ConvolutionDirection.BACKWARD, strides=[2, 2]
+    )[..., 1:, :-1],
     "value loader under padding": lambda x: conv(reflect(x * 2 + 1)),
 }
 

@@ -206,9 +206,21 @@ def test_channels_last_input_gets_a_hint():
         ((2, 4, 1, 1), {"bias": noise(6)}, "the bias [6] does not fit 2 channels"),
         ((2, 4, 1, 1), {"output_padding": [1, 1]}, "BACKWARD"),
         ((2, 4, 1, 1), {"output_sizes": [1, 2, 7, 6]}, "the result is [1, 2, 6, 6]"),
-        ((4, 2, 3, 3), {"direction": dml.BACKWARD, "output_sizes": [1, 2, 7, 8]}, "smaller"),
-        ((4, 2, 3, 3), {"direction": dml.BACKWARD, "output_sizes": [8, 8]}, "output_sizes"),
-        ((4, 2, 1, 1), {"direction": dml.BACKWARD, "start_padding": [6, 0]}, "[0, 6]"),
+        (
+            (4, 2, 3, 3),
+            {"direction": dml.ConvolutionDirection.BACKWARD, "output_sizes": [1, 2, 7, 8]},
+            "smaller",
+        ),
+        (
+            (4, 2, 3, 3),
+            {"direction": dml.ConvolutionDirection.BACKWARD, "output_sizes": [8, 8]},
+            "output_sizes",
+        ),
+        (
+            (4, 2, 1, 1),
+            {"direction": dml.ConvolutionDirection.BACKWARD, "start_padding": [6, 0]},
+            "[0, 6]",
+        ),
     ],
 )
 def test_impossible_convolutions_are_refused(filter, options, phrase):
