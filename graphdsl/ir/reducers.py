@@ -60,6 +60,20 @@ class Total(Reducer):
         return [values[0].sum(axes, np.float64 if self.dtype.kind == "f" else self.dtype)]
 
 
+class Product(Reducer):
+    def start(self) -> State:
+        return [constant(1, self.dtype)]
+
+    def merge(self, a: State, b: State) -> State:
+        return [a[0] * b[0]]
+
+    def step(self, state: State, values: State) -> State:
+        return self.merge(state, values)
+
+    def evaluate(self, values: Sequence[Array], axes: tuple[int, ...]) -> Sequence[Array]:
+        return [values[0].prod(axes, np.float64 if self.dtype.kind == "f" else self.dtype)]
+
+
 class Largest(Reducer):
     def start(self) -> State:
         return [constant(lowest(self.dtype), self.dtype)]
@@ -72,6 +86,20 @@ class Largest(Reducer):
 
     def evaluate(self, values: Sequence[Array], axes: tuple[int, ...]) -> Sequence[Array]:
         return [values[0].max(axes, initial=lowest(self.dtype))]
+
+
+class Smallest(Reducer):
+    def start(self) -> State:
+        return [constant(highest(self.dtype), self.dtype)]
+
+    def merge(self, a: State, b: State) -> State:
+        return [call("minimum", a[0], b[0])]
+
+    def step(self, state: State, values: State) -> State:
+        return self.merge(state, values)
+
+    def evaluate(self, values: Sequence[Array], axes: tuple[int, ...]) -> Sequence[Array]:
+        return [values[0].min(axes, initial=highest(self.dtype))]
 
 
 class FirstLargest(Reducer):
@@ -194,3 +222,7 @@ class Merge(Partial):
 
 def lowest(dtype: DType) -> float:
     return -np.inf if dtype.kind == "f" else 0 if dtype.kind == "b" else np.iinfo(dtype).min
+
+
+def highest(dtype: DType) -> float:
+    return np.inf if dtype.kind == "f" else 1 if dtype.kind == "b" else np.iinfo(dtype).max

@@ -68,6 +68,18 @@ def modulus_truncate(a: Tensor, b: Tensor) -> Tensor:
 
 
 @operator
+def modulus_floor(a: Tensor, b: Tensor) -> Tensor:
+    """The remainder of `a // b`, with the sign of `b` as in Python."""
+    return elementwise(lambda x, y: _floored_division(x, y)[1], a, b)
+
+
+@operator
+def floor_divide(a: Tensor, b: Tensor) -> Tensor:
+    """`a // b`: the quotient, rounded down. Integers give 0 for a divisor of 0."""
+    return elementwise(lambda x, y: _floored_division(x, y)[0], a, b)
+
+
+@operator
 def pow(input: Tensor, exponent: Tensor) -> Tensor:
     """`input ** exponent`. A negative power of an integer truncates."""
 
@@ -155,6 +167,16 @@ def value_scale_2d(input: Tensor, scale: float, bias: Tensor) -> Tensor:
         return elementwise(lambda x: x * factor, input)
     shift = per_channel(bias, input.shape, "bias")
     return elementwise(lambda x, b: x * factor + b, input, shift, promote=lambda *_: input.dtype)
+
+
+def _floored_division(x: Scalar, y: Scalar) -> tuple[Scalar, Scalar]:
+    """Python's `divmod`."""
+    rest, quotient = call("remainder", x, y), x / y
+    if x.dtype.kind == "f":
+        # `x / y` may round up to a whole number that the true quotient falls short of.
+        quotient = select(call("equal", y, 0), quotient, call("rint", (x - rest) / y))
+    rounded_up = select(y < 0, rest > 0, rest < 0)
+    return select(rounded_up, quotient - 1, quotient), select(rounded_up, rest + y, rest)
 
 
 def _integer_power(base: Scalar, exponent: Scalar) -> Scalar:

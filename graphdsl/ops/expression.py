@@ -85,13 +85,22 @@ class Expression:
     def __abs__(self) -> Expression:
         return _declare("abs", self)
 
+    def __invert__(self) -> Expression:
+        return _declare("bit_not", self)
+
     __add__, __radd__ = _method("add"), _method("add", reflected=True)
     __sub__, __rsub__ = _method("subtract"), _method("subtract", reflected=True)
     __mul__, __rmul__ = _method("multiply"), _method("multiply", reflected=True)
     __truediv__, __rtruediv__ = _method("true_divide"), _method("true_divide", reflected=True)
+    __floordiv__, __rfloordiv__ = _method("floor_divide"), _method("floor_divide", reflected=True)
     __mod__, __rmod__ = _method("modulus_truncate"), _method("modulus_truncate", reflected=True)
     __pow__, __rpow__ = _method("pow"), _method("pow", reflected=True)
     __matmul__, __rmatmul__ = _method("matmul"), _method("matmul", reflected=True)
+    __and__, __rand__ = _method("bit_and"), _method("bit_and", reflected=True)
+    __or__, __ror__ = _method("bit_or"), _method("bit_or", reflected=True)
+    __xor__, __rxor__ = _method("bit_xor"), _method("bit_xor", reflected=True)
+    __lshift__, __rlshift__ = _method("bit_shift_left"), _method("bit_shift_left", reflected=True)
+    __rshift__, __rrshift__ = _method("bit_shift_right"), _method("bit_shift_right", reflected=True)
     __lt__, __le__ = _method("less_than"), _method("less_than_or_equal")
     __gt__, __ge__ = _method("greater_than"), _method("greater_than_or_equal")
 

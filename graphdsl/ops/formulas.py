@@ -5,7 +5,13 @@ from collections.abc import Callable
 from graphdsl.errors import ArgumentError, ArgumentTypeError
 from graphdsl.graph.descriptions import FusedActivation
 from graphdsl.graph.enums import OperatorType
+from graphdsl.ir.reducers import highest
 from graphdsl.ir.scalar import Scalar, call, select
+
+
+def complement(x: Scalar) -> Scalar:
+    """`~x`, of an integer or a bool."""
+    return call("xor", x, highest(x.dtype) if x.dtype.kind in "ub" else -1)
 
 
 def _softplus(x: Scalar) -> Scalar:

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from graphdsl.errors import ArgumentTypeError
 from graphdsl.ir.tensor import BOOL, FLOAT32, INT32, INT64, Array, DType
 
 
@@ -22,6 +23,15 @@ def number_type(*dtypes: DType) -> DType:
 
 def float_type(*dtypes: DType) -> DType:
     return common_type(*dtypes) if any(dtype.kind == "f" for dtype in dtypes) else FLOAT32
+
+
+def bits_type(*dtypes: DType) -> DType:
+    """The type of an operation on bits."""
+    dtype = common_type(*dtypes)
+    if dtype.kind == "f":
+        found = " and ".join(map(str, dtypes))
+        raise ArgumentTypeError(f"it needs integers or bools that share a type, but got {found}")
+    return dtype
 
 
 def float_beside(beside: list[DType]) -> DType:

@@ -1,0 +1,118 @@
+"""Logic, tests for special values, and operations on the bits of integers."""
+
+import math
+
+from graphdsl.errors import ArgumentError
+from graphdsl.ir.scalar import Scalar, call, cast, to_bits
+from graphdsl.ir.tensor import BOOL, UINT32, DType, Tensor
+from graphdsl.ops.arithmetic import elementwise
+from graphdsl.ops.formulas import complement
+from graphdsl.ops.operator import operator
+from graphdsl.ops.promotion import bits_type, float_type, number_type
+
+
+def _logical(function: str, a: Tensor, b: Tensor) -> Tensor:
+    return elementwise(lambda x, y: call(function, x, y), a, b, promote=lambda *_: BOOL)
+
+
+def _bitwise(function: str, a: Tensor, b: Tensor) -> Tensor:
+    return elementwise(lambda x, y: call(function, x, y), a, b, promote=bits_type)
+
+
+def _shifted_type(*dtypes: DType) -> DType:
+    return number_type(bits_type(*dtypes))
+
+
+@operator
+def logical_and(a: Tensor, b: Tensor) -> Tensor:
+    """Whether both are true. Any number but 0 is true."""
+    return _logical("and", a, b)
+
+
+@operator
+def logical_or(a: Tensor, b: Tensor) -> Tensor:
+    """Whether either is true."""
+    return _logical("or", a, b)
+
+
+@operator
+def logical_xor(a: Tensor, b: Tensor) -> Tensor:
+    """Whether exactly one is true."""
+    return _logical("xor", a, b)
+
+
+@operator
+def logical_not(input: Tensor) -> Tensor:
+    """Whether the input is false, or 0."""
+    return elementwise(complement, input, promote=lambda _: BOOL)
+
+
+@operator
+def is_nan(input: Tensor) -> Tensor:
+    """Whether the input is NaN."""
+    return elementwise(lambda x: complement(call("equal", x, x)), input, result=BOOL)
+
+
+@operator
+def is_infinity(input: Tensor, infinity_mode: str = "either") -> Tensor:
+    """Whether the input is an infinity: a `"positive"` one, a `"negative"` one, or `"either"`."""
+    modes = {"either": abs, "positive": lambda x: x, "negative": lambda x: -x}
+    if infinity_mode not in list(modes):
+        raise ArgumentError(f"infinity_mode must be one of {list(modes)}, not {infinity_mode!r}")
+
+    def infinite(x: Scalar) -> Scalar:
+        return call("equal", modes[infinity_mode](x), math.inf)
+
+    return elementwise(infinite, input, promote=float_type, result=BOOL)
+
+
+@operator
+def bit_and(a: Tensor, b: Tensor) -> Tensor:
+    """`a & b`, for integers and bools."""
+    return _bitwise("and", a, b)
+
+
+@operator
+def bit_or(a: Tensor, b: Tensor) -> Tensor:
+    """`a | b`, for integers and bools."""
+    return _bitwise("or", a, b)
+
+
+@operator
+def bit_xor(a: Tensor, b: Tensor) -> Tensor:
+    """`a ^ b`, for integers and bools."""
+    return _bitwise("xor", a, b)
+
+
+@operator
+def bit_not(input: Tensor) -> Tensor:
+    """`~input`, for integers and bools."""
+    return elementwise(complement, input, promote=bits_type)
+
+
+@operator
+def bit_shift_left(a: Tensor, b: Tensor) -> Tensor:
+    """`a << b`. A count that is negative, or the type's width or more, gives 0."""
+    return elementwise(lambda x, y: call("shift_left", x, y), a, b, promote=_shifted_type)
+
+
+@operator
+def bit_shift_right(a: Tensor, b: Tensor) -> Tensor:
+    """`a >> b`, which keeps the sign. A count outside the type's width shifts every bit out."""
+    return elementwise(lambda x, y: call("shift_right", x, y), a, b, promote=_shifted_type)
+
+
+@operator
+def bit_count(input: Tensor) -> Tensor:
+    """How many bits of an integer are set, as uint32. Negative ones are in two's complement."""
+
+    def count(x: Scalar) -> Scalar:
+        # Each round adds neighbouring fields, which then are twice as wide.
+        bits, field, width = to_bits(x, x.dtype), 1, 8 * x.dtype.itemsize
+        while field < width:
+            mask = (2**width - 1) // (2**field + 1)
+            bits = call("and", bits, mask) + call("and", call("shift_right", bits, field), mask)
+            field *= 2
+        return cast(bits, UINT32)
+
+    return elementwise(count, input, promote=bits_type, result=UINT32)

@@ -1,0 +1,227 @@
+"""Element-wise functions of real numbers. Those that need floats give float32 for integers."""
+
+from graphdsl.errors import ArgumentError
+from graphdsl.ir.scalar import Scalar, call, cast, select
+from graphdsl.ir.tensor import Tensor
+from graphdsl.ops.arithmetic import elementwise
+from graphdsl.ops.operator import operator
+from graphdsl.ops.promotion import common_type, float_type
+
+
+def _of_floats(function: str, *operands: Tensor) -> Tensor:
+    return elementwise(lambda *values: call(function, *values), *operands, promote=float_type)
+
+
+@operator
+def identity(input: Tensor) -> Tensor:
+    """The same values."""
+    return elementwise(lambda x: x, input, promote=common_type)
+
+
+@operator
+def exp(input: Tensor) -> Tensor:
+    """`e ** input`."""
+    return _of_floats("exp", input)
+
+
+@operator
+def expm1(input: Tensor) -> Tensor:
+    """`exp(input) - 1`, accurate near 0."""
+    return _of_floats("expm1", input)
+
+
+@operator
+def log(input: Tensor) -> Tensor:
+    """The natural logarithm."""
+    return _of_floats("log", input)
+
+
+@operator
+def log1p(input: Tensor) -> Tensor:
+    """`log(1 + input)`, accurate near 0."""
+    return _of_floats("log1p", input)
+
+
+@operator
+def sqrt(input: Tensor) -> Tensor:
+    """The square root."""
+    return _of_floats("sqrt", input)
+
+
+@operator
+def sin(input: Tensor) -> Tensor:
+    """The sine of an angle in radians."""
+    return _of_floats("sin", input)
+
+
+@operator
+def cos(input: Tensor) -> Tensor:
+    """The cosine of an angle in radians."""
+    return _of_floats("cos", input)
+
+
+@operator
+def tan(input: Tensor) -> Tensor:
+    """The tangent of an angle in radians."""
+    return _of_floats("tan", input)
+
+
+@operator
+def asin(input: Tensor) -> Tensor:
+    """The inverse sine, in -pi/2..pi/2."""
+    return _of_floats("asin", input)
+
+
+@operator
+def acos(input: Tensor) -> Tensor:
+    """The inverse cosine, in 0..pi."""
+    return _of_floats("acos", input)
+
+
+@operator
+def atan(input: Tensor) -> Tensor:
+    """The inverse tangent, in -pi/2..pi/2."""
+    return _of_floats("atan", input)
+
+
+@operator
+def sinh(input: Tensor) -> Tensor:
+    """The hyperbolic sine."""
+    return _of_floats("sinh", input)
+
+
+@operator
+def cosh(input: Tensor) -> Tensor:
+    """The hyperbolic cosine."""
+    return _of_floats("cosh", input)
+
+
+@operator
+def tanh(input: Tensor) -> Tensor:
+    """The hyperbolic tangent."""
+    return _of_floats("tanh", input)
+
+
+@operator
+def asinh(input: Tensor) -> Tensor:
+    """The inverse hyperbolic sine."""
+    return _of_floats("asinh", input)
+
+
+@operator
+def acosh(input: Tensor) -> Tensor:
+    """The inverse hyperbolic cosine."""
+    return _of_floats("acosh", input)
+
+
+@operator
+def atanh(input: Tensor) -> Tensor:
+    """The inverse hyperbolic tangent."""
+    return _of_floats("atanh", input)
+
+
+@operator
+def erf(input: Tensor) -> Tensor:
+    """Gauss's error function."""
+    return _of_floats("erf", input)
+
+
+@operator
+def atan_yx(a: Tensor, b: Tensor) -> Tensor:
+    """The angle of the point with `y = a` and `x = b`, in -pi..pi: C's `atan2`."""
+    return _of_floats("atan2", a, b)
+
+
+@operator
+def recip(input: Tensor) -> Tensor:
+    """`1 / input`."""
+    return elementwise(lambda x: 1 / x, input, promote=float_type)
+
+
+@operator
+def sign(input: Tensor) -> Tensor:
+    """-1, 0 or 1, as the input is below, at or above 0. NaN stays NaN."""
+
+    def direction(x: Scalar) -> Scalar:
+        step = cast(x > 0, x.dtype) - cast(x < 0, x.dtype)
+        return select(call("equal", x, x), step, x) if x.dtype.kind == "f" else step
+
+    return elementwise(direction, input)
+
+
+@operator
+def floor(input: Tensor) -> Tensor:
+    """The nearest whole number that is not larger, in the input's type."""
+    return elementwise(lambda x: call("floor", x) if x.dtype.kind == "f" else x, input)
+
+
+@operator
+def ceil(input: Tensor) -> Tensor:
+    """The nearest whole number that is not smaller, in the input's type."""
+    return elementwise(lambda x: call("ceil", x) if x.dtype.kind == "f" else x, input)
+
+
+def _halves_away_from_zero(x: Scalar) -> Scalar:
+    # Adding a half first would round the float just below 0.5 up.
+    whole = call("trunc", x)
+    return select(abs(x - whole) >= 0.5, select(x < 0, whole - 1, whole + 1), whole)
+
+
+@operator
+def round(input: Tensor, rounding_mode: str = "halves_to_nearest_even") -> Tensor:
+    """A whole number, in the input's type.
+
+    The modes are `"halves_to_nearest_even"`, `"halves_away_from_zero"`, and `"toward_zero"`, which
+    drops the fraction.
+    """
+    modes = {
+        "halves_to_nearest_even": lambda x: call("rint", x),
+        "halves_away_from_zero": _halves_away_from_zero,
+        "toward_zero": lambda x: call("trunc", x),
+    }
+    if rounding_mode not in list(modes):
+        raise ArgumentError(f"rounding_mode must be one of {list(modes)}, not {rounding_mode!r}")
+    return elementwise(lambda x: modes[rounding_mode](x) if x.dtype.kind == "f" else x, input)
+
+
+@operator
+def max(a: Tensor, b: Tensor) -> Tensor:
+    """The larger of each pair, or NaN if either is. For the largest along axes, see `reduce_max`."""
+    return elementwise(lambda x, y: call("maximum", x, y), a, b, promote=common_type)
+
+
+@operator
+def min(a: Tensor, b: Tensor) -> Tensor:
+    """The smaller of each pair, or NaN if either is. For the least along axes, see `reduce_min`."""
+    return elementwise(lambda x, y: call("minimum", x, y), a, b, promote=common_type)
+
+
+@operator
+def mean(a: Tensor, b: Tensor) -> Tensor:
+    """`(a + b) / 2`. For the mean along axes, see `reduce_mean`."""
+    return elementwise(lambda x, y: (x + y) * 0.5, a, b, promote=float_type)
+
+
+@operator
+def difference_square(a: Tensor, b: Tensor) -> Tensor:
+    """`(a - b) ** 2`."""
+    return elementwise(lambda x, y: (x - y) * (x - y), a, b)
+
+
+@operator
+def clip(input: Tensor, min: Tensor | None = None, max: Tensor | None = None) -> Tensor:
+    """The input, raised to `min` and then lowered to `max`. Either may be left out."""
+    bounds = {function: x for function, x in (("maximum", min), ("minimum", max)) if x}
+
+    def clipped(x: Scalar, *limits: Scalar) -> Scalar:
+        for function, limit in zip(bounds, limits, strict=True):
+            x = call(function, x, limit)
+        return x
+
+    return elementwise(clipped, input, *bounds.values(), promote=common_type)
+
+
+@operator
+def threshold(input: Tensor, min: Tensor) -> Tensor:
+    """The input, raised to `min` where it is lower."""
+    return elementwise(lambda x, y: call("maximum", x, y), input, min, promote=common_type)
