@@ -7,7 +7,7 @@ from pathlib import Path
 
 import graphdsl as dml
 from graphdsl.tools.images import read_picture, resize
-from models import mnist, squeezenet, style_transfer
+from models import imagenet, mnist, mobilenet, squeezenet, style_transfer, super_resolution
 from models.command_line import DATA
 from models.handwriting import read_digit
 from models.weights import Array, Weights
@@ -45,7 +45,7 @@ NETWORKS = {
         "SqueezeNet",
         squeezenet.declare,
         squeezenet.published_weights,
-        lambda: squeezenet.to_input(read_picture(DATA / "cat.png")),
+        lambda: imagenet.to_input(read_picture(DATA / "cat.png")),
         "squeezenet.onnx",
     ),
     "style": Network(
@@ -54,5 +54,19 @@ NETWORKS = {
         style_transfer.published_weights,
         lambda: style_transfer.to_input(resize(read_picture(DATA / "cat.png"), 720, 720)),
         "style_candy.onnx",
+    ),
+    "mobilenet": Network(
+        "MobileNetV2's features",
+        mobilenet.declare_features,
+        lambda: mobilenet.published_weights(classifier=False),
+        lambda: imagenet.to_input(read_picture(DATA / "cat.png")),
+        "mobilenet_features.onnx",
+    ),
+    "super_resolution": Network(
+        "Super-resolution, 224x224",
+        super_resolution.declare,
+        super_resolution.published_weights,
+        lambda: super_resolution.to_input(resize(read_picture(DATA / "cat.png"), 224, 224)),
+        "superres.onnx",
     ),
 }

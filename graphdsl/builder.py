@@ -13,18 +13,19 @@ from graphdsl.graph.records import Operator
 from graphdsl.ir.shapes import symbols_in
 from graphdsl.ir.tensor import Array, Tensor
 from graphdsl.ops.expression import Expression, tensor_of
+from graphdsl.ops.lowering import GraphScope
 from graphdsl.runtime.device import Device, as_device, backend_of
 from graphdsl.runtime.model import Model
 
 
-class GraphBuilder:
+class GraphBuilder(GraphScope):
     """Collects a graph. Operators are functions of its expressions, and `build` compiles them.
 
     Declaring a name again replaces it, as when a notebook cell is run twice.
     """
 
     def __init__(self, device: Device | str | None = None) -> None:
-        self._scope = _Scope(as_device(device))
+        self._scope: _Scope = _Scope(as_device(device))
         self._outputs: dict[str, Expression] = {}
 
     @property

@@ -21,14 +21,18 @@ def byte_size(buffer: Tensor, sizes: Sizes) -> int:
 
 
 def place_buffers(plan: Plan, sizes: Sizes) -> Arena:
-    """Each buffer takes the lowest gap that is free from its first kernel to its last."""
-    last_use = {buffer: kernel for kernel in plan.kernels for buffer in kernel.buffers}
+    """Each buffer takes the lowest gap that is free from its first kernel to its last.
+
+    A loop counts as one kernel, since its first runs again after its last.
+    """
+    uses = [[x for number in run for x in plan.kernels[number].buffers] for run in plan.stretches]
+    last_use = {buffer: used for used in uses for buffer in used}
     temporaries = set(plan.temporaries)
     offsets: dict[Tensor, int] = {}
     live: dict[Tensor, tuple[int, int]] = {}
     peak = 0
-    for kernel in plan.kernels:
-        for buffer in kernel.writes:
+    for used in uses:
+        for buffer in used:
             if buffer in temporaries and buffer not in offsets:
                 size = -(-byte_size(buffer, sizes) // ALIGNMENT) * ALIGNMENT
                 start = 0
@@ -38,7 +42,7 @@ def place_buffers(plan: Plan, sizes: Sizes) -> Arena:
                     start = max(start, end)
                 offsets[buffer], live[buffer] = start, (start, start + size)
                 peak = max(peak, start + size)
-        for buffer in kernel.buffers:
-            if last_use[buffer] is kernel:
+        for buffer in used:
+            if last_use[buffer] is used:
                 live.pop(buffer, None)
     return Arena(offsets, peak)

@@ -1,7 +1,7 @@
 """How much a kernel computes and moves."""
 
 from graphdsl.compiler.arena import byte_size
-from graphdsl.compiler.plan import ContractKernel, Kernel, ReduceKernel
+from graphdsl.compiler.plan import ContractKernel, Kernel, ReduceKernel, UpdateKernel
 from graphdsl.ir.index import Index, product, substitute, total, variables
 from graphdsl.ir.scalar import Call, Scalar, loads, walk
 from graphdsl.ir.shapes import Sizes, estimate, evaluate, extents
@@ -17,6 +17,8 @@ def flops(kernel: Kernel) -> Index:
             taps = total(substitute(taps, {axis: value}) for value in range(estimate(axis.extent)))
         return 2 * taps * contract.depth * product(x.extent for x in kernel.axes if x not in phases)
     stores = _operations(*(store.value for store in kernel.stores)) * product(extents(kernel.axes))
+    if isinstance(kernel, UpdateKernel):
+        return _operations(kernel.statement) * product(extents(kernel.loops()))
     if isinstance(kernel, ReduceKernel):
         each = _operations(*kernel.operands) + 1 + _operations(*(x.value for x in kernel.sweeps))
         return stores + each * product(extents(kernel.loops()))

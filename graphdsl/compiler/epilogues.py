@@ -33,9 +33,9 @@ class Member:
 
 @dataclass(eq=False)
 class Group:
-    """A contraction or a reduction, with its epilogue."""
+    """Any primitive that needs a kernel. A contraction or a reduction brings its epilogue."""
 
-    anchor: Contract | Reduce
+    anchor: Primitive
     members: dict[Tensor, Member]
     reductions: list[tuple[Reduce, SideReduction]] = field(default_factory=list)
 
@@ -65,10 +65,13 @@ def grow_epilogues(graph: Graph) -> Grouping:
         group = grouping.groups[latest] if latest >= 0 else None
         if (
             group
-            and not isinstance(primitive, Contract)
+            and isinstance(primitive, Map | Reduce)
             and group.members.keys() & primitive.inputs
         ):
             try:
+                reads = next(x for x in primitive.inputs if x in group.members)
+                if graph.rounds.get(primitive.outputs[0]) != graph.rounds.get(reads):
+                    raise _Refused("only one of them is in a loop")
                 _join(grouping, group, primitive)
                 continue
             except _Refused as refusal:
@@ -81,16 +84,16 @@ def grow_epilogues(graph: Graph) -> Grouping:
         if isinstance(primitive, Map):
             grouping.loose.append(primitive)
         else:
-            assert isinstance(primitive, Contract | Reduce)
             _open_group(grouping, primitive)
     return grouping
 
 
-def _open_group(grouping: Grouping, anchor: Contract | Reduce) -> None:
+def _open_group(grouping: Grouping, anchor: Primitive) -> None:
     for part in split_reduction(anchor) if isinstance(anchor, Reduce) else [anchor]:
         members = {
             output: Member(part, position(part.axes), result(number, computed_as(output.dtype)))
             for number, output in enumerate(part.outputs)
+            if isinstance(part, Contract | Reduce)
         }
         grouping.ready.update(dict.fromkeys(part.outputs, len(grouping.groups)))
         grouping.groups.append(Group(part, members))
@@ -124,6 +127,8 @@ def _locate(group: Group, reader: Primitive) -> tuple[Inverse, bool]:
     guards = [node for node in walk(*reader.values) if isinstance(node, Guard)]
     if any(load.tensor in group.members for load in loads(*guards)):
         raise _Refused("it pads the result")
+    if any(not load.variables <= set(reader.loops()) for load in inner):
+        raise _Refused("it reads the result at places that depend on data")
     for load in inner:
         member = group.members[load.tensor]
         if inverse := invert(reader.loops(), load.indices, member.element):

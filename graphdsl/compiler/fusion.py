@@ -1,15 +1,17 @@
 """The pass that turns primitives into kernels."""
 
-from collections import Counter
-from collections.abc import Set
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Set
 from dataclasses import dataclass, replace
 
 from graphdsl.compiler.epilogues import Group, Grouping, grow_epilogues
 from graphdsl.compiler.loaders import inline_loaders
-from graphdsl.compiler.plan import ContractKernel, Kernel, ReduceKernel, Store
-from graphdsl.ir.primitives import Concat, Contract, Graph, Map
+from graphdsl.compiler.plan import ContractKernel, Kernel, ReduceKernel, Store, UpdateKernel
+from graphdsl.ir.index import Step
+from graphdsl.ir.primitives import Concat, Contract, Graph, Loop, Map, Primitive, Reduce, Update
 from graphdsl.ir.scalar import Load, loads
-from graphdsl.ir.shapes import extents
+from graphdsl.ir.shapes import axes_over, extents, position
 from graphdsl.ir.tensor import Tensor
 
 
@@ -19,37 +21,41 @@ class Fused:
 
     graph: Graph
     kernels: tuple[Kernel, ...]
-    joins: tuple[Concat, ...]
-    """These need no kernel: their parts are stored straight into their outputs."""
     refusals: tuple[str, ...]
 
 
 def fuse(graph: Graph) -> Fused:
-    joins = tuple(x for x in graph.primitives if isinstance(x, Concat))
-    filters = [x.filter for x in graph.primitives if isinstance(x, Contract)]
-    pinned = {*graph.outputs, *(part for join in joins for part in join.parts)}
-    pinned.update(load.tensor for load in loads(*filters))
-
+    """A join needs no kernel: its parts are stored straight into its output."""
+    pinned = {*graph.outputs, *(x for primitive in graph.primitives for x in _in_memory(primitive))}
     grouping = grow_epilogues(graph)
     read = _tensors_read_from_memory(graph, grouping, pinned)
-    anchored = [_kernel_of(group, read) for group in grouping.groups]
+    by_group = [_kernels_of(group, read) for group in grouping.groups]
     order = {primitive: number for number, primitive in enumerate(graph.primitives)}
     loose = sorted(grouping.loose, key=order.__getitem__)
-    anchored, stored = inline_loaders(anchored, loose, pinned, grouping.refusals)
+    anchored, stored = inline_loaders(itertools.chain(*by_group), loose, pinned, grouping.refusals)
 
     # A stored map runs as soon as the last group that it needs has.
-    timeline: list[list[Kernel]] = [[], *([kernel] for kernel in anchored)]
+    finished = iter(anchored)
+    timeline = [[], *([next(finished) for _ in kernels] for kernels in by_group)]
     for map in loose:
         if map.output in stored:
             timeline[grouping.ready[map.output] + 1].append(stored[map.output])
     rank = {primitive.operator: number for primitive, number in order.items()}
     kernels = tuple(
         replace(kernel, operators=tuple(sorted(set(kernel.operators) - {""}, key=rank.__getitem__)))
-        for step in timeline
-        for kernel in step
-        if 0 not in extents(kernel.axes)
+        for kernel in _with_loops_gathered(list(itertools.chain(*timeline)), graph)
+        if kernel.writes and 0 not in extents(kernel.axes)
     )
-    return Fused(graph, kernels, joins, tuple(dict.fromkeys(grouping.refusals)))
+    return Fused(graph, kernels, tuple(dict.fromkeys(grouping.refusals)))
+
+
+def _in_memory(primitive: Primitive) -> Iterable[Tensor]:
+    """The inputs that cannot be computed where they are read."""
+    if isinstance(primitive, Contract):
+        return (load.tensor for load in loads(primitive.filter))
+    if isinstance(primitive, Update):
+        return [primitive.initial]
+    return primitive.parts if isinstance(primitive, Concat) else ()
 
 
 def _tensors_read_from_memory(graph: Graph, grouping: Grouping, pinned: Set[Tensor]) -> set[Tensor]:
@@ -71,7 +77,27 @@ def _tensors_read_from_memory(graph: Graph, grouping: Grouping, pinned: Set[Tens
     return read
 
 
-def _kernel_of(group: Group, read: Set[Tensor]) -> Kernel:
+def _kernels_of(group: Group, read: Set[Tensor]) -> list[Kernel]:
+    anchor = group.anchor
+    if isinstance(anchor, Update):
+        return [
+            UpdateKernel((anchor.operator,), anchor.parallel, (), anchor.over, anchor.values[0])
+        ]
+    if isinstance(anchor, Loop):
+        rows = [(x, axes_over(x.shape[1:])) for x in anchor.outputs]
+        return [
+            Kernel(
+                (anchor.operator,),
+                axes,
+                (Store(Load(x, (anchor.step, *position(axes))), value),),
+                step=anchor.step,
+            )
+            for (x, axes), value in zip(rows, anchor.values, strict=True)
+        ]
+    return [_anchored_kernel(group, read)]
+
+
+def _anchored_kernel(group: Group, read: Set[Tensor]) -> Kernel:
     anchor = group.anchor
     operators = (
         *(member.primitive.operator for member in group.members.values()),
@@ -88,5 +114,24 @@ def _kernel_of(group: Group, read: Set[Tensor]) -> Kernel:
     if isinstance(anchor, Contract):
         sides = tuple(side for _, side in group.reductions)
         return ContractKernel(operators, anchor.axes, stores(swept=False), anchor, sides)
+    assert isinstance(anchor, Reduce)
     reduction = anchor.over, anchor.reducer, anchor.values, anchor.where
     return ReduceKernel(operators, anchor.axes, stores(swept=False), *reduction, stores(swept=True))
+
+
+def _with_loops_gathered(kernels: list[Kernel], graph: Graph) -> Iterator[Kernel]:
+    """Hold back the kernels of each loop until its last, so that whatever they need comes first."""
+    last = {kernel.step: kernel for kernel in kernels}
+    rounds = dict(graph.rounds)
+    held: dict[Step, list[Kernel]] = defaultdict(list)
+    for kernel in kernels:
+        steps = [rounds[tensor] for tensor in kernel.buffers if tensor in rounds]
+        steps += [symbol for symbol in kernel.symbols if isinstance(symbol, Step)]
+        if not steps:
+            yield kernel
+            continue
+        if not kernel.step:
+            rounds.update(dict.fromkeys(kernel.writes, steps[0]))  # Partial results are new here.
+        held[steps[0]].append(replace(kernel, step=steps[0]))
+        if kernel is last[steps[0]]:
+            yield from held.pop(steps[0])

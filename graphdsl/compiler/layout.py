@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from graphdsl.compiler.fusion import Fused
 from graphdsl.compiler.plan import ContractKernel, Kernel, Plan, ReduceKernel
 from graphdsl.ir.index import Index, Variable, variables
+from graphdsl.ir.primitives import Concat, Update
 from graphdsl.ir.scalar import Load, loads
 from graphdsl.ir.shapes import describe, estimate, flatten, likely_step, volume
 from graphdsl.ir.tensor import FLOAT16, FLOAT32, Tensor
@@ -17,7 +18,7 @@ from graphdsl.ir.tensor import FLOAT16, FLOAT32, Tensor
 
 @dataclass(frozen=True)
 class _Home:
-    """Where a tensor lies inside the outermost join that it is part of, or inside itself."""
+    """Where a tensor lies inside the join or the update that it goes into, or inside itself."""
 
     root: Tensor
     origin: tuple[Index, ...]
@@ -53,12 +54,16 @@ class _Layouts:
         self.half: dict[Tensor, bool] = {}
         self._buffers: dict[Tensor, Tensor] = {}
         self._homes: dict[Tensor, _Home] = {}
-        for join in reversed(fused.joins):
-            home = self.home(join.output)
-            origin = list(home.origin)
-            for part in join.parts:
-                self._homes[part] = _Home(home.root, tuple(origin))
-                origin[join.axis] += part.shape[join.axis]
+        for primitive in reversed(fused.graph.primitives):
+            if isinstance(primitive, Update):
+                home = self._homes[primitive.initial] = self.home(primitive.output)
+                self.half[home.root] = False  # Rounding after every step would add up.
+            elif isinstance(primitive, Concat):
+                home = self.home(primitive.output)
+                origin = list(home.origin)
+                for part in primitive.parts:
+                    self._homes[part] = _Home(home.root, tuple(origin))
+                    origin[primitive.axis] += part.shape[primitive.axis]
 
     def home(self, tensor: Tensor) -> _Home:
         return self._homes.get(tensor) or _Home(tensor, (0,) * len(tensor.shape))

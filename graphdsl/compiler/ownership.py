@@ -1,13 +1,15 @@
-"""The pass that gives each output, and each part of a join, a tensor of its own.
+"""The pass that gives each output, part of a join and start of an update a tensor of its own.
 
 Whatever computes such a tensor writes it straight into the caller's array or the join's buffer. A
 tensor can be in only one place, so a copy is added for the rest. Most copies then join an epilogue.
 """
 
+import math
 from collections import Counter
 from dataclasses import replace
 
-from graphdsl.ir.primitives import Concat, Graph, Map, Primitive, each_element
+from graphdsl.ir.primitives import Concat, Graph, Map, Primitive, Update, each_element
+from graphdsl.ir.scalar import loads
 from graphdsl.ir.tensor import Tensor
 
 
@@ -19,8 +21,8 @@ def claim_destinations(graph: Graph) -> Graph:
     unclaimed = set(producers)
     primitives: list[Primitive] = []
 
-    def claim(tensor: Tensor, operator: str, *, shareable: bool) -> Tensor:
-        if tensor in unclaimed and (shareable or not readers[tensor]):
+    def claim(tensor: Tensor, operator: str, most_readers: float) -> Tensor:
+        if tensor in unclaimed and readers[tensor] <= most_readers:
             unclaimed.remove(tensor)
             return tensor
         copy = Tensor(tensor.name, tensor.shape, tensor.dtype)
@@ -29,9 +31,14 @@ def claim_destinations(graph: Graph) -> Graph:
 
     for primitive in graph.primitives:
         if isinstance(primitive, Concat):
-            parts = [claim(part, primitive.operator, shareable=True) for part in primitive.parts]
+            parts = [claim(part, primitive.operator, math.inf) for part in primitive.parts]
             primitive = replace(primitive, values=tuple(map(each_element, parts)))
+        elif isinstance(primitive, Update):
+            # It is about to be overwritten, so not even the update itself may read the old values.
+            is_read = any(load.tensor is primitive.initial for load in loads(*primitive.values))
+            initial = claim(primitive.initial, primitive.operator, 0 if is_read else 1)
+            primitive = replace(primitive, initial=initial)
         primitives.append(primitive)
     # An output has the caller's layout, which would slow any kernel that read it back.
-    outputs = [claim(output, "", shareable=False) for output in graph.outputs]
+    outputs = [claim(output, "", 0) for output in graph.outputs]
     return replace(graph, primitives=tuple(primitives), outputs=tuple(outputs))

@@ -7,14 +7,16 @@ anchor's operands. The epilogue is inside the stored values, which read the anch
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, fields, is_dataclass, replace
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
 from graphdsl.ir.index import (
     Index,
     Replacements,
+    Step,
     Symbol,
     Variable,
     ceil_divide,
@@ -22,8 +24,8 @@ from graphdsl.ir.index import (
 )
 from graphdsl.ir.primitives import Contract, Tile
 from graphdsl.ir.reducers import Reducer
-from graphdsl.ir.scalar import Load, Scalar, Slot, loads, rewrite, walk
-from graphdsl.ir.shapes import Conditions, extents, symbols_in, unproven
+from graphdsl.ir.scalar import Assignment, Load, Scalar, Slot, loads, rewrite, walk
+from graphdsl.ir.shapes import Conditions, Sizes, evaluate, extents, symbols_in, unproven
 from graphdsl.ir.tensor import DType, Tensor
 
 
@@ -59,6 +61,9 @@ class Kernel:
     axes: tuple[Variable, ...]
     """Outermost first. Vectors run along the last."""
     stores: tuple[Store, ...]
+
+    step: Step | None = field(default=None, kw_only=True)
+    """Set on the neighbouring kernels that a loop repeats."""
 
     kind = "map"
 
@@ -151,6 +156,25 @@ class ReduceKernel(Kernel):
 
 
 @dataclass(frozen=True, eq=False)
+class UpdateKernel(Kernel):
+    """At each point of `axes`, makes the assignment in `statement` for each of `over` in order."""
+
+    over: tuple[Variable, ...]
+    statement: Scalar
+
+    kind = "update"
+
+    def targets(self) -> list[Load]:
+        return [node.target for node in walk(self.statement) if isinstance(node, Assignment)]
+
+    def values(self) -> list[Scalar]:
+        return [self.statement]
+
+    def loops(self) -> tuple[Variable, ...]:
+        return self.axes + self.over
+
+
+@dataclass(frozen=True, eq=False)
 class ContractKernel(Kernel):
     """Its axes are always outer ones, a row, a column and `n`."""
 
@@ -207,6 +231,20 @@ class Plan:
     """How each buffer is arranged, in words."""
     refusals: tuple[str, ...]
     """Why things were not fused."""
+
+    @cached_property
+    def stretches(self) -> tuple[tuple[int, ...], ...]:
+        """The kernels' numbers, with those of one loop together and each of the others alone."""
+        runs = itertools.groupby(enumerate(self.kernels), lambda item: item[1].step or item[0])
+        return tuple(tuple(number for number, _ in run) for _, run in runs)
+
+    def launches(self, sizes: Sizes) -> Iterator[tuple[int, Sizes]]:
+        """The kernel's number and the symbols' values for each launch of a run."""
+        for stretch in self.stretches:
+            step = self.kernels[stretch[0]].step
+            for count in range(evaluate(step.count, sizes) if step else 1):
+                now = {**sizes, step: count} if step else sizes
+                yield from ((number, now) for number in stretch)
 
     @cached_property
     def temporaries(self) -> tuple[Tensor, ...]:

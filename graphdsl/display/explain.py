@@ -14,7 +14,7 @@ def explain(program: Program, heading: str, sizes: Sizes) -> str:
     if compiled is None:
         return "\n".join([heading, *(f"  {x.name}: {x.source}" for x in program.kernels)])
     plan = compiled.running
-    work = sum(evaluate(flops(kernel), sizes) for kernel in plan.kernels)
+    work = sum(evaluate(flops(plan.kernels[number]), sizes) for number, _ in plan.launches(sizes))
     lines = [
         heading,
         f"{_count(plan)} a run, {_amount(work, 'FLOP')}; "
@@ -35,6 +35,8 @@ def _kernel_lines(plan: Plan, info: KernelInfo, kernel: Kernel, sizes: Sizes) ->
     work, traffic = evaluate(flops(kernel), sizes), bytes_moved(kernel, sizes)
     yield f"  cost    {_amount(work, 'FLOP')}, {_amount(traffic, 'B')}"
     yield f"  tile    {_tiling(kernel)}"
+    if kernel.step:
+        yield f"  repeats {kernel.step.count} times, with its neighbours"
     for buffer in kernel.writes:
         yield f"  writes  {buffer.name}: {plan.layouts[buffer]}"
 

@@ -1,9 +1,10 @@
 """The scalar functions that every back end provides, each defined by its NumPy meaning.
 
 Operands have one type, apart from the condition of `select`. Integers wrap round, and NaN passes
-through `maximum` and `minimum`.
+through `maximum` and `minimum`. A shift by a count outside the width shifts every bit out.
 """
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -27,14 +28,35 @@ def _cast(x: Array, dtype: DType) -> Array:
 
 
 MATHS: dict[str, Callable[..., Array]] = {
+    "acos": np.arccos,
+    "acosh": np.arccosh,
+    "asin": np.arcsin,
+    "asinh": np.arcsinh,
+    "atan": np.arctan,
+    "atan2": np.arctan2,
+    "atanh": np.arctanh,
+    "cos": np.cos,
+    "cosh": np.cosh,
+    "erf": np.vectorize(math.erf, [np.float64]),
     "exp": np.exp,
     "expm1": np.expm1,
     "log": np.log,
     "log1p": np.log1p,
     "pow": np.power,
+    "sin": np.sin,
+    "sinh": np.sinh,
+    "tan": np.tan,
     "tanh": np.tanh,
 }
 """Functions of floats that C's maths library has under the same names."""
+
+ROUNDINGS: dict[str, Callable[..., Array]] = {
+    "ceil": np.ceil,
+    "floor": np.floor,
+    "rint": np.rint,
+    "trunc": np.trunc,
+}
+"""These are in C's library too, but processors have an instruction for them."""
 
 COMPARISONS: dict[str, Callable[..., Array]] = {
     "equal": np.equal,
@@ -64,7 +86,10 @@ FUNCTIONS: dict[str, Callable[..., Array]] = {
     "and": np.bitwise_and,
     "or": np.bitwise_or,
     "xor": np.bitwise_xor,
+    "shift_left": np.left_shift,
+    "shift_right": np.right_shift,
     "select": np.where,
+    **ROUNDINGS,
     **MATHS,
     **COMPARISONS,
 }

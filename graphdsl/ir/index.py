@@ -104,6 +104,14 @@ class Symbol(Symbolic):
         return self.name
 
 
+class Step(Symbol):
+    """Counts the rounds of a loop over several kernels, to each of which it is an argument."""
+
+    def __init__(self, name: str, count: Index) -> None:
+        super().__init__(name)
+        self.count, self.high = count, max(high(count) - 1, 0)
+
+
 class Variable(Symbolic):
     """A loop counter from 0 up to `extent`."""
 

@@ -1,5 +1,6 @@
 """The meaning of the primitives, in NumPy. Sums of floats are taken in double precision."""
 
+import copy
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -11,9 +12,9 @@ import numpy as np
 from graphdsl.ir import index as ix
 from graphdsl.ir.functions import CONVERSIONS, FUNCTIONS
 from graphdsl.ir.index import Index, Symbolic, Variable
-from graphdsl.ir.primitives import Concat, Contract, Graph, Map, Primitive, Reduce
-from graphdsl.ir.scalar import Call, Constant, Guard, IndexValue, Load, Scalar
-from graphdsl.ir.shapes import Sizes, evaluate
+from graphdsl.ir.primitives import Concat, Contract, Graph, Loop, Map, Primitive, Reduce, Update
+from graphdsl.ir.scalar import Assignment, Call, Constant, Guard, IndexValue, Load, Lookup, Scalar
+from graphdsl.ir.shapes import Sizes, axes_over, evaluate
 from graphdsl.ir.tensor import FLOAT64, Array, Tensor
 
 _INDEX_FUNCTIONS: dict[type, Callable[..., Array]] = {
@@ -29,13 +30,44 @@ _INDEX_FUNCTIONS: dict[type, Callable[..., Array]] = {
 def interpret(graph: Graph, sources: Mapping[Tensor, Array], sizes: Sizes) -> list[Array]:
     """The outputs of `graph`, given its inputs and weights."""
     arrays = {**graph.constants, **sources}
+    rounds = graph.rounds
+    body = [primitive for primitive in graph.primitives if primitive.outputs[0] in rounds]
+    kept = {*graph.outputs, *(tensor for primitive in body for tensor in primitive.inputs)}
     last_reader = {x: primitive for primitive in graph.primitives for x in primitive.inputs}
     for primitive in graph.primitives:
-        arrays.update(zip(primitive.outputs, compute(primitive, arrays, sizes), strict=True))
-        for tensor in primitive.inputs:
-            if last_reader[tensor] is primitive and tensor not in graph.outputs:
-                del arrays[tensor]
+        if isinstance(primitive, Loop):
+            _loop(
+                primitive,
+                [x for x in body if rounds[x.outputs[0]] is primitive.step],
+                arrays,
+                sizes,
+            )
+        elif primitive.outputs[0] not in rounds:
+            arrays.update(zip(primitive.outputs, compute(primitive, arrays, sizes), strict=True))
+            for tensor in primitive.inputs:
+                if last_reader[tensor] is primitive and tensor not in kept:
+                    del arrays[tensor]
     return [arrays[output] for output in graph.outputs]
+
+
+def _loop(loop: Loop, body: Sequence[Primitive], arrays: dict[Tensor, Array], sizes: Sizes) -> None:
+    for output in loop.outputs:
+        arrays[output] = np.zeros([evaluate(size, sizes) for size in output.shape], output.dtype)
+    for step in range(evaluate(loop.step.count, sizes)):
+        now = {**sizes, loop.step: step}
+        for primitive in body:
+            arrays.update(zip(primitive.outputs, compute(primitive, arrays, now), strict=True))
+        with np.errstate(all="ignore"):
+            for output, value in zip(loop.outputs, loop.values, strict=True):
+                arrays[output][step] = _Grid(axes_over(output.shape[1:]), arrays, now).fill(value)
+
+
+def _update(update: Update, arrays: Mapping[Tensor, Array], sizes: Sizes) -> Array:
+    changing = {**arrays, update.output: arrays[update.initial].copy()}
+    for steps in itertools.product(*(range(evaluate(x.extent, sizes)) for x in update.over)):
+        now = {**sizes, **dict(zip(update.over, steps, strict=True))}
+        _Grid(update.parallel, changing, now).assign(update.values[0], np.array(True))
+    return changing[update.output]
 
 
 def compute(primitive: Primitive, arrays: Mapping[Tensor, Array], sizes: Sizes) -> list[Array]:
@@ -52,6 +84,8 @@ def compute(primitive: Primitive, arrays: Mapping[Tensor, Array], sizes: Sizes) 
                 results = primitive.reducer.evaluate(list(map(grid.fill, primitive.values)), axes)
             case Contract():
                 results = [_contract(primitive, arrays, sizes)]
+            case Update():
+                results = [_update(primitive, arrays, sizes)]
             case Concat():
                 results = [np.concatenate([arrays[x] for x in primitive.parts], primitive.axis)]
         pairs = zip(results, primitive.outputs, strict=True)
@@ -122,7 +156,34 @@ class _Grid:
             self._values[node] = np.asarray(self._evaluate(node), node.dtype)
         return self._values[node]
 
+    def assign(self, node: Scalar, active: Array) -> None:
+        """Carry out the assignment in `node`, at the active positions."""
+        if isinstance(node, Lookup):
+            self._inside(node).assign(node.operands[1], active)
+        elif isinstance(node, Guard):
+            self.assign(node.operands[0], active & self._holds(node))
+        elif isinstance(node, Assignment):
+            chosen = np.broadcast_to(active, self.shape)
+            places = [
+                np.broadcast_to(self.index(x), self.shape)[chosen] for x in node.target.indices
+            ]
+            self._arrays[node.target.tensor][tuple(places)] = self.fill(node.value)[chosen]
+
+    def _holds(self, node: Guard) -> Array:
+        return reduce(np.logical_and, [self.index(condition) >= 0 for condition in node.indices])
+
+    def _inside(self, node: Lookup) -> "_Grid":
+        position = np.clip(self.value(node.operands[0]), 0, self.index(node.indices[0]) - 1)
+        inner = copy.copy(self)
+        inner._indices, inner._values = (
+            {**self._indices, node.variable: position},
+            dict(self._values),
+        )
+        return inner
+
     def _evaluate(self, node: Scalar) -> object:
+        if isinstance(node, Lookup):
+            return self._inside(node).value(node.operands[1])
         operands = [self.value(operand) for operand in node.operands]
         indices = [self.index(index) for index in node.indices]
         match node:
@@ -138,7 +199,7 @@ class _Grid:
                     array[tuple(np.clip(x, 0, size - 1) for x, size in pairs)] if array.size else 0
                 )
             case Guard():
-                return np.where(reduce(np.logical_and, [x >= 0 for x in indices]), *operands)
+                return np.where(self._holds(node), *operands)
             case Call() if node.function in CONVERSIONS:
                 return CONVERSIONS[node.function](operands[0], node.dtype)
         assert isinstance(node, Call), node

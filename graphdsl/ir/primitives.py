@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Self
 
-from graphdsl.ir.index import Index, Variable, ceil_divide
+from graphdsl.ir.index import Index, Step, Symbol, Variable, ceil_divide
 from graphdsl.ir.reducers import Reducer
 from graphdsl.ir.scalar import Load, Scalar, loads, rewrite, walk
 from graphdsl.ir.shapes import Conditions, axes_over, estimate, extents, position, symbols_in
@@ -42,8 +42,13 @@ class Primitive:
     @property
     def is_symbolic(self) -> bool:
         """Whether any size or index here is unknown until the model runs."""
+        return bool(self.symbols)
+
+    @cached_property
+    def symbols(self) -> frozenset[Symbol]:
         indices = (index for node in walk(*self.values) for index in node.indices)
-        return bool(symbols_in([*extents(self.loops()), *indices]))
+        shapes = (size for tensor in self.outputs + self.inputs for size in tensor.shape)
+        return symbols_in([*extents(self.loops()), *indices, *shapes])
 
     @property
     def is_broadcast(self) -> bool:
@@ -211,6 +216,49 @@ class Concat(Primitive):
         return f"{self.output} = {' | '.join(x.name for x in self.parts)} along axis {self.axis}"
 
 
+@dataclass(frozen=True, eq=False)
+class Update(Primitive):
+    """The output starts as `initial`, and is changed in place, as in a scatter or a running sum.
+
+    The one value holds an `Assignment` to the output. It is evaluated in order along `over`, at
+    each point of `parallel`. Different points of `parallel` never touch the same element.
+    """
+
+    initial: Tensor
+    parallel: tuple[Variable, ...]
+    over: tuple[Variable, ...]
+
+    @cached_property
+    def inputs(self) -> tuple[Tensor, ...]:
+        read = (load.tensor for load in loads(*self.values) if load.tensor is not self.output)
+        return tuple(dict.fromkeys([self.initial, *read]))
+
+    def loops(self) -> tuple[Variable, ...]:
+        return self.parallel + self.over
+
+    def __str__(self) -> str:
+        loops = _describe_axes(self.loops())
+        return f"{self.output} = {self.initial.name}, then for {loops}: {self.values[0]}"
+
+
+@dataclass(frozen=True, eq=False)
+class Loop(Primitive):
+    """Closes a loop: in each round, row `step` of each output is set to one of the values.
+
+    The loop's body is every primitive that depends on `step`. It may read the rows that earlier
+    rounds have set, which is the only way in which a graph refers forwards.
+    """
+
+    step: Step
+
+    def loops(self) -> tuple[Variable, ...]:
+        return tuple(axis for output in self.outputs for axis in axes_over(output.shape[1:]))
+
+    def __str__(self) -> str:
+        rows = (f"{x}[{self.step}] = {y}" for x, y in zip(self.outputs, self.values, strict=True))
+        return f"for {self.step} < {self.step.count}: {'; '.join(rows)}"
+
+
 @dataclass(frozen=True)
 class Graph:
     """Primitives in an order in which they can run."""
@@ -220,6 +268,19 @@ class Graph:
     primitives: tuple[Primitive, ...]
     outputs: tuple[Tensor, ...]
     constants: Mapping[Tensor, Array] = field(default_factory=dict)
+
+    @cached_property
+    def rounds(self) -> Mapping[Tensor, Step]:
+        """The tensors that are computed again in each round of a loop."""
+        rounds: dict[Tensor, Step] = {}
+        for primitive in (
+            self.primitives if any(isinstance(x, Loop) for x in self.primitives) else ()
+        ):
+            steps = [x for x in primitive.symbols if isinstance(x, Step)]
+            steps += [rounds[tensor] for tensor in primitive.inputs if tensor in rounds]
+            if steps and not isinstance(primitive, Loop):
+                rounds.update(dict.fromkeys(primitive.outputs, steps[0]))
+        return rounds
 
     def __str__(self) -> str:
         return "\n".join(map(str, self.primitives))

@@ -160,6 +160,40 @@ class Guard(Scalar):
         return f"({self.operands[0]} if {conditions} else {self.operands[1]})"
 
 
+class Lookup(Scalar):
+    """`body`, with `variable` set to a position that is computed from data.
+
+    The position is clamped to the variable's range, so no data can make a load leave its tensor.
+    """
+
+    def __init__(self, variable: Variable, position: Scalar, body: Scalar) -> None:
+        super().__init__(body.dtype, (position, body), (variable.extent,))
+        self.variable = variable
+        self.variables -= {variable}
+
+    def rebuild(self, operands: Sequence[Scalar], indices: Sequence[Index]) -> Scalar:
+        return Lookup(self.variable, *operands)
+
+    def __repr__(self) -> str:
+        return f"({self.operands[1]} where {self.variable} = {self.operands[0]})"
+
+
+class Assignment(Scalar):
+    """Stores a value in an element, and is that value. Only an `Update` has one."""
+
+    def __init__(self, target: Load, value: Scalar) -> None:
+        super().__init__(value.dtype, (target, value))
+        self.target, self.value = target, value
+
+    def rebuild(self, operands: Sequence[Scalar], indices: Sequence[Index]) -> Scalar:
+        target, value = operands
+        assert isinstance(target, Load)
+        return Assignment(target, value)
+
+    def __repr__(self) -> str:
+        return f"{self.target} := {self.value}"
+
+
 def constant(value: float, dtype: DType) -> Constant:
     dtype = computed_as(dtype)
     with np.errstate(over="ignore"):

@@ -1,14 +1,17 @@
 """The invariants of a graph, which tests check after every pass."""
 
 from graphdsl.ir.index import Variable
-from graphdsl.ir.primitives import Concat, Contract, Graph, Map, Primitive
+from graphdsl.ir.primitives import Concat, Contract, Graph, Loop, Map, Primitive
 from graphdsl.ir.tensor import computed_as
 
 
 def verify(graph: Graph) -> None:
     defined = {*graph.inputs, *graph.weights, *graph.constants}
+    carried = {x for loop in graph.primitives if isinstance(loop, Loop) for x in loop.outputs}
     for primitive in graph.primitives:
-        assert defined.issuperset(primitive.inputs), f"an input is not ready: {primitive}"
+        assert defined.issuperset(set(primitive.inputs) - carried), (
+            f"an input is not ready: {primitive}"
+        )
         assert defined.isdisjoint(primitive.outputs), f"an output is defined twice: {primitive}"
         defined.update(primitive.outputs)
         if not isinstance(primitive, Concat):

@@ -3,19 +3,36 @@
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from typing import Any
 
 from graphdsl.errors import ArgumentTypeError, ShapeError
 from graphdsl.graph.descriptions import TensorDesc
 from graphdsl.graph.operator_graph import OperatorGraph
 from graphdsl.graph.records import Requirement
-from graphdsl.ir.index import Index, Shape, Symbolic, expand, high
-from graphdsl.ir.primitives import Concat, Contract, Map, Primitive, Reduce, Window, each_element
+from graphdsl.ir.index import Index, Shape, Step, Symbolic, Variable, expand, high
+from graphdsl.ir.primitives import (
+    Concat,
+    Contract,
+    Loop,
+    Map,
+    Primitive,
+    Reduce,
+    Update,
+    Window,
+    each_element,
+)
 from graphdsl.ir.reducers import Reducer
-from graphdsl.ir.scalar import Load, Scalar, cast
+from graphdsl.ir.scalar import Load, Lookup, Scalar, call, cast, guard
 from graphdsl.ir.shapes import axes_over, describe, position, unproven
-from graphdsl.ir.tensor import DType, Tensor, computed_as
+from graphdsl.ir.tensor import INT64, DType, Tensor, computed_as
 
 Indices = tuple[Index, ...]
+
+
+class GraphScope:
+    """The base of `GraphBuilder`, which an operator with no tensor operand is given instead."""
+
+    _scope: Any
 
 
 @dataclass
@@ -28,6 +45,7 @@ class Lowering:
     requirements: list[Requirement] = field(default_factory=list)
     views: dict[Tensor, tuple[Tensor, TensorDesc]] = field(default_factory=dict)
     tensors: int = 0
+    lookups: int = 0
 
     def new_tensor(self, shape: Sequence[Index], dtype: DType) -> Tensor:
         self.tensors += 1
@@ -108,6 +126,63 @@ def concatenate(parts: Sequence[Tensor], axis: int, shape: Sequence[Index]) -> T
     values = tuple(map(each_element, parts))
     lowering.primitives.append(Concat(lowering.name, (output,), values, axis))
     return output
+
+
+def look_up(position: Scalar, extent: Index, value: Callable[[Index], Scalar]) -> Scalar:
+    """`value(index)`, for an index that comes from data. It is clamped to `0..extent - 1`."""
+    lowering = current.get()
+    lowering.lookups += 1
+    variable = Variable(f"at{lowering.graph.fresh_name('')}_{lowering.lookups}", extent)
+    if position.dtype.name == "uint64":
+        position = call("minimum", position, 2**63 - 1)
+    body = value(variable.index)
+    if variable in body.variables:
+        body = Lookup(variable, cast(position, INT64), body)
+    return guard([extent - 1], body, 0)
+
+
+def update(
+    initial: Tensor,
+    parallel: Sequence[Index],
+    over: Sequence[Index],
+    statement: Callable[[Tensor, Indices, Indices], Scalar],
+) -> Tensor:
+    """`initial` after the `Assignment` in `statement(output, parallel position, step)` is made
+    for each step of `over` in turn."""
+    lowering = current.get()
+    output = lowering.new_tensor(initial.shape, initial.dtype)
+    outer, inner = axes_over(parallel), axes_over(over, "r")
+    body = statement(output, position(outer), position(inner))
+    lowering.primitives.append(Update(lowering.name, (output,), (body,), initial, outer, inner))
+    return output
+
+
+def loop(
+    steps: Index,
+    initial: Sequence[Tensor],
+    body: Callable[[Index, Sequence[Tensor]], Sequence[Tensor]],
+) -> list[Tensor]:
+    """Repeat `states = body(step, states)`. Gives each state's `steps + 1` values, from the first."""
+    lowering = current.get()
+    step = Step(f"step{lowering.graph.fresh_name('')}_{lowering.tensors}", steps)
+    pairs = [(x, lowering.new_tensor((steps, *x.shape), x.dtype)) for x in initial]
+
+    def before(first: Tensor, rows: Tensor, step: Index, at: Indices) -> Scalar:
+        return guard([step - 1], Load(rows, (step - 1, *at)), Load(first, at))
+
+    def state(first: Tensor, rows: Tensor) -> Tensor:
+        return map_over(first.shape, first.dtype, lambda at: before(first, rows, step, at))
+
+    def history(first: Tensor, rows: Tensor) -> Tensor:
+        shape = (steps + 1, *first.shape)
+        return map_over(shape, first.dtype, lambda at: before(first, rows, at[0], at[1:]))
+
+    following = body(step, [state(*pair) for pair in pairs])
+    values = tuple(
+        Load(x, position(axes_over(old.shape))) for x, old in zip(following, initial, strict=True)
+    )
+    lowering.primitives.append(Loop(lowering.name, tuple(rows for _, rows in pairs), values, step))
+    return [history(*pair) for pair in pairs]
 
 
 def read(tensor: Tensor, indices: Sequence[Index], dtype: DType | None = None) -> Scalar:

@@ -27,7 +27,7 @@ from graphdsl.ir.index import Symbolic
 from graphdsl.ir.scalar import cast, number
 from graphdsl.ir.tensor import FLOAT64, DType, Tensor
 from graphdsl.ops.expression import OPERATORS, Expression, Scope, scope_of, tensor_of
-from graphdsl.ops.lowering import Lowering, current, map_over, read
+from graphdsl.ops.lowering import GraphScope, Lowering, current, map_over, read
 from graphdsl.ops.promotion import float_beside, operand_type, size_type
 
 _PACKAGE = str(Path(__file__).parents[1] / "_")[:-1]
@@ -35,11 +35,15 @@ _SHOWN_AS = {
     Tensor: Expression,
     Tensor | None: Expression | None,
     Sequence[Tensor]: Sequence[Expression],
+    list[Tensor]: list[Expression],
+    GraphScope: "GraphBuilder",
 }
 
 
 @overload
 def operator(lower: Callable[..., Tensor]) -> Callable[..., Expression]: ...
+@overload
+def operator(lower: Callable[..., list[Tensor]]) -> Callable[..., list[Expression]]: ...
 @overload
 def operator(lower: Callable[..., tuple[Any, ...]]) -> Callable[..., Any]: ...
 def operator(lower: Callable[..., Any]) -> Callable[..., Any]:
@@ -74,13 +78,16 @@ class _Call:
     def declare(self, lower: Callable[..., Any], arguments: Any, keywords: Any) -> Any:
         tensors, attributes = self._sort_arguments(arguments, keywords)
         given = [x for values in tensors.values() for x in values if isinstance(x, Expression)]
-        if not given:
+        builder = attributes.get("builder")
+        if "builder" in attributes and not isinstance(builder, GraphScope):
+            raise ArgumentTypeError(f"the first argument must be a GraphBuilder, not {builder!r}")
+        if not given and not builder:
             found = ", ".join(type(x).__name__ for values in tensors.values() for x in values)
             raise ArgumentTypeError(
                 f"one operand must be an Expression, but got {found or 'none'}; an array becomes "
                 "one through builder.constant"
             )
-        scope = scope_of(given[0])
+        scope: Scope = builder._scope if builder else scope_of(given[0])
         graph = scope.graph
         self._name = graph.fresh_name(self._kind) if self._name is None else as_name(self._name)
         beside = [x.dtype for x in given if not _is_stored_double(x)] or [FLOAT64]
@@ -100,6 +107,8 @@ class _Call:
         self._record(lowering, names, attributes, result)
         if isinstance(result, Tensor):
             return scope.expression(result)
+        if isinstance(result, list):
+            return list(map(scope.expression, result))
         return result._make(x and scope.expression(x) for x in result)
 
     def _sort_arguments(
@@ -152,13 +161,8 @@ class _Call:
         self, lowering: Lowering, inputs: dict[str, Any], attributes: dict[str, Any], result: Any
     ) -> None:
         name = lowering.name
-        results = (
-            {name: result}
-            if isinstance(result, Tensor)
-            else {name: result[0]}
-            | {f"{name}.{field}": x for field, x in list(result._asdict().items())[1:] if x}
-        )
-        plain = {parameter: _as_json(value) for parameter, value in attributes.items()}
+        results = _named_results(name, result)
+        plain = {key: _as_json(value) for key, value in attributes.items() if key != "builder"}
         record = Operator(name, self._kind, inputs, plain, tuple(results), self._location)
         requirements = tuple(
             Requirement(x.conditions, f"{record}: {x.complaint}") for x in lowering.requirements
@@ -169,6 +173,15 @@ class _Call:
         )
         for each in (*self._constants, declaration):
             lowering.graph.add(each)
+
+
+def _named_results(name: str, result: Any) -> dict[str, Tensor]:
+    """The first result has the operator's name. Others add their field's name or their place."""
+    if isinstance(result, Tensor):
+        return {name: result}
+    labelled = enumerate(result) if isinstance(result, list) else result._asdict().items()
+    present = [(label, tensor) for label, tensor in labelled if tensor]
+    return {f"{name}.{label}" if i else name: x for i, (label, x) in enumerate(present)}
 
 
 def _is_stored_double(expression: Expression) -> bool:

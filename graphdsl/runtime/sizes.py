@@ -6,7 +6,7 @@ from graphdsl.backends.interface import Call
 from graphdsl.errors import ShapeError
 from graphdsl.graph.operator_graph import Network
 from graphdsl.graph.records import Source
-from graphdsl.ir.index import Index, Symbol, Symbolic, split_terms
+from graphdsl.ir.index import Index, Step, Symbol, Symbolic, split_terms
 from graphdsl.ir.scalar import walk
 from graphdsl.ir.shapes import describe, evaluate, extents, symbols_in
 
@@ -21,7 +21,7 @@ def needed_inputs(network: Network) -> tuple[Source, ...]:
         *(x for requirement in network.requirements for x in requirement.conditions),
     ]
     needed = {source for source in network.inputs if source.buffer in graph.inputs}
-    unsolved = set(symbols_in(indices + sizes))
+    unsolved = {x for x in symbols_in(indices + sizes) if not isinstance(x, Step)}
     for source in sorted(network.inputs, key=lambda source: source not in needed):
         if solved := unsolved & {found[0] for x in source.buffer.shape if (found := _linear(x))}:
             needed.add(source)

@@ -14,15 +14,18 @@ from graphdsl.compiler.plan import Kernel, Store
 from graphdsl.ir import index as ix
 from graphdsl.ir.index import Index, Symbolic, Variable, never_negative, substitute, variables
 from graphdsl.ir.scalar import (
+    Assignment,
     Call,
     Constant,
     Guard,
     IndexValue,
     Load,
+    Lookup,
     Scalar,
     Slot,
     from_bits,
     to_bits,
+    walk,
 )
 from graphdsl.ir.shapes import Conditions, unproven
 from graphdsl.ir.tensor import DType, computed_as
@@ -40,6 +43,18 @@ class _Scope:
     slots: Mapping[Scalar, Value] = field(default_factory=dict)
     indices: dict[Symbolic, Value] = field(default_factory=dict)
     values: dict[Scalar, Value] = field(default_factory=dict)
+
+
+class _LaneOf(Symbolic):
+    """The value that a lookup's variable has in one lane."""
+
+    def __init__(self, variable: Variable, lane: Index) -> None:
+        super().__init__((lane,), variable.low, variable.high, variable.name)
+        self._variable = variable
+        self.variables |= {Variable(f"{variable}.lanes", variable.extent)}
+
+    def rebuild(self, operands: list[Index]) -> Index:
+        return _LaneOf(self._variable, operands[0])
 
 
 class Emitter:
@@ -209,6 +224,11 @@ class Emitter:
                 return self._read(node)
             case Guard():
                 return self._guarded(node)
+            case Lookup():
+                return self._looked_up(node)
+            case Assignment():
+                self.write(node.target, self.value(node.value))
+                return self.value(node.value)
         assert isinstance(node, Call), node
         if expansion := expand(node):
             return self.value(expansion)
@@ -225,6 +245,22 @@ class Emitter:
         with self.where(node.indices):
             result.set(self.masked(self.value(inside), result.get()))
         return result.get()
+
+    def _looked_up(self, node: Lookup) -> Value:
+        code, variable, (position, body) = self.code, node.variable, node.operands
+        last = code.broadcast(self.index(variable.extent - 1), self.width)
+        place = code.intrinsic("smax", self.value(position), literal(0, "i64", self.width))
+        place = code.intrinsic("smin", place, last)
+        varies = any(self._scope.lane in variables(self._resolved(x)) for x in position.variables)
+        varies |= any(isinstance(part, Slot) for part in walk(position))
+        lanes = [_LaneOf(variable, lane) for lane in range(self.width if varies else 1)]
+        fixed = {
+            **self._scope.fixed,
+            variable: _LaneOf(variable, self._scope.lane.index if varies else 0),
+        }
+        with self._entered(fixed=fixed):
+            self._scope.indices.update({x: code.pick(place, [i]) for i, x in enumerate(lanes)})
+            return self.value(body)
 
     def _resolved(self, node: Index) -> Index:
         fixed = self._scope.fixed

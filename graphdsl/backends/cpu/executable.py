@@ -10,10 +10,10 @@ from graphdsl.backends.cpu.loops import KernelCode
 from graphdsl.backends.cpu.machine import Machine, load
 from graphdsl.backends.cpu.memory import CACHE_LINES, address, allocate
 from graphdsl.backends.cpu.pool import Pool
-from graphdsl.backends.cpu.streaming import map_code, reduce_code
+from graphdsl.backends.cpu.streaming import map_code, reduce_code, update_code
 from graphdsl.backends.interface import Call
 from graphdsl.compiler.arena import place_buffers
-from graphdsl.compiler.plan import ContractKernel, Kernel, Plan, ReduceKernel
+from graphdsl.compiler.plan import ContractKernel, Kernel, Plan, ReduceKernel, UpdateKernel
 from graphdsl.ir.shapes import evaluate
 from graphdsl.ir.tensor import Array, Tensor
 
@@ -26,6 +26,8 @@ def generate(kernel: Kernel, machine: Machine) -> KernelCode:
         return contract_code(kernel, machine)
     if isinstance(kernel, ReduceKernel):
         return reduce_code(kernel, machine)
+    if isinstance(kernel, UpdateKernel):
+        return update_code(kernel, machine)
     return map_code(kernel, machine)
 
 
@@ -92,12 +94,13 @@ class _Job:
         words: list[int] = []
         slots: dict[Tensor, list[int]] = {}
         starts = []
-        for kernel in plan.kernels:
-            starts.append(len(words))
+        for number, sizes in plan.launches(call.sizes):
+            kernel = plan.kernels[number]
+            starts.append((number, len(words)))
             for buffer in kernel.buffers:
                 slots.setdefault(buffer, []).append(len(words))
                 words.append(addresses.get(buffer, 0))
-            words.extend(call.sizes[symbol] for symbol in kernel.symbols)
+            words.extend(sizes[symbol] for symbol in kernel.symbols)
         self._arguments = (ctypes.c_int64 * len(words))(*words)
         self.input_slots, self.weight_slots, self.output_slots = (
             [slots.get(buffer, []) for buffer in group]
@@ -106,9 +109,8 @@ class _Job:
         self.weights: Sequence[Array] | None = None
 
         steps = []
-        for code, library, start in zip(
-            executable.codes, executable.libraries, starts, strict=True
-        ):
+        for number, start in starts:
+            code, library = executable.codes[number], executable.libraries[number]
             items = evaluate(code.items, call.sizes)
             grain = _GRAIN_CYCLES // code.cycles + 1 if threads > 1 else items
             arguments = ctypes.addressof(self._arguments) + 8 * start

@@ -39,6 +39,8 @@ def apply(code: Function, node: Call, operands: Sequence[Value]) -> Value:
         lanes = ([code.pick(x, [lane]) for x in operands] for lane in range(a.width))
         return code.assemble([code.call(symbol, each[0], *each) for each in lanes])
     match name, source.kind:
+        case "shift_left" | "shift_right", _:
+            return _shift(code, name == "shift_left", source, a, rest[0])
         case "select", _:
             return code.select(*operands)
         case "cast", _:
@@ -72,6 +74,15 @@ def _divide_safely(code: Function, instruction: str, a: Value, b: Value) -> Valu
         traps = code.binary("or", traps, code.binary("icmp eq", b, minus_one))
     result = code.binary(instruction, a, code.select(traps, one, b))
     return code.select(traps, code.binary("mul", result, b), result)
+
+
+def _shift(code: Function, left: bool, dtype: DType, a: Value, count: Value) -> Value:
+    top, zero = (literal(x, a.element, a.width) for x in (8 * dtype.itemsize - 1, 0))
+    limited = code.intrinsic("umin", count, top)
+    if not left and dtype.kind == "i":
+        return code.binary("ashr", a, limited)
+    shifted = code.binary("shl" if left else "lshr", a, limited)
+    return code.select(code.binary("icmp ugt", count, top), zero, shifted)
 
 
 def _extreme(code: Function, node: Call, a: Value, b: Value) -> Value:

@@ -1,10 +1,10 @@
-"""The templates for maps and reductions, which stream through memory once."""
+"""The templates for maps, updates and reductions, which stream through memory once."""
 
 from graphdsl.backends.cpu.accumulator import Accumulator
 from graphdsl.backends.cpu.emitter import Emitter
 from graphdsl.backends.cpu.loops import KernelCode, Points, nested, vectors
 from graphdsl.backends.cpu.machine import Machine
-from graphdsl.compiler.plan import Kernel, ReduceKernel, result
+from graphdsl.compiler.plan import Kernel, ReduceKernel, UpdateKernel, result
 from graphdsl.ir.index import Variable, whole
 from graphdsl.ir.scalar import walk
 from graphdsl.ir.shapes import estimate, extents
@@ -15,6 +15,15 @@ def map_code(kernel: Kernel, machine: Machine) -> KernelCode:
     points = Points(kernel.axes, machine.lanes, _cycles(kernel))
     for _ in points.visit(emitter):
         emitter.store(kernel.stores)
+    return KernelCode(emitter.code.text(), points.items, points.cycles)
+
+
+def update_code(kernel: UpdateKernel, machine: Machine) -> KernelCode:
+    emitter = Emitter(kernel)
+    points = Points(kernel.axes, machine.lanes, estimate(*extents(kernel.over)) * _cycles(kernel))
+    for _ in points.visit(emitter):
+        for _ in nested(emitter, kernel.over):
+            emitter.value(kernel.statement)
     return KernelCode(emitter.code.text(), points.items, points.cycles)
 
 

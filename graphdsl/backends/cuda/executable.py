@@ -10,10 +10,10 @@ import numpy as np
 from graphdsl.backends.cuda.contraction import contract_code
 from graphdsl.backends.cuda.driver import Card, Driver, Launch, Memory
 from graphdsl.backends.cuda.hooks import KernelCode
-from graphdsl.backends.cuda.streaming import map_code, reduce_code
+from graphdsl.backends.cuda.streaming import map_code, reduce_code, update_code
 from graphdsl.backends.interface import Call
 from graphdsl.compiler.arena import byte_size, place_buffers
-from graphdsl.compiler.plan import ContractKernel, Kernel, Plan, ReduceKernel
+from graphdsl.compiler.plan import ContractKernel, Kernel, Plan, ReduceKernel, UpdateKernel
 from graphdsl.ir.shapes import evaluate
 from graphdsl.ir.tensor import Tensor
 
@@ -23,6 +23,8 @@ def generate(kernel: Kernel, movable: Set[Tensor], card: Card) -> KernelCode:
         return contract_code(kernel, movable)
     if isinstance(kernel, ReduceKernel):
         return reduce_code(kernel, movable, card)
+    if isinstance(kernel, UpdateKernel):
+        return update_code(kernel, movable)
     return map_code(kernel, movable)
 
 
@@ -137,12 +139,11 @@ class CudaRunner:
         addresses.update({x: self._table.address + 8 * i for i, x in enumerate(executable.movable)})
 
         launches = []
-        for kernel, code, function in zip(
-            plan.kernels, executable.codes, executable.functions, strict=True
-        ):
+        for number, sizes in plan.launches(call.sizes):
+            kernel, code = plan.kernels[number], executable.codes[number]
             # An empty temporary that nothing writes has no address, and is never read.
             pointers = (addresses.get(buffer, 0) for buffer in kernel.buffers)
-            arguments = (*pointers, *(call.sizes[symbol] for symbol in kernel.symbols))
-            if (blocks := evaluate(code.blocks, call.sizes)) > 0:
-                launches.append(Launch(function, blocks, arguments))
+            arguments = (*pointers, *(sizes[symbol] for symbol in kernel.symbols))
+            if (blocks := evaluate(code.blocks, sizes)) > 0:
+                launches.append(Launch(executable.functions[number], blocks, arguments))
         return _Job(weights, held, launches)

@@ -20,6 +20,8 @@ from graphdsl.ir.tensor import Tensor
 
 _LARGEST_INT = 2**31 - 2**16
 """Leaves room for the skeletons to round sizes up to whole blocks."""
+_RESIDENT_THREADS = 512
+"""Asking for this many on a multiprocessor allows each 128 registers before the compiler spills."""
 
 
 @dataclass(frozen=True)
@@ -103,7 +105,7 @@ class Hooks:
             "struct Hooks {",
             *(f"  {line}".rstrip() for line in body),
             "};\n",
-            f'extern "C" __global__ void __launch_bounds__({threads}) {entry}(',
+            f'extern "C" __global__ void __launch_bounds__({threads}, {_RESIDENT_THREADS // threads}) {entry}(',
             ",\n".join(f"    {parameter}" for parameter in parameters) + ") {",
             f"  {run}(Hooks{{{', '.join(arguments)}}});",
             "}\n",

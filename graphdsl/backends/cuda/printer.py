@@ -13,7 +13,7 @@ from graphdsl.backends.cuda.syntax import type_name
 from graphdsl.compiler.plan import Store
 from graphdsl.ir import index as ix
 from graphdsl.ir.index import Index, Symbolic, Variable, never_negative, variables
-from graphdsl.ir.scalar import Call, Constant, Guard, IndexValue, Load, Scalar
+from graphdsl.ir.scalar import Assignment, Call, Constant, Guard, IndexValue, Load, Lookup, Scalar
 from graphdsl.ir.shapes import Conditions
 from graphdsl.ir.tensor import FLOAT16, DType, Tensor
 
@@ -103,6 +103,12 @@ class Printer:
         if node not in self._known:
             if isinstance(node, Guard):
                 self._known[node] = self._guarded(node)
+            elif isinstance(node, Lookup):
+                self._known[node] = self._looked_up(node)
+            elif isinstance(node, Assignment):
+                self._known[node] = value = self.value(node.value)
+                value = syntax.narrowed(value, node.target.tensor.dtype)
+                self.line(f"{self._element(node.target)} = {value};")
             else:
                 dtype = _held_as(node)
                 name = self._define(type_name(dtype), "x", self._value_text(node))
@@ -132,6 +138,8 @@ class Printer:
             if isinstance(node, Load) and self._is_aligned(node):
                 name = self._define("auto", "v", f"load<{self.width}>({self._first_address(node)})")
                 self._known[node] = syntax.widened(f"{name}[lane]", node.tensor.dtype)
+            elif isinstance(node, Lookup):
+                pending.append(node.operands[0])
             elif not isinstance(node, Guard):
                 pending.extend(node.operands)
             elif self.width > 1 and not self.varying(node.indices):
@@ -162,6 +170,16 @@ class Printer:
             self.line(f"{name} = {self.value(inside)};")
         with self.block("else"):
             self.line(f"{name} = {self.value(outside)};")
+        return name
+
+    def _looked_up(self, node: Lookup) -> str:
+        name, (position, body) = f"x{next(self._numbers)}", node.operands
+        last = self.index(node.variable.extent - 1)
+        place = f"minimum<long long>(maximum<long long>({self.value(position)}, 0), {last})"
+        self.line(f"{type_name(node.dtype)} {name};")
+        with self.block(""):
+            self._known[node.variable] = self._define("Index", "i", place)
+            self.line(f"{name} = {self.value(body)};")
         return name
 
     def _index_text(self, node: Symbolic) -> str:

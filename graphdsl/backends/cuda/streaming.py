@@ -6,7 +6,7 @@ from graphdsl.backends.cuda.driver import Card
 from graphdsl.backends.cuda.hooks import Hooks, KernelCode, States, numbered, vector_width
 from graphdsl.backends.cuda.printer import Printer
 from graphdsl.backends.cuda.syntax import type_name
-from graphdsl.compiler.plan import Kernel, ReduceKernel, result
+from graphdsl.compiler.plan import Kernel, ReduceKernel, UpdateKernel, result
 from graphdsl.ir.index import ceil_divide
 from graphdsl.ir.shapes import estimate
 from graphdsl.ir.tensor import Tensor
@@ -25,6 +25,19 @@ def map_code(kernel: Kernel, movable: Set[Tensor]) -> KernelCode:
     with hooks.function("void compute()", item, width=width) as code:
         code.store(kernel.rewritten(indices=indices).stores)
     text = hooks.text("map", ["map"], "run_map", _THREADS, 0)
+    return KernelCode(text, ceil_divide(item.extent, _THREADS))
+
+
+def update_code(kernel: UpdateKernel, movable: Set[Tensor]) -> KernelCode:
+    """One thread makes all the steps of an item, which keeps them in order."""
+    (item, kept), (step, ordered) = numbered("item", kernel.axes), numbered("step", kernel.over)
+    hooks = Hooks(kernel, movable)
+    hooks.sizes(items=item.extent, steps=step.extent)
+    with hooks.function("void compute()", item) as code:
+        code.know(step, "step")
+        with code.block("for (Index step = 0; step < steps(); ++step)"):
+            code.value(kernel.rewritten(indices=kept | ordered).statement)
+    text = hooks.text("update", ["map"], "run_map", _THREADS, 0)
     return KernelCode(text, ceil_divide(item.extent, _THREADS))
 
 

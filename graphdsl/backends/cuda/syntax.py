@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from graphdsl.ir.functions import MATHS
+from graphdsl.ir.functions import MATHS, ROUNDINGS
 from graphdsl.ir.scalar import Call
 from graphdsl.ir.tensor import FLOAT16, DType
 
@@ -25,7 +25,7 @@ _TYPES = {
 }
 _ARITHMETIC = {"add": "+", "subtract": "-", "multiply": "*"}
 _INFIX = {"equal": "==", "less": "<", "less_equal": "<=", "and": "&", "or": "|", "xor": "^"}
-_LIBRARY = {name: name for name in MATHS} | {"sqrt": "sqrt", "abs": "fabs", "remainder": "fmod"}
+_LIBRARY = {x: x for x in MATHS | ROUNDINGS} | {"sqrt": "sqrt", "abs": "fabs", "remainder": "fmod"}
 
 
 def type_name(dtype: DType) -> str:

@@ -39,6 +39,18 @@ INLINE T safe_divide(T a, T b) {
 template <class T>
 INLINE T safe_remainder(T a, T b) { return b == 0 || (b < T(1) && b == T(-1)) ? T(0) : T(a % b); }
 
+// A count outside the width shifts every bit out.
+template <class T>
+INLINE T safe_shift_left(T a, T count) {
+  return static_cast<unsigned long long>(count) < 8 * sizeof(T) ? T((0ull + a) << count) : T(0);
+}
+
+template <class T>
+INLINE T safe_shift_right(T a, T count) {
+  const bool fits = static_cast<unsigned long long>(count) < 8 * sizeof(T);
+  return fits ? T(a >> count) : T(a >> (8 * sizeof(T) - 1) >> 1);
+}
+
 template <class Integer, class Float>
 INLINE Integer saturate(Float x, Integer least, Integer most) {
   return x != x ? Integer(0) : x <= Float(least) ? least : x >= Float(most) ? most : Integer(x);
