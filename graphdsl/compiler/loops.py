@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from graphdsl.compiler.plan import ContractKernel, Kernel, Plan, ReduceKernel
 from graphdsl.ir.index import Variable, depth
@@ -45,7 +45,8 @@ def _arranged(kernel: K, field: str, access: Load) -> K:
     axes = sorted((x for x in getattr(kernel, field) if x.extent != 1), key=stride, reverse=True)
     while len(axes) > 1 and (merged := _merge(kernel, axes[-2:])):
         kernel, axes[-2:] = merged[0], [merged[1]]
-    return replace(kernel, **{field: tuple(axes) or (Variable(f"one_{field}", 1),)})
+    changes: dict[str, Any] = {field: tuple(axes) or (Variable(f"one_{field}", 1),)}
+    return replace(kernel, **changes)
 
 
 def _merge(kernel: K, pair: Sequence[Variable]) -> tuple[K, Variable] | None:

@@ -65,7 +65,7 @@ def _loop(loop: Loop, body: Sequence[Primitive], arrays: dict[Tensor, Array], si
 def _update(update: Update, arrays: Mapping[Tensor, Array], sizes: Sizes) -> Array:
     changing = {**arrays, update.output: arrays[update.initial].copy()}
     for steps in itertools.product(*(range(evaluate(x.extent, sizes)) for x in update.over)):
-        now = {**sizes, **dict(zip(update.over, steps, strict=True))}
+        now = dict([*sizes.items(), *zip(update.over, steps, strict=True)])
         _Grid(update.parallel, changing, now).assign(update.values[0], np.array(True))
     return changing[update.output]
 

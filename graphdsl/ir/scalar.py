@@ -15,7 +15,7 @@ from graphdsl.ir.functions import COMPARISONS
 from graphdsl.ir.index import Index, Replacements, Symbolic, Variable, high, substitute, variables
 from graphdsl.ir.interned import Interned
 from graphdsl.ir.shapes import Conditions, unproven
-from graphdsl.ir.tensor import BOOL, FLOAT16, FLOAT32, INT64, DType, Tensor, computed_as
+from graphdsl.ir.tensor import BOOL, FLOAT16, FLOAT32, FLOAT64, INT64, DType, Tensor, computed_as
 
 Value: TypeAlias = Union["Scalar", float]
 
@@ -226,7 +226,8 @@ def guard(conditions: Iterable[Index], inside: Value, outside: Value) -> Scalar:
 def cast(value: Scalar, dtype: DType) -> Scalar:
     """`value` as another type. A cast to float16 rounds, though the result is held wider."""
     if dtype == FLOAT16:
-        return from_bits(to_bits(cast(value, FLOAT32), FLOAT16), FLOAT16)
+        single = _rounded_to_odd(value) if value.dtype == FLOAT64 else cast(value, FLOAT32)
+        return from_bits(to_bits(single, FLOAT16), FLOAT16)
     return value if value.dtype == dtype else Call("cast", (value,), dtype)
 
 
@@ -279,6 +280,14 @@ def rewrite(
 def at(root: Scalar, axes: Sequence[Variable], indices: Sequence[Index]) -> Scalar:
     """The value of `root` where `axes` have reached `indices`."""
     return rewrite(root, indices=dict(zip(axes, indices, strict=True)))
+
+
+def _rounded_to_odd(double: Scalar) -> Scalar:
+    """A float32 whose last bit says whether it is inexact, so that rounding it again is right."""
+    nearest = cast(double, FLOAT32)
+    size, bits = abs(cast(nearest, FLOAT64)), to_bits(nearest, FLOAT32)
+    odd = select(size > abs(double), call("or", bits - 1, 1), call("or", bits, 1))
+    return select(call("equal", size, abs(double)), nearest, from_bits(odd, FLOAT32))
 
 
 def _same_type(operands: Sequence[Value]) -> tuple[Scalar, ...]:

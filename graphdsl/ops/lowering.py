@@ -162,7 +162,7 @@ def loop(
     initial: Sequence[Tensor],
     body: Callable[[Index, Sequence[Tensor]], Sequence[Tensor]],
 ) -> list[Tensor]:
-    """Repeat `states = body(step, states)`. Gives each state's `steps + 1` values, from the first."""
+    """Repeat `states = body(step, states)`. Gives all `steps + 1` values of each state."""
     lowering = current.get()
     step = Step(f"step{lowering.graph.fresh_name('')}_{lowering.tensors}", steps)
     pairs = [(x, lowering.new_tensor((steps, *x.shape), x.dtype)) for x in initial]

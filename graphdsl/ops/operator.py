@@ -25,7 +25,7 @@ from graphdsl.graph.operator_graph import declare_source
 from graphdsl.graph.records import Declaration, Operator, Requirement
 from graphdsl.ir.index import Symbolic
 from graphdsl.ir.scalar import cast, number
-from graphdsl.ir.tensor import FLOAT64, DType, Tensor
+from graphdsl.ir.tensor import FLOAT64, INT64, DType, Tensor
 from graphdsl.ops.expression import OPERATORS, Expression, Scope, scope_of, tensor_of
 from graphdsl.ops.lowering import GraphScope, Lowering, current, map_over, read
 from graphdsl.ops.promotion import float_beside, operand_type, size_type
@@ -138,6 +138,8 @@ class _Call:
         self, scope: Scope, parameter: str, value: Any, beside: list[DType]
     ) -> tuple[str, Tensor]:
         """An operand's name in the record, and its tensor."""
+        if parameter.endswith(("indices", "lengths")):
+            beside = [INT64]  # These count things, whatever the type of the data.
         if isinstance(value, Symbolic):
             dtype = size_type(beside)
             return f"({value})", map_over((), dtype, lambda _: number(value, dtype))

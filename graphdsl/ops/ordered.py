@@ -159,7 +159,7 @@ def top_k(
 def _winners(
     values: Tensor, places: Tensor, heat: int | None, count: Index, falling: bool
 ) -> Tensor:
-    """The places of the best `count` of each `heat` values, or of all, by counting who beats whom."""
+    """The places of the best `count` in each heat, or of all, by counting who beats whom."""
     *outer, length = places.shape
     heats, size = (ceil_divide(length, heat), heat) if heat else (1, length)
 

@@ -16,6 +16,18 @@ _ROUNDER = 1.5 * 2**23
 """Adding this rounds a small float32 to an integer, which is left in the low bits."""
 _LOG2_HEAD = 0.693359375
 """The first nine bits of log(2): its product with any exponent is exact."""
+_ERF_SERIES = (
+    1.12837917,
+    0.636619382,
+    0.102777833,
+    -0.0191530718,
+    -0.000160381989,
+    0.00166701397,
+    -0.000632829795,
+    0.000117639383,
+    -9.25606415e-06,
+)
+"""`-log(erfc(x)) / x` on 0..4, fitted to minimise the largest relative error of `erf`."""
 _SIGN, _INFINITY = 0x8000_0000, 0x7F80_0000
 
 
@@ -61,6 +73,15 @@ def _tanh(x: Scalar) -> Scalar:
     return grown / (grown + 2)
 
 
+def _erf(x: Scalar) -> Scalar:
+    size = call("minimum", abs(x), 4)
+    exponent = size * _ERF_SERIES[-1]
+    for coefficient in reversed(_ERF_SERIES[:-1]):
+        exponent = (exponent + coefficient) * size
+    negated = _small_expm1(-exponent)
+    return select(x < 0, negated, -negated)
+
+
 def _from_half_bits(half: Scalar) -> Scalar:
     bits = cast(half, UINT32)
     shifted = call("and", bits, 0x7FFF) * 2**13
@@ -83,6 +104,7 @@ def _to_half_bits(x: Scalar) -> Scalar:
 
 
 _EXPANSIONS: dict[str, Callable[..., Scalar]] = {
+    "erf": _erf,
     "exp": _exp,
     "expm1": lambda x: select(x > 20, _exp(x), _small_expm1(x)),
     "tanh": _tanh,

@@ -20,8 +20,8 @@ from graphdsl.ir.tensor import Tensor
 
 _LARGEST_INT = 2**31 - 2**16
 """Leaves room for the skeletons to round sizes up to whole blocks."""
-_RESIDENT_THREADS = 512
-"""Asking for this many on a multiprocessor allows each 128 registers before the compiler spills."""
+_RESIDENT_THREADS = 384
+"""Left to itself, the compiler spills registers in order to fit more than this many at once."""
 
 
 @dataclass(frozen=True)
@@ -100,12 +100,13 @@ class Hooks:
             *members,
             *self._lines,
         ]
+        bounds = f"{threads}, {_RESIDENT_THREADS // threads}"
         generated = [
             "// The generated part.\n",
             "struct Hooks {",
             *(f"  {line}".rstrip() for line in body),
             "};\n",
-            f'extern "C" __global__ void __launch_bounds__({threads}, {_RESIDENT_THREADS // threads}) {entry}(',
+            f'extern "C" __global__ void __launch_bounds__({bounds}) {entry}(',
             ",\n".join(f"    {parameter}" for parameter in parameters) + ") {",
             f"  {run}(Hooks{{{', '.join(arguments)}}});",
             "}\n",

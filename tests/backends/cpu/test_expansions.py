@@ -3,6 +3,7 @@ import pytest
 
 import graphdsl as dml
 from graphdsl.backends.cpu.expansions import expand
+from graphdsl.ir.functions import MATHS
 from graphdsl.ir.interpreter import compute
 from graphdsl.ir.primitives import Map, each_element
 from graphdsl.ir.scalar import call
@@ -10,14 +11,14 @@ from graphdsl.ir.tensor import FLOAT32, Tensor
 from tests.support import run
 
 
-@pytest.mark.parametrize("name", ["exp", "expm1", "tanh"])
+@pytest.mark.parametrize("name", ["erf", "exp", "expm1", "tanh"])
 def test_polynomials_are_within_four_units_in_the_last_place(name):
     tiny = np.geomspace(1e-30, 1, 5000)
     x = np.concatenate([np.linspace(-110, 88.7, 200_001), tiny, -tiny]).astype(np.float32)
     source = Tensor("x", x.shape, FLOAT32)
     formula = expand(call(name, each_element(source)))
     (result,) = compute(Map("", (Tensor("y", x.shape, FLOAT32),), (formula,)), {source: x}, {})
-    exact = getattr(np, name)(x.astype(np.float64))
+    exact = MATHS[name](x.astype(np.float64))
     assert np.max(abs(result - exact) / np.spacing(abs(exact).astype(np.float32))) <= 4
 
 
