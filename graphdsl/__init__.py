@@ -7,8 +7,10 @@ from graphdsl.errors import (
     DeviceError,
     GraphDSLError,
     KernelFaultError,
+    MissingDependencyError,
     OutOfMemoryError,
     ShapeError,
+    UnsupportedError,
 )
 from graphdsl.graph.descriptions import FusedActivation, Size2D, TensorDesc
 from graphdsl.graph.enums import (
@@ -29,6 +31,7 @@ from graphdsl.graph.enums import (
     TensorPolicy,
 )
 from graphdsl.graph.enums import unambiguous_members as _unambiguous_members
+from graphdsl.onnx.importing import from_onnx, include_onnx
 from graphdsl.ops.activations import (
     activation_elu,
     activation_hard_sigmoid,
@@ -191,6 +194,7 @@ __all__ = [
     "KernelFaultError",
     "MatrixTransform",
     "MaxPoolingOutputs",
+    "MissingDependencyError",
     "Model",
     "OperatorType",
     "OutOfMemoryError",
@@ -206,6 +210,7 @@ __all__ = [
     "TensorFlags",
     "TensorPolicy",
     "TopKOutputs",
+    "UnsupportedError",
     "abs",
     "acos",
     "acosh",
@@ -264,6 +269,7 @@ __all__ = [
     "fill_value_sequence",
     "floor",
     "floor_divide",
+    "from_onnx",
     "gather",
     "gather_elements",
     "gather_nd",
@@ -271,6 +277,7 @@ __all__ = [
     "greater_than",
     "greater_than_or_equal",
     "identity",
+    "include_onnx",
     "input_tensor",
     "instance_normalization",
     "is_infinity",

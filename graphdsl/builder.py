@@ -12,7 +12,7 @@ from graphdsl.graph.operator_graph import OperatorGraph, declare_source
 from graphdsl.graph.records import Operator
 from graphdsl.ir.shapes import symbols_in
 from graphdsl.ir.tensor import Array, Tensor
-from graphdsl.ops.expression import Expression, tensor_of
+from graphdsl.ops.expression import Expression, scope_of, tensor_of
 from graphdsl.ops.lowering import GraphScope
 from graphdsl.runtime.device import Device, as_device, backend_of
 from graphdsl.runtime.model import Model
@@ -25,7 +25,7 @@ class GraphBuilder(GraphScope):
     """
 
     def __init__(self, device: Device | str | None = None) -> None:
-        self._scope: _Scope = _Scope(as_device(device))
+        self._scope: _Scope = _Scope(self, as_device(device))
         self._outputs: dict[str, Expression] = {}
 
     @property
@@ -121,6 +121,17 @@ class GraphBuilder(GraphScope):
         return self._scope.declare(name, role, TensorDesc(array.dtype, array.shape), array)
 
 
+def graph_of(builder: GraphBuilder) -> OperatorGraph:
+    """What has been declared on a builder, for the library's own use."""
+    return builder._scope.graph
+
+
+def builder_of(expression: Expression) -> GraphBuilder:
+    scope = scope_of(expression)
+    assert isinstance(scope, _Scope)
+    return scope.builder
+
+
 def input_tensor(scope: GraphBuilder, input_index: int, tensor_desc: TensorDesc) -> Expression:
     """An input called `input_<index>`. With `OWNED_BY_DML` it is a weight that has no value yet."""
     if not isinstance(scope, GraphBuilder) or not isinstance(tensor_desc, TensorDesc):
@@ -135,8 +146,8 @@ def input_tensor(scope: GraphBuilder, input_index: int, tensor_desc: TensorDesc)
 class _Scope:
     """The side of a builder that its expressions see."""
 
-    def __init__(self, device: Device) -> None:
-        self.device, self.graph = device, OperatorGraph()
+    def __init__(self, builder: GraphBuilder, device: Device) -> None:
+        self.builder, self.device, self.graph = builder, device, OperatorGraph()
         self._expressions: dict[Tensor, Expression] = {}
 
     def expression(self, tensor: Tensor) -> Expression:

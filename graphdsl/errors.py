@@ -17,6 +17,14 @@ class ShapeError(ArgumentError):
     """Shapes do not fit an operator, a model or one another."""
 
 
+class UnsupportedError(GraphDSLError, NotImplementedError):
+    """A model is valid, but uses something that cannot be imported or exported."""
+
+
+class MissingDependencyError(GraphDSLError, ImportError):
+    """An optional package is needed, and is not installed."""
+
+
 class DeviceError(GraphDSLError, RuntimeError):
     """A device is missing, or could not compile or run a kernel."""
 

@@ -1,7 +1,9 @@
 """Everything that has been declared on one builder."""
 
 from collections.abc import Container, Iterator, Mapping
-from dataclasses import dataclass
+from contextlib import contextmanager
+from copy import copy
+from dataclasses import dataclass, replace
 
 from graphdsl.errors import ArgumentError
 from graphdsl.graph.arguments import as_dtype
@@ -36,6 +38,9 @@ class OperatorGraph:
         self._name_of: dict[Tensor, str] = {}
         self._tensors: dict[str, Tensor] = {}
         self._counts: dict[bool, int] = {False: 0, True: 0}
+        self._aliases: dict[str, Tensor] = {}
+        self._stem = ""
+        self._reserved: Container[str] = ()
 
     def add(self, declaration: Declaration) -> None:
         self._history[declaration] = len(self._history)
@@ -49,13 +54,51 @@ class OperatorGraph:
     def fresh_name(self, kind: str, taken: Container[str] = ()) -> str:
         """A name like `convolution_3`, numbered by position among operators or among sources."""
         number = self._counts[kind != "constant"]
-        while (name := f"{kind}_{number}") in self._current or name in taken:
+        name = f"{self._stem}/{kind}" if self._stem else f"{kind}_{number}"
+        base = name if self._stem else kind
+        while name in self._current or name in taken or name in self._reserved:
             number += 1
+            name = f"{base}_{number}"
         return name
 
+    @contextmanager
+    def naming(self, stem: str, reserved: Container[str]) -> Iterator[None]:
+        """Meanwhile, fresh names are like `stem/convolution`, and are none of `reserved`."""
+        before = self._stem, self._reserved
+        self._stem, self._reserved = stem, reserved
+        try:
+            yield
+        finally:
+            self._stem, self._reserved = before
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        """If the block fails, whatever it declared is forgotten."""
+        before = {field: copy(value) for field, value in vars(self).items()}
+        try:
+            yield
+        except BaseException:
+            vars(self).update(before)
+            raise
+
+    def alias(self, name: str, tensor: Tensor) -> None:
+        """Let `find` know a tensor by one more name, unless something is declared as that."""
+        self._aliases[name] = tensor
+
+    def freeze(self, tensor: Tensor) -> None:
+        """Make a weight a constant, once the graph's own form has come to depend on its value."""
+        old = self._declaration_of[tensor]
+        assert isinstance(old.subject, Source)
+        new = replace(old, subject=replace(old.subject, role="constant"))
+        self._history[new] = self._history.pop(old)
+        self._declaration_of[tensor] = self._current[new.subject.name] = new
+
     def find(self, name: str) -> Tensor | None:
-        tensor = self._tensors.get(name)
-        return tensor if tensor and self._is_current(self._declaration_of[tensor]) else None
+        known = (self._tensors.get(name), self._aliases.get(name))
+        return next((x for x in known if x and self._is_current(self._declaration_of[x])), None)
+
+    def declaration_of(self, tensor: Tensor) -> Declaration:
+        return self._declaration_of[tensor]
 
     def name_of(self, tensor: Tensor) -> str:
         return self._name_of[tensor]

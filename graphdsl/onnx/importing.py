@@ -1,0 +1,50 @@
+"""`from_onnx` and `include_onnx`. Importing this module does not need `onnx`."""
+
+from collections.abc import Mapping, Sequence
+from os import PathLike
+from typing import TYPE_CHECKING, Any, TypeAlias, Union
+
+from graphdsl.builder import GraphBuilder
+from graphdsl.onnx.dependency import require_onnx
+from graphdsl.ops.expression import Expression
+from graphdsl.runtime.device import Device
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+ModelSource: TypeAlias = Union[str, PathLike[str], bytes, "ModelProto"]
+
+
+def from_onnx(
+    source: ModelSource,
+    device: Device | str | None = None,
+    *,
+    shapes: Mapping[str, Sequence[Any]] | None = None,
+    values: Mapping[str, Any] | None = None,
+) -> GraphBuilder:
+    """A builder that holds an ONNX model, given as a path, bytes or a `ModelProto`.
+
+    `shapes` overrides the declared shapes of inputs, with integers and names of symbols. `values`
+    turns inputs into constants, which those that decide a shape must be. Float initializers become
+    weights under their own names, and `builder.tensor` finds any of the model's values by name.
+    """
+    require_onnx()
+    from graphdsl.onnx.models import import_model
+
+    return import_model(source, GraphBuilder(device), shapes, values)
+
+
+def include_onnx(
+    source: ModelSource,
+    inputs: Mapping[str, Expression | Any],
+    prefix: str = "",
+) -> dict[str, Expression]:
+    """Apply an ONNX model to expressions of a builder, and give its outputs by name, unmarked.
+
+    An input may also be given an array, which fixes it. `prefix` goes before the names of the
+    model's weights and values. If the model is refused, the builder is left as it was.
+    """
+    require_onnx()
+    from graphdsl.onnx.models import include_model
+
+    return include_model(source, inputs, prefix)

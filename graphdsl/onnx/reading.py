@@ -1,0 +1,124 @@
+"""Reads ONNX files, with their external data, and the tensors in them."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import ModelProto, SparseTensorProto, TensorProto
+
+from graphdsl.errors import ArgumentError, ArgumentTypeError, UnsupportedError
+from graphdsl.ir.tensor import Array, DType
+
+_DTYPES: dict[int, DType] = {
+    TensorProto.BOOL: np.dtype("bool"),
+    TensorProto.FLOAT16: np.dtype("float16"),
+    TensorProto.FLOAT: np.dtype("float32"),
+    TensorProto.DOUBLE: np.dtype("float64"),
+    **{
+        TensorProto.DataType.Value(name.upper()): np.dtype(name)
+        for bits in (8, 16, 32, 64)
+        for name in (f"int{bits}", f"uint{bits}")
+    },
+}
+
+_IMPOSTORS = {
+    b"version https://git-lfs": "a Git LFS pointer; fetch the model itself with `git lfs pull`",
+    b"<!doctype html": "an HTML page; download the raw file, not the page that shows it",
+    b"<html": "an HTML page; download the raw file, not the page that shows it",
+    b"<?xml": "an XML document",
+    b"{": "JSON text",
+    b"pk\x03\x04": "a zip archive, perhaps a PyTorch checkpoint",
+    b"\x1f\x8b": "a gzip archive; unpack it first",
+    b"\x89hdf": "an HDF5 file, perhaps a Keras model",
+    b"\x93numpy": "a NumPy array",
+}
+
+
+def read_model(source: Any) -> tuple[ModelProto, Path | None]:
+    """A model, and the folder that its external data lies in if it came from a file."""
+    if isinstance(source, ModelProto):
+        if not source.HasField("graph"):
+            raise ArgumentError("the ModelProto has no graph")
+        return source, None
+    if isinstance(source, bytes | bytearray | memoryview):
+        return _parse(bytes(source), "the data"), None
+    if not isinstance(source, str | os.PathLike):
+        found = type(source).__name__
+        raise ArgumentTypeError(f"an ONNX model is a path, bytes or a ModelProto, not {found}")
+    path = Path(source)
+    try:
+        data = path.read_bytes()
+    except (OSError, ValueError) as error:
+        raise ArgumentError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
+    return _parse(data, str(path)), path.absolute().parent
+
+
+def element_type(code: int) -> DType:
+    """The NumPy type for a `TensorProto.DataType`."""
+    if code not in _DTYPES:
+        known = code in TensorProto.DataType.values()
+        name = TensorProto.DataType.Name(code).lower() if known else code
+        raise UnsupportedError(f"the element type {name} is not supported")
+    return _DTYPES[code]
+
+
+def read_tensor(tensor: TensorProto | SparseTensorProto, folder: Path | None) -> Array:
+    if isinstance(tensor, SparseTensorProto):
+        return _densify(tensor, folder)
+    dtype = element_type(tensor.data_type)
+    try:
+        if tensor.data_location != TensorProto.EXTERNAL:
+            return onnx.numpy_helper.to_array(tensor)
+        return _read_external(tensor, dtype, folder)
+    except (OSError, ValueError, OverflowError) as error:
+        raise ArgumentError(f"cannot read the tensor {tensor.name!r}: {error}") from None
+
+
+def _parse(data: bytes, what: str) -> ModelProto:
+    model = ModelProto()
+    try:
+        model.ParseFromString(data)
+        if model.HasField("graph"):
+            return model
+    except DecodeError:
+        pass
+    start = data[:256].removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    guesses = (kind for magic, kind in _IMPOSTORS.items() if start.startswith(magic))
+    kind = next(guesses, "damaged, cut short or in another format") if data else "empty"
+    raise ArgumentError(f"{what} is not an ONNX model: it is {kind}")
+
+
+def _read_external(tensor: TensorProto, dtype: DType, folder: Path | None) -> Array:
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    location = entries.get("location", "")
+    if folder is None:
+        raise ValueError(f"its data is in the file {location!r}, so give the model as a path")
+    # A model is often a stranger's, and must not be able to copy the user's files into a weight.
+    path = (folder / location).resolve()
+    if not path.is_relative_to(folder.resolve()):
+        raise ValueError(f"its data file {location!r} lies outside the model's folder")
+    if not path.is_file():
+        raise ValueError(f"its data file {location!r} is not in {folder}")
+    count, offset = int(np.prod(tensor.dims, dtype=object)), int(entries.get("offset", 0))
+    size = count * dtype.itemsize
+    if int(entries.get("length", size)) != size:
+        raise ValueError(f"it needs {size} bytes, but its length is given as {entries['length']}")
+    if min(offset, size) < 0 or offset + size > path.stat().st_size:
+        raise ValueError(f"its data file {location!r} has no {size} bytes at offset {offset}")
+    return np.fromfile(path, dtype.newbyteorder("<"), count, offset=offset).reshape(tensor.dims)
+
+
+def _densify(sparse: SparseTensorProto, folder: Path | None) -> Array:
+    values, places = read_tensor(sparse.values, folder), read_tensor(sparse.indices, folder)
+    try:
+        dense = np.zeros(tuple(sparse.dims), values.dtype)
+        if places.ndim == 1:
+            dense.reshape(-1)[places] = values
+        else:
+            dense[tuple(places.T)] = values
+    except (IndexError, ValueError) as error:
+        raise ArgumentError(f"cannot read the tensor {sparse.values.name!r}: {error}") from None
+    return dense

@@ -1,0 +1,32 @@
+"""The one error that lists everything in a model that could not be imported."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from graphdsl.errors import GraphDSLError, UnsupportedError
+
+
+@dataclass(frozen=True)
+class Refusal:
+    subject: str
+    """The node, input, output or initializer."""
+    error: GraphDSLError
+
+
+class BlockedError(Exception):
+    """A node cannot be converted because of a refusal that has been recorded already."""
+
+
+class RefusedModelError(UnsupportedError):
+    """Some parts of a model cannot be imported. Those that share a reason share a line."""
+
+    def __init__(self, refusals: Sequence[Refusal]) -> None:
+        super().__init__(refusals)
+        self.refusals = tuple(refusals)
+
+    def __str__(self) -> str:
+        subjects: dict[str, dict[str, None]] = {}
+        for refusal in self.refusals:
+            subjects.setdefault(str(refusal.error), {})[refusal.subject] = None
+        lines = (f"  {', '.join(names)}: {reason}" for reason, names in subjects.items())
+        return "\n".join(["the ONNX model cannot be imported:", *lines])
