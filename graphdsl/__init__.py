@@ -33,12 +33,18 @@ from graphdsl.graph.enums import (
 from graphdsl.graph.enums import unambiguous_members as _unambiguous_members
 from graphdsl.onnx.importing import from_onnx, include_onnx
 from graphdsl.ops.activations import (
+    activation_celu,
     activation_elu,
+    activation_gelu,
+    activation_hard_max,
     activation_hard_sigmoid,
+    activation_hard_swish,
     activation_identity,
     activation_leaky_relu,
     activation_linear,
     activation_log_soft_max,
+    activation_mish,
+    activation_parameterized_relu,
     activation_parametric_softplus,
     activation_relu,
     activation_scaled_elu,
@@ -48,6 +54,7 @@ from graphdsl.ops.activations import (
     activation_soft_max,
     activation_softplus,
     activation_softsign,
+    activation_swish,
     activation_tanh,
     activation_thresholded_relu,
 )
@@ -73,8 +80,10 @@ from graphdsl.ops.arithmetic import (
     value_scale_2d,
     where,
 )
+from graphdsl.ops.attention import attention
 from graphdsl.ops.convolution import convolution
 from graphdsl.ops.cutting import join, lower_triangle, padding, slice, split, tile, upper_triangle
+from graphdsl.ops.einsum import einsum
 from graphdsl.ops.expression import Expression
 from graphdsl.ops.fills import diagonal_matrix, fill_value_constant, fill_value_sequence
 from graphdsl.ops.gathering import (
@@ -136,8 +145,13 @@ from graphdsl.ops.maths import (
 from graphdsl.ops.matrix import gemm, matmul
 from graphdsl.ops.normalization import (
     batch_normalization,
+    group_normalization,
     instance_normalization,
+    layer_normalization,
+    local_response_normalization,
+    lp_normalization,
     mean_variance_normalization,
+    rms_normalization,
 )
 from graphdsl.ops.ordered import (
     TopKOutputs,
@@ -147,7 +161,16 @@ from graphdsl.ops.ordered import (
     scatter_nd,
     top_k,
 )
-from graphdsl.ops.pooling import MaxPoolingOutputs, average_pooling, max_pooling
+from graphdsl.ops.pooling import MaxPoolingOutputs, average_pooling, fold, lp_pooling, max_pooling
+from graphdsl.ops.quantization import (
+    convolution_integer,
+    dequantize_linear,
+    matmul_integer,
+    quantize_linear,
+    quantized_linear_convolution,
+    quantized_linear_matmul,
+)
+from graphdsl.ops.recurrent import GRUOutputs, LSTMOutputs, RNNOutputs, gru, lstm, rnn
 from graphdsl.ops.reduction import (
     argmax,
     argmin,
@@ -163,6 +186,8 @@ from graphdsl.ops.reduction import (
     reduce_sum,
     reduce_sum_square,
 )
+from graphdsl.ops.resampling import resample, up_sample_2d
+from graphdsl.ops.sampling import grid_sample, roi_align
 from graphdsl.ops.views import (
     broadcast_to,
     depth_to_space,
@@ -188,10 +213,12 @@ __all__ = [
     "ExecutionFlags",
     "Expression",
     "FusedActivation",
+    "GRUOutputs",
     "GraphBuilder",
     "GraphDSLError",
     "InterpolationMode",
     "KernelFaultError",
+    "LSTMOutputs",
     "MatrixTransform",
     "MaxPoolingOutputs",
     "MissingDependencyError",
@@ -200,6 +227,7 @@ __all__ = [
     "OutOfMemoryError",
     "OutputOptions",
     "PaddingMode",
+    "RNNOutputs",
     "RecurrentNetworkDirection",
     "ReduceFunction",
     "ShapeError",
@@ -214,12 +242,18 @@ __all__ = [
     "abs",
     "acos",
     "acosh",
+    "activation_celu",
     "activation_elu",
+    "activation_gelu",
+    "activation_hard_max",
     "activation_hard_sigmoid",
+    "activation_hard_swish",
     "activation_identity",
     "activation_leaky_relu",
     "activation_linear",
     "activation_log_soft_max",
+    "activation_mish",
+    "activation_parameterized_relu",
     "activation_parametric_softplus",
     "activation_relu",
     "activation_scaled_elu",
@@ -229,6 +263,7 @@ __all__ = [
     "activation_soft_max",
     "activation_softplus",
     "activation_softsign",
+    "activation_swish",
     "activation_tanh",
     "activation_thresholded_relu",
     "add",
@@ -239,6 +274,7 @@ __all__ = [
     "atan",
     "atan_yx",
     "atanh",
+    "attention",
     "average_pooling",
     "batch_normalization",
     "bit_and",
@@ -253,14 +289,17 @@ __all__ = [
     "ceil",
     "clip",
     "convolution",
+    "convolution_integer",
     "cos",
     "cosh",
     "cumulative_product",
     "cumulative_summation",
     "depth_to_space",
+    "dequantize_linear",
     "diagonal_matrix",
     "difference_square",
     "divide",
+    "einsum",
     "equals",
     "erf",
     "exp",
@@ -269,6 +308,7 @@ __all__ = [
     "fill_value_sequence",
     "floor",
     "floor_divide",
+    "fold",
     "from_onnx",
     "gather",
     "gather_elements",
@@ -276,6 +316,9 @@ __all__ = [
     "gemm",
     "greater_than",
     "greater_than_or_equal",
+    "grid_sample",
+    "group_normalization",
+    "gru",
     "identity",
     "include_onnx",
     "input_tensor",
@@ -283,8 +326,10 @@ __all__ = [
     "is_infinity",
     "is_nan",
     "join",
+    "layer_normalization",
     "less_than",
     "less_than_or_equal",
+    "local_response_normalization",
     "log",
     "log1p",
     "logical_and",
@@ -292,7 +337,11 @@ __all__ = [
     "logical_or",
     "logical_xor",
     "lower_triangle",
+    "lp_normalization",
+    "lp_pooling",
+    "lstm",
     "matmul",
+    "matmul_integer",
     "max",
     "max_pooling",
     "mean",
@@ -306,6 +355,9 @@ __all__ = [
     "one_hot",
     "padding",
     "pow",
+    "quantize_linear",
+    "quantized_linear_convolution",
+    "quantized_linear_matmul",
     "recip",
     "reduce",
     "reduce_l1",
@@ -319,8 +371,12 @@ __all__ = [
     "reduce_sum",
     "reduce_sum_square",
     "reinterpret",
+    "resample",
     "reshape",
     "reverse_subsequences",
+    "rms_normalization",
+    "rnn",
+    "roi_align",
     "round",
     "scatter_elements",
     "scatter_nd",
@@ -340,6 +396,7 @@ __all__ = [
     "top_k",
     "transpose",
     "true_divide",
+    "up_sample_2d",
     "upper_triangle",
     "value_scale_2d",
     "where",

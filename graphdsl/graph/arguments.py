@@ -1,6 +1,7 @@
 """Turns what users pass into the library's own values, or says what is wrong with it."""
 
 import numbers
+from collections.abc import Collection
 from enum import Enum, Flag
 from typing import Any, TypeVar
 
@@ -138,6 +139,12 @@ def as_member(value: Any, kind: type[E], what: str) -> E:
         return kind(value)
     choices = ", ".join(kind.__members__)
     raise ArgumentTypeError(f"{what} must be a {kind.__name__} ({choices}), not {value!r}")
+
+
+def as_choice(value: Any, choices: Collection[str], what: str) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ArgumentError(f"{what} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+    return value
 
 
 def as_name(value: Any) -> str:

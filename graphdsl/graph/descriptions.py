@@ -31,6 +31,18 @@ class FusedActivation:
         as_number(self.param_2, "param_2")
 
 
+@dataclass(frozen=True)
+class Size2D:
+    """A width and a height, in that order."""
+
+    width: int
+    height: int
+
+    def __post_init__(self) -> None:
+        as_integer(self.width, "width", 0)
+        as_integer(self.height, "height", 0)
+
+
 class TensorDesc:
     """A tensor's type and sizes, and where its elements lie in the buffer that is bound to it.
 

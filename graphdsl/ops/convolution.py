@@ -62,7 +62,7 @@ def convolution(
     _check_filter(input, filter, groups, backward)
     if as_member(mode, ConvolutionMode, "mode") is ConvolutionMode.CONVOLUTION:
         filter = _flipped(filter)
-    axes = slides(input, filter.shape[2:], strides, dilations, start_padding, end_padding)
+    axes = slides(input.shape, filter.shape[2:], strides, dilations, start_padding, end_padding)
     extra = per_axis(output_padding, "output_padding", len(axes), 0)
     wanted = as_shape(() if output_sizes is None else output_sizes, "output_sizes")
     if backward:

@@ -17,10 +17,18 @@ from graphdsl.graph.arguments import (
 )
 from graphdsl.graph.enums import PaddingMode
 from graphdsl.ir.index import Index, ceil_divide, high, maximum, minimum, total
-from graphdsl.ir.scalar import Load, Scalar
+from graphdsl.ir.scalar import Load, Scalar, guard
 from graphdsl.ir.shapes import describe
 from graphdsl.ir.tensor import Tensor
-from graphdsl.ops.lowering import Indices, concatenate, map_over, read, require, same_size
+from graphdsl.ops.lowering import (
+    Indices,
+    concatenate,
+    expect_rank,
+    map_over,
+    read,
+    require,
+    same_size,
+)
 from graphdsl.ops.operator import operator
 from graphdsl.ops.promotion import common_type
 from graphdsl.ops.sliding import read_padded
@@ -100,7 +108,11 @@ def padding(
     start_padding: Sequence[Any],
     end_padding: Sequence[Any],
 ) -> Tensor:
-    """Extend every axis with `padding_value`, its edge, or a reflection about its edge."""
+    """Extend every axis. By mode, `[1, 2, 3]` with two more at its end becomes:
+
+    `CONSTANT` `[1, 2, 3, v, v]` for the `padding_value` v, `EDGE` `[1, 2, 3, 3, 3]`, `REFLECTION`
+    `[1, 2, 3, 2, 1]`, `SYMMETRIC` `[1, 2, 3, 3, 2]` and `WRAP` `[1, 2, 3, 1, 2]`.
+    """
     mode = as_member(padding_mode, PaddingMode, "padding_mode")
     before = _each_axis(input, as_shape(start_padding, "start_padding"), "start_padding")
     after = _each_axis(input, as_shape(end_padding, "end_padding"), "end_padding")
@@ -136,6 +148,60 @@ def join(input: Sequence[Tensor], axis: int) -> Tensor:
         return map_over(part.shape, dtype, lambda at: read(part, at, dtype))
 
     return concatenate([x if x.dtype == dtype else converted(x) for x in input], axis, shape)
+
+
+@operator
+def split(input: Tensor, axis: int, output_axis_sizes: Sequence[Any]) -> list[Tensor]:
+    """Cut `axis` into consecutive parts of these sizes, which gives a list."""
+    axis = as_axis(axis, len(input.shape))
+    sizes = as_shape(output_axis_sizes, "output_axis_sizes")
+    complaint = f"the sizes {describe(sizes)} must add up to axis {axis} of {describe(input.shape)}"
+    require(complaint, len(sizes) - 1, *sizes)
+    same_size(total(sizes), input.shape[axis], complaint)
+
+    def part(start: Index, size: Index) -> Tensor:
+        return map_over(
+            (*input.shape[:axis], size, *input.shape[axis + 1 :]),
+            input.dtype,
+            lambda at: Load(input, (*at[:axis], start + at[axis], *at[axis + 1 :])),
+        )
+
+    return [part(total(sizes[:place]), size) for place, size in enumerate(sizes)]
+
+
+@operator
+def tile(input: Tensor, repeats: Sequence[Any]) -> Tensor:
+    """Repeat the whole input along each axis, as many times as `repeats` says."""
+    counts = _each_axis(input, as_shape(repeats, "repeats"), "repeats")
+    require(f"the repeats {describe(counts)} must not be negative", *counts)
+
+    def source(at: Indices) -> Scalar:
+        return Load(input, tuple(i % size for i, size in zip(at, input.shape, strict=True)))
+
+    shape = [size * count for size, count in zip(input.shape, counts, strict=True)]
+    return map_over(shape, input.dtype, source)
+
+
+@operator
+def upper_triangle(input: Tensor, offset: Any = 0) -> Tensor:
+    """The matrices in the last two axes, kept where `column - row >= offset` and else 0."""
+    return _triangle(input, offset, 1)
+
+
+@operator
+def lower_triangle(input: Tensor, offset: Any = 0) -> Tensor:
+    """The matrices in the last two axes, kept where `column - row <= offset` and else 0."""
+    return _triangle(input, offset, -1)
+
+
+def _triangle(input: Tensor, offset: Any, side: int) -> Tensor:
+    expect_rank(input, 2)
+    shift = as_size(offset, "offset")
+    return map_over(
+        input.shape,
+        input.dtype,
+        lambda at: guard([side * (at[-1] - at[-2] - shift)], Load(input, at), 0),
+    )
 
 
 def _each_axis(input: Tensor, values: Any, what: str) -> list[Any]:
@@ -185,6 +251,10 @@ def _fold(index: Index, size: Index, before: Index, after: Index, mode: PaddingM
     require("an empty axis has no edge to pad with", size - 1)
     if mode is PaddingMode.EDGE or size == 1:
         return minimum(maximum(index, 0), size - 1)
+    if mode is PaddingMode.WRAP:
+        return index % size
+    if mode is PaddingMode.SYMMETRIC:
+        return minimum(index % (2 * size), 2 * size - 1 - index % (2 * size))
     period = 2 * (size - 1)
     if isinstance(size, int) and max(high(before), high(after)) >= size:
         return minimum(index % period, period - index % period)

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from graphdsl.graph.arguments import per_axis
-from graphdsl.ir.index import Index
+from graphdsl.graph.arguments import as_list, as_shape, per_axis
+from graphdsl.ir.index import Index, Symbolic
 from graphdsl.ir.scalar import Scalar, guard
 from graphdsl.ir.shapes import describe, inside
 from graphdsl.ir.tensor import DType, Tensor
@@ -20,8 +20,8 @@ class Slide:
     window: Index
     stride: int
     dilation: int
-    before: int
-    after: int
+    before: Index
+    after: Index
 
     @property
     def span(self) -> Index:
@@ -41,18 +41,23 @@ class Slide:
 
 
 def slides(
-    input: Tensor, windows: Sequence[Index], strides: Any, dilations: Any, start: Any, end: Any
+    shape: Sequence[Index],
+    windows: Sequence[Index],
+    strides: Any,
+    dilations: Any,
+    start: Any,
+    end: Any,
 ) -> list[Slide]:
-    """A slide for each of the last axes of `input`."""
+    """A slide for each of the last axes of `shape`."""
     count = len(windows)
     require(f"the window {describe(windows)} is empty", *(size - 1 for size in windows))
     columns = (
-        input.shape[len(input.shape) - count :],
+        shape[len(shape) - count :],
         windows,
         per_axis(strides, "strides", count, 1),
         per_axis(dilations, "dilations", count, 1),
-        per_axis(start, "start_padding", count, 0),
-        per_axis(end, "end_padding", count, 0),
+        _padding(start, "start_padding", count),
+        _padding(end, "end_padding", count),
     )
     return [Slide(*row) for row in zip(*columns, strict=True)]
 
@@ -72,3 +77,13 @@ def read_padded(
     """An element, or `fill` where the sliding indices fall outside `input`."""
     within = inside(sliding, input.shape[len(leading) :])
     return guard(within, read(input, (*leading, *sliding), dtype), fill)
+
+
+def _padding(values: Any, what: str, count: int) -> list[Index]:
+    """It may be symbolic, as the padding that keeps `ceil(size / stride)` steps is."""
+    given = [] if values is None else as_list(values, what)
+    if len(given) != count or not any(isinstance(value, Symbolic) for value in given):
+        return list(per_axis(given, what, count, 0))
+    sizes = as_shape(given, what)
+    require(f"{what} {describe(sizes)} must not be negative", *sizes)
+    return list(sizes)

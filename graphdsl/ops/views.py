@@ -8,13 +8,30 @@ from typing import Any
 import numpy as np
 
 from graphdsl.errors import ShapeError
-from graphdsl.graph.arguments import as_axes, as_dtype, as_list, as_shape, as_size
+from graphdsl.graph.arguments import (
+    as_axes,
+    as_dtype,
+    as_integer,
+    as_list,
+    as_member,
+    as_shape,
+    as_size,
+)
 from graphdsl.graph.descriptions import TensorDesc, as_strides, packed_strides, reach
+from graphdsl.graph.enums import DepthSpaceOrder
 from graphdsl.ir.index import Index, Shape, product, total, whole
 from graphdsl.ir.scalar import Load, Scalar, call, cast, constant, from_bits, guard, to_bits
 from graphdsl.ir.shapes import describe, flatten, unflatten
 from graphdsl.ir.tensor import DType, Tensor
-from graphdsl.ops.lowering import Indices, current, map_over, require, same_size
+from graphdsl.ops.lowering import (
+    Indices,
+    current,
+    expect_to_stretch,
+    map_over,
+    read,
+    require,
+    same_size,
+)
 from graphdsl.ops.operator import operator
 
 
@@ -55,6 +72,61 @@ def transpose(input: Tensor, axes: Sequence[int] | None = None) -> Tensor:
 
 
 @operator
+def broadcast_to(input: Tensor, shape: Sequence[Any]) -> Tensor:
+    """The input repeated along new leading axes and its axes of size 1, as in NumPy."""
+    sizes = as_shape(shape, "shape")
+    require(f"the shape {describe(sizes)} must not be negative", *sizes)
+    expect_to_stretch(input, sizes, "input")
+    return map_over(sizes, input.dtype, lambda at: read(input, at))
+
+
+@operator
+def depth_to_space(
+    input: Tensor, block_size: int, order: DepthSpaceOrder = DepthSpaceOrder.DEPTH_COLUMN_ROW
+) -> Tensor:
+    """Move channels of `[N, C, H, W]` into square blocks of pixels.
+
+    With `DEPTH_COLUMN_ROW` the channels are read as `[row, column, channel]`. With
+    `COLUMN_ROW_DEPTH` they are `[channel, row, column]`, which is PyTorch's pixel shuffle.
+    """
+    images, depth, height, width = _pictures(input)
+    block = as_integer(block_size, "block_size", 1)
+    same_size(depth % block**2, 0, f"{depth} channels do not make blocks of {block} by {block}")
+    channels = depth // block**2
+
+    def source(at: Indices) -> Scalar:
+        image, channel, y, x = at
+        pixel = y % block * block + x % block
+        if _channels_first(order):
+            return Load(input, (image, channel * block**2 + pixel, y // block, x // block))
+        return Load(input, (image, pixel * channels + channel, y // block, x // block))
+
+    return map_over((images, channels, height * block, width * block), input.dtype, source)
+
+
+@operator
+def space_to_depth(
+    input: Tensor, block_size: int, order: DepthSpaceOrder = DepthSpaceOrder.DEPTH_COLUMN_ROW
+) -> Tensor:
+    """Move square blocks of pixels of `[N, C, H, W]` into channels: `depth_to_space` undone."""
+    images, channels, height, width = _pictures(input)
+    block = as_integer(block_size, "block_size", 1)
+    for size in (height, width):
+        same_size(size % block, 0, f"{height} by {width} pixels do not make blocks of {block}")
+
+    def source(at: Indices) -> Scalar:
+        image, depth, y, x = at
+        if _channels_first(order):
+            channel, row, column = unflatten(depth, (channels, block, block))
+        else:
+            row, column, channel = unflatten(depth, (block, block, channels))
+        return Load(input, (image, channel, y * block + row, x * block + column))
+
+    shape = (images, channels * block**2, height // block, width // block)
+    return map_over(shape, input.dtype, source)
+
+
+@operator
 def reinterpret(
     input: Tensor, new_type: Any, new_size: Sequence[Any], new_strides: Sequence[Any] | None = None
 ) -> Tensor:
@@ -85,6 +157,15 @@ def reinterpret(
     result = map_over(shape, dtype, source)
     lowering.views[result] = buffer, TensorDesc(dtype, shape, strides)
     return result
+
+
+def _pictures(input: Tensor) -> Shape:
+    same_size(len(input.shape), 4, f"the input {describe(input.shape)} must be [N, C, H, W]")
+    return input.shape
+
+
+def _channels_first(order: DepthSpaceOrder) -> bool:
+    return as_member(order, DepthSpaceOrder, "order") is DepthSpaceOrder.COLUMN_ROW_DEPTH
 
 
 def _element(buffer: Tensor, offset: Index, dtype: DType) -> Scalar:

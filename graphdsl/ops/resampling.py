@@ -1,0 +1,294 @@
+"""Resizing: each axis of the result is an even spread of places along that axis of the input."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from graphdsl.errors import ArgumentError, ArgumentTypeError, ShapeError
+from graphdsl.graph.arguments import as_choice, as_list, as_member, as_number, as_shape
+from graphdsl.graph.descriptions import Size2D
+from graphdsl.graph.enums import InterpolationMode
+from graphdsl.ir.index import Index, expand, maximum, minimum
+from graphdsl.ir.reducers import Total
+from graphdsl.ir.scalar import Load, Scalar, call, cast, guard, number, select
+from graphdsl.ir.shapes import describe, estimate
+from graphdsl.ir.tensor import INT64, DType, Tensor, computed_as
+from graphdsl.ops.interpolation import Kernel, summed
+from graphdsl.ops.lowering import (
+    Indices,
+    expect_rank,
+    look_up,
+    map_over,
+    read,
+    reduce_over,
+    require,
+)
+from graphdsl.ops.operator import operator
+from graphdsl.ops.promotion import float_type
+
+_ALIGNMENTS = ("pixels", "centres", "corners", "pixels_or_first")
+_ROUNDINGS = ("down", "up", "half_down", "half_up")
+_HALF = Fraction(1, 2)
+_SMALL = 256
+"""Known ratios of terms up to this are safe in an index, which may be only 32 bits wide."""
+
+
+@operator
+def resample(
+    input: Tensor,
+    output_sizes: Sequence[Any],
+    mode: InterpolationMode,
+    scales: Sequence[float | None] = (),
+    input_pixel_offsets: Sequence[float] = (),
+    output_pixel_offsets: Sequence[float] = (),
+    alignment: str = "pixels",
+    rounding: str = "half_up",
+    antialiased: bool = False,
+    exclude_outside: bool = False,
+    cubic_coefficient: float = -0.75,
+) -> Tensor:
+    """Resize to `output_sizes`. That and the next three lists have a value for every axis.
+
+    Element `i` is sampled at `(i - output_pixel_offset) / scale - input_pixel_offset`. By default
+    the scale is the ratio of the sizes, and the offsets make that `(i + 0.5) / scale - 0.5`.
+
+    That is the `alignment` `"pixels"`. `"centres"` shifts the samples to centre the result on the
+    input, `"corners"` spreads them from the first element to the last whatever the scale, and
+    `"pixels_or_first"` takes the first element where the result has only one.
+
+    `NEAREST_NEIGHBOR` rounds the place `"down"`, `"up"`, `"half_down"` or `"half_up"`. The other
+    modes repeat the edges, or with `exclude_outside` give no weight to what lies past them, and
+    round an integer result. `antialiased` widens their filter on axes that shrink.
+    """
+    shape = as_shape(output_sizes, "output_sizes")
+    if len(shape) != len(input.shape):
+        raise ShapeError(
+            f"output_sizes {describe(shape)} needs a size for each axis of {describe(input.shape)}"
+        )
+    columns = (
+        _fractions(scales, "scales", len(shape), None),
+        _fractions(input_pixel_offsets, "input_pixel_offsets", len(shape), _HALF),
+        _fractions(output_pixel_offsets, "output_pixel_offsets", len(shape), -_HALF),
+    )
+    as_choice(alignment, _ALIGNMENTS, "alignment")
+    as_choice(rounding, _ROUNDINGS, "rounding")
+    rows = zip(input.shape, shape, *columns, strict=True)
+    spreads = [_spread(alignment, *row) for row in rows]
+    if as_member(mode, InterpolationMode, "mode") is InterpolationMode.NEAREST_NEIGHBOR:
+        return _resized(input, spreads, partial(_nearest, rounding=rounding))
+    kernel = Kernel(mode, as_number(cubic_coefficient, "cubic_coefficient"))
+    along = partial(_filtered, kernel=kernel, antialiased=antialiased, exclude=exclude_outside)
+    return _resized(input, spreads, along)
+
+
+@operator
+def up_sample_2d(
+    input: Tensor, scale_size: Size2D, interpolation_mode: InterpolationMode
+) -> Tensor:
+    """Enlarge the last two axes by whole factors, sampling at `(i + 0.5) / scale - 0.5`."""
+    expect_rank(input, 2)
+    if not isinstance(scale_size, Size2D):
+        raise ArgumentTypeError(f"scale_size must be a Size2D, not {scale_size!r}")
+    factors = [*[1] * (len(input.shape) - 2), int(scale_size.height), int(scale_size.width)]
+    spreads = [
+        _spread("pixels", size, size * factor, Fraction(factor), _HALF, -_HALF)
+        for size, factor in zip(input.shape, factors, strict=True)
+    ]
+    mode = as_member(interpolation_mode, InterpolationMode, "interpolation_mode")
+    if mode is InterpolationMode.NEAREST_NEIGHBOR:
+        return _resized(input, spreads, partial(_nearest, rounding="half_up"))
+    return _resized(input, spreads, partial(_filtered, kernel=Kernel(mode)))
+
+
+def as_fraction(value: Any, what: str) -> Fraction:
+    """The simple ratio that a float stands for, so that 0.6 is 3/5 in any precision."""
+    if not abs(number := as_number(value, what)) < 2**24:
+        raise ArgumentError(f"{what} must be finite and below 2**24, not {value}")
+    ratios = (Fraction(number).limit_denominator(1 << bits) for bits in range(4, 28, 4))
+    fallback = Fraction(number).limit_denominator(1 << 24)
+    return next((x for x in ratios if np.float32(float(x)) == np.float32(number)), fallback)
+
+
+@dataclass(frozen=True)
+class _Spread:
+    """Along one axis, element `i` of `count` lies at `(i * step + start) / unit` among `size`.
+
+    Whole numbers keep ties exact, so that every device picks the same neighbour.
+    """
+
+    size: Index
+    count: Index
+    step: Index
+    start: Index
+    unit: Index
+    scale: Fraction | None
+    """None if it is not known until the model runs."""
+
+    @property
+    def changes_nothing(self) -> bool:
+        in_step = self.step == self.unit or self.count == 1
+        return self.size == self.count and self.start == 0 and in_step
+
+    @property
+    def is_plain(self) -> bool:
+        return all(
+            isinstance(x, int) and abs(x) <= _SMALL for x in (self.step, self.start, self.unit)
+        )
+
+    def rounded(self, rounding: str) -> "_Spread":
+        """The spread whose places, rounded down, are these places rounded as asked."""
+        shifts = {"down": 0, "up": 2 * self.unit - 1, "half_down": self.unit - 1}
+        start = 2 * self.start + shifts.get(rounding, self.unit)
+        return _Spread(self.size, self.count, 2 * self.step, start, 2 * self.unit, self.scale)
+
+    def locate(self, i: Index) -> tuple[Scalar, Scalar]:
+        """The element at or before place `i`, and how many units past it the place is."""
+        if self.is_plain:
+            place = i * self.step + self.start
+            return number(place // self.unit, INT64), number(place % self.unit, INT64)
+        step, start, unit = (number(x, INT64) for x in (self.step, self.start, self.unit))
+        units = number(i, INT64) * step + start
+        below = select(units < 0, units - unit + 1, units) / unit
+        return below, units - below * unit
+
+    def neighbour(self, i: Index, tap: Index, value: Callable[[Index], Scalar]) -> Scalar:
+        """`value` of the element that is `tap` after the one that `locate` finds, clamped."""
+        if not self.is_plain:
+            return look_up(self.locate(i)[0] + number(tap, INT64), self.size, value)
+        index = (i * self.step + self.start) // self.unit + tap
+        return value(minimum(maximum(index, 0), self.size - 1))
+
+
+def _fractions(values: Any, what: str, rank: int, default: Fraction | None) -> list[Any]:
+    given = as_list(values, what) or [None] * rank
+    if len(given) != rank:
+        raise ShapeError(f"{what} {given} needs a value for each of the {rank} axes")
+    return [default if value is None else as_fraction(value, what) for value in given]
+
+
+def _spread(
+    alignment: str,
+    size: Index,
+    count: Index,
+    scale: Fraction | None,
+    input_offset: Fraction,
+    output_offset: Fraction,
+) -> _Spread:
+    require("an empty axis cannot be resized to hold anything", count, (size - 1) * count)
+    if scale is not None and scale <= 0:
+        raise ArgumentError(f"a scale must be above 0, not {float(scale)}")
+    scale = scale or _known_ratio(count, size)
+    grown, given = (scale.numerator, scale.denominator) if scale else (count, size)
+    # The place is (i - output_offset) * given / grown - input_offset, over one denominator.
+    parts = math.lcm(input_offset.denominator, output_offset.denominator, 2)
+    step, unit = given * parts, grown * parts
+    start = -int(output_offset * parts) * given - int(input_offset * parts) * grown
+    if alignment == "centres":
+        start += (size * grown - count * given) * (parts // 2)
+    elif alignment == "pixels_or_first" and count != size:
+        start *= minimum(count - 1, 1)
+    elif alignment == "corners":
+        step, start, unit = (1, 0, 1) if count == size else (size - 1, 0, maximum(count - 1, 1))
+    if isinstance(step, int) and isinstance(start, int) and isinstance(unit, int):
+        common = math.gcd(step, start, unit)
+        step, start, unit = step // common, start // common, unit // common
+    return _Spread(size, count, step, start, unit, scale)
+
+
+def _known_ratio(count: Index, size: Index) -> Fraction | None:
+    """`count / size`, if that is the same whatever the symbols are."""
+    if count == 0:
+        return Fraction(1)
+    ratio = Fraction(estimate(count), estimate(size))
+    return ratio if expand(count * ratio.denominator - size * ratio.numerator) == 0 else None
+
+
+def _resized(
+    input: Tensor, spreads: Sequence[_Spread], along: Callable[[Tensor, int, _Spread], Tensor]
+) -> Tensor:
+    """Resize one axis after another. Fusion decides which of the steps are worth storing."""
+    result = input
+    for axis, spread in enumerate(spreads):
+        if not spread.changes_nothing:
+            result = along(result, axis, spread)
+
+    def finished(at: Indices) -> Scalar:
+        value = read(result, at)
+        needs_rounding = value.dtype.kind == "f" and input.dtype.kind != "f"
+        return cast(call("rint", value), input.dtype) if needs_rounding else value
+
+    return map_over(result.shape, input.dtype, finished)
+
+
+def _nearest(input: Tensor, axis: int, spread: _Spread, rounding: str) -> Tensor:
+    rounded = spread.rounded(rounding)
+    return map_over(
+        _replaced(input.shape, axis, spread.count),
+        input.dtype,
+        lambda at: rounded.neighbour(at[axis], 0, lambda i: Load(input, _replaced(at, axis, i))),
+    )
+
+
+def _filtered(
+    input: Tensor,
+    axis: int,
+    spread: _Spread,
+    kernel: Kernel,
+    antialiased: bool = False,
+    exclude: bool = False,
+) -> Tensor:
+    dtype = computed_as(float_type(input.dtype))
+    shape = _replaced(input.shape, axis, spread.count)
+    reach = _reach(spread, kernel) if antialiased else kernel.radius
+    widened = reach != kernel.radius
+
+    def weight(i: Index, tap: Index) -> Scalar:
+        below, past = spread.locate(i)
+        distance = number(tap, dtype) - cast(past, dtype) / number(spread.unit, dtype)
+        share = kernel.weight(distance * _shrinking(spread, dtype) if widened else distance)
+        if not exclude:
+            return share
+        index = below + number(tap, INT64)
+        return select(call("and", index >= 0, index < number(spread.size, INT64)), share, 0)
+
+    def term(at: Indices, tap: Index) -> Scalar:
+        value = spread.neighbour(
+            at[axis], tap, lambda i: read(input, _replaced(at, axis, i), dtype)
+        )
+        return weight(at[axis], tap) * value
+
+    def blend(at: Indices) -> Scalar:
+        value = summed(term(at, tap) for tap in kernel.taps)
+        return value / summed(weight(at[axis], tap) for tap in kernel.taps) if exclude else value
+
+    if not widened:
+        return map_over(shape, dtype, blend)
+    taps, first, total = [2 * reach], 1 - reach, Total(dtype)
+    (sums,) = reduce_over(shape, taps, total, lambda at, t: term(at, first + t[0]))
+    (weights,) = reduce_over([spread.count], taps, total, lambda i, t: weight(i[0], first + t[0]))
+    return map_over(shape, dtype, lambda at: read(sums, at) / read(weights, [at[axis]]))
+
+
+def _reach(spread: _Spread, kernel: Kernel) -> Index:
+    """How far an antialiasing filter reaches on each side."""
+    if spread.scale:
+        return math.ceil(kernel.radius / min(spread.scale, 1))
+    count = maximum(spread.count, 1)
+    return maximum((kernel.radius * spread.size + count - 1) // count, kernel.radius)
+
+
+def _shrinking(spread: _Spread, dtype: DType) -> Scalar | float:
+    """The scale, or 1 where that is larger."""
+    if spread.scale:
+        return float(min(spread.scale, 1))
+    ratio = number(spread.count, dtype) / number(spread.size, dtype)
+    return guard([spread.size - spread.count], ratio, 1)
+
+
+def _replaced(values: Sequence[Index], axis: int, value: Index) -> Indices:
+    return (*values[:axis], value, *values[axis + 1 :])
