@@ -188,6 +188,7 @@ from graphdsl.ops.reduction import (
 )
 from graphdsl.ops.resampling import resample, up_sample_2d
 from graphdsl.ops.sampling import grid_sample, roi_align
+from graphdsl.ops.tracing import elementwise
 from graphdsl.ops.views import (
     broadcast_to,
     depth_to_space,
@@ -300,6 +301,7 @@ __all__ = [
     "difference_square",
     "divide",
     "einsum",
+    "elementwise",
     "equals",
     "erf",
     "exp",

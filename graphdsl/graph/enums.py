@@ -106,8 +106,11 @@ class OperatorType(Enum):
     """What a `FusedActivation` applies. `INVALID` means no activation."""
 
     INVALID = auto()
+    ACTIVATION_CELU = auto()
     ACTIVATION_ELU = auto()
+    ACTIVATION_GELU = auto()
     ACTIVATION_HARD_SIGMOID = auto()
+    ACTIVATION_HARD_SWISH = auto()
     ACTIVATION_IDENTITY = auto()
     ACTIVATION_LEAKY_RELU = auto()
     ACTIVATION_LINEAR = auto()
@@ -119,6 +122,7 @@ class OperatorType(Enum):
     ACTIVATION_SIGMOID = auto()
     ACTIVATION_SOFTPLUS = auto()
     ACTIVATION_SOFTSIGN = auto()
+    ACTIVATION_SWISH = auto()
     ACTIVATION_TANH = auto()
     ACTIVATION_THRESHOLDED_RELU = auto()
     # These need more than one element, so they cannot be fused activations.

@@ -2,15 +2,16 @@
 
 from graphdsl.graph.arguments import as_axis
 from graphdsl.graph.descriptions import FusedActivation
-from graphdsl.graph.enums import OperatorType
+from graphdsl.graph.enums import OperatorType, ReduceFunction
 from graphdsl.ir.reducers import Exponentials
-from graphdsl.ir.scalar import Scalar, call
+from graphdsl.ir.scalar import Scalar, call, cast, number, select
 from graphdsl.ir.tensor import Tensor, computed_as
 from graphdsl.ops.arithmetic import elementwise
-from graphdsl.ops.formulas import EXACT_ON_INTEGERS, activate
-from graphdsl.ops.lowering import Indices, expect_float, map_over, read, reduce_axes
+from graphdsl.ops.formulas import EXACT_ON_INTEGERS, activate, approximate_gelu, mish
+from graphdsl.ops.lowering import Indices, expect_float, map_over, per_channel, read, reduce_axes
 from graphdsl.ops.operator import operator
 from graphdsl.ops.promotion import common_type, float_type
+from graphdsl.ops.reduction import Reduction
 
 
 def _apply(input: Tensor, kind: OperatorType, *parameters: float) -> Tensor:
@@ -20,15 +21,35 @@ def _apply(input: Tensor, kind: OperatorType, *parameters: float) -> Tensor:
 
 
 @operator
+def activation_celu(input: Tensor, alpha: float = 1.0) -> Tensor:
+    """`x` above 0, and `alpha * (exp(x / alpha) - 1)` below."""
+    return _apply(input, OperatorType.ACTIVATION_CELU, alpha)
+
+
+@operator
 def activation_elu(input: Tensor, alpha: float = 1.0) -> Tensor:
     """`x` above 0, and `alpha * (exp(x) - 1)` below."""
     return _apply(input, OperatorType.ACTIVATION_ELU, alpha)
 
 
 @operator
+def activation_gelu(input: Tensor, approximate: bool = False) -> Tensor:
+    """`x * (1 + erf(x / sqrt(2))) / 2`, or the usual tanh form if `approximate` is set."""
+    if approximate:
+        return elementwise(approximate_gelu, input, promote=float_type)
+    return _apply(input, OperatorType.ACTIVATION_GELU)
+
+
+@operator
 def activation_hard_sigmoid(input: Tensor, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
     """`alpha * x + beta`, clipped to 0..1."""
     return _apply(input, OperatorType.ACTIVATION_HARD_SIGMOID, alpha, beta)
+
+
+@operator
+def activation_hard_swish(input: Tensor, alpha: float = 1 / 6, beta: float = 0.5) -> Tensor:
+    """`x * hard_sigmoid(x, alpha, beta)`."""
+    return _apply(input, OperatorType.ACTIVATION_HARD_SWISH, alpha, beta)
 
 
 @operator
@@ -47,6 +68,19 @@ def activation_leaky_relu(input: Tensor, alpha: float = 0.01) -> Tensor:
 def activation_linear(input: Tensor, alpha: float, beta: float) -> Tensor:
     """`alpha * x + beta`."""
     return _apply(input, OperatorType.ACTIVATION_LINEAR, alpha, beta)
+
+
+@operator
+def activation_mish(input: Tensor) -> Tensor:
+    """`x * tanh(softplus(x))`."""
+    return elementwise(mish, input, promote=float_type)
+
+
+@operator
+def activation_parameterized_relu(input: Tensor, slope: Tensor) -> Tensor:
+    """`x` above 0, and `slope * x` below. A slope of rank 1 lies along the channels."""
+    slope = per_channel(slope, input.shape, "slope")
+    return elementwise(lambda x, a: select(x < 0, a * x, x), input, slope)
 
 
 @operator
@@ -100,6 +134,12 @@ def activation_softsign(input: Tensor) -> Tensor:
 
 
 @operator
+def activation_swish(input: Tensor, alpha: float = 1.0) -> Tensor:
+    """`x * sigmoid(alpha * x)`. The default gives SiLU."""
+    return _apply(input, OperatorType.ACTIVATION_SWISH, alpha)
+
+
+@operator
 def activation_tanh(input: Tensor) -> Tensor:
     """The hyperbolic tangent."""
     return _apply(input, OperatorType.ACTIVATION_TANH)
@@ -137,3 +177,15 @@ def activation_log_soft_max(input: Tensor, axis: int = -1) -> Tensor:
         return read(input, at) - largest - call("log", total)
 
     return map_over(input.shape, input.dtype, log_share)
+
+
+@operator
+def activation_hard_max(input: Tensor, axis: int = -1) -> Tensor:
+    """1 at the first largest value along `axis`, and 0 elsewhere."""
+    along = as_axis(axis, len(input.shape))
+    places = Reduction(input, along, keepdims=True).place(ReduceFunction.ARGMAX)
+
+    def chosen(at: Indices) -> Scalar:
+        return cast(call("equal", read(places, at), number(at[along], places.dtype)), input.dtype)
+
+    return map_over(input.shape, input.dtype, chosen)

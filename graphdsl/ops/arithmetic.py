@@ -172,10 +172,11 @@ def value_scale_2d(input: Tensor, scale: float, bias: Tensor) -> Tensor:
 def _floored_division(x: Scalar, y: Scalar) -> tuple[Scalar, Scalar]:
     """Python's `divmod`."""
     rest, quotient = call("remainder", x, y), x / y
+    rounded_up = select(y < 0, rest > 0, rest < 0)
     if x.dtype.kind == "f":
         # `x / y` may round up to a whole number that the true quotient falls short of.
         quotient = select(call("equal", y, 0), quotient, call("rint", (x - rest) / y))
-    rounded_up = select(y < 0, rest > 0, rest < 0)
+        rest = select(call("equal", rest, 0), 0 / y, rest)  # A zero too takes the sign of `y`.
     return select(rounded_up, quotient - 1, quotient), select(rounded_up, rest + y, rest)
 
 

@@ -2,7 +2,7 @@
 
 import math
 
-from graphdsl.errors import ArgumentError
+from graphdsl.graph.arguments import as_choice
 from graphdsl.ir.scalar import Scalar, call, cast, to_bits
 from graphdsl.ir.tensor import BOOL, UINT32, DType, Tensor
 from graphdsl.ops.arithmetic import elementwise
@@ -56,12 +56,10 @@ def is_nan(input: Tensor) -> Tensor:
 @operator
 def is_infinity(input: Tensor, infinity_mode: str = "either") -> Tensor:
     """Whether the input is an infinity: a `"positive"` one, a `"negative"` one, or `"either"`."""
-    modes = {"either": abs, "positive": lambda x: x, "negative": lambda x: -x}
-    if infinity_mode not in list(modes):
-        raise ArgumentError(f"infinity_mode must be one of {list(modes)}, not {infinity_mode!r}")
+    mode = as_choice(infinity_mode, ["either", "positive", "negative"], "infinity_mode")
 
     def infinite(x: Scalar) -> Scalar:
-        return call("equal", modes[infinity_mode](x), math.inf)
+        return call("equal", {"either": abs(x), "positive": x, "negative": -x}[mode], math.inf)
 
     return elementwise(infinite, input, promote=float_type, result=BOOL)
 

@@ -1,6 +1,8 @@
 """Element-wise functions of real numbers. Those that need floats give float32 for integers."""
 
-from graphdsl.errors import ArgumentError
+from collections.abc import Callable
+
+from graphdsl.graph.arguments import as_choice
 from graphdsl.ir.scalar import Scalar, call, cast, select
 from graphdsl.ir.tensor import Tensor
 from graphdsl.ops.arithmetic import elementwise
@@ -174,31 +176,30 @@ def round(input: Tensor, rounding_mode: str = "halves_to_nearest_even") -> Tenso
     The modes are `"halves_to_nearest_even"`, `"halves_away_from_zero"`, and `"toward_zero"`, which
     drops the fraction.
     """
-    modes = {
+    modes: dict[str, Callable[[Scalar], Scalar]] = {
         "halves_to_nearest_even": lambda x: call("rint", x),
         "halves_away_from_zero": _halves_away_from_zero,
         "toward_zero": lambda x: call("trunc", x),
     }
-    if rounding_mode not in list(modes):
-        raise ArgumentError(f"rounding_mode must be one of {list(modes)}, not {rounding_mode!r}")
-    return elementwise(lambda x: modes[rounding_mode](x) if x.dtype.kind == "f" else x, input)
+    rounded = modes[as_choice(rounding_mode, modes, "rounding_mode")]
+    return elementwise(lambda x: rounded(x) if x.dtype.kind == "f" else x, input)
 
 
 @operator
 def max(a: Tensor, b: Tensor) -> Tensor:
-    """The larger of each pair, or NaN if either is. For the largest along axes, see `reduce_max`."""
+    """The larger of each pair, or NaN if either is. Along axes, use `reduce_max`."""
     return elementwise(lambda x, y: call("maximum", x, y), a, b, promote=common_type)
 
 
 @operator
 def min(a: Tensor, b: Tensor) -> Tensor:
-    """The smaller of each pair, or NaN if either is. For the least along axes, see `reduce_min`."""
+    """The smaller of each pair, or NaN if either is. Along axes, use `reduce_min`."""
     return elementwise(lambda x, y: call("minimum", x, y), a, b, promote=common_type)
 
 
 @operator
 def mean(a: Tensor, b: Tensor) -> Tensor:
-    """`(a + b) / 2`. For the mean along axes, see `reduce_mean`."""
+    """`(a + b) / 2`. Along axes, use `reduce_mean`."""
     return elementwise(lambda x, y: (x + y) * 0.5, a, b, promote=float_type)
 
 

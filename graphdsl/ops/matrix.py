@@ -38,7 +38,9 @@ def gemm(
     expect_rank(b, 2, "matrix b")
     alpha, beta = as_number(alpha, "alpha"), as_number(beta, "beta")
     dtype = float_type(a.dtype, b.dtype)
-    sums = _product(_transformed(a, trans_a, "trans_a"), _transformed(b, trans_b, "trans_b"), dtype)
+    sums = product_sums(
+        _transformed(a, trans_a, "trans_a"), _transformed(b, trans_b, "trans_b"), dtype
+    )
     if c:
         expect_to_stretch(c, sums.shape, "matrix c")
 
@@ -52,13 +54,17 @@ def gemm(
 @operator
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b`, as in NumPy: leading axes broadcast, and either side may be a vector."""
+    return matrix_product(a, b)
+
+
+def matrix_product(a: Tensor, b: Tensor) -> Tensor:
     expect_rank(a, 1, "operand a")
     expect_rank(b, 1, "operand b")
     dtype = number_type(a.dtype, b.dtype)
     has_rows, has_columns = len(a.shape) > 1, len(b.shape) > 1
     left = a if has_rows else map_over((1, *a.shape), a.dtype, lambda at: read(a, at[1:]))
     right = b if has_columns else map_over((*b.shape, 1), b.dtype, lambda at: read(b, at[:1]))
-    sums = _product(left, right, dtype)
+    sums = product_sums(left, right, dtype)
     *batch, rows, columns = sums.shape
 
     def element(at: Indices) -> Scalar:
@@ -68,7 +74,8 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     return map_over((*batch, *[rows] * has_rows, *[columns] * has_columns), dtype, element)
 
 
-def _product(a: Tensor, b: Tensor, dtype: DType) -> Tensor:
+def product_sums(a: Tensor, b: Tensor, dtype: DType) -> Tensor:
+    """The product of two stacks of matrices, in the type that `dtype` is computed as."""
     complaint = (
         f"{describe(a.shape)} has {a.shape[-1]} columns, "
         f"but {describe(b.shape)} has {b.shape[-2]} rows"
@@ -84,8 +91,11 @@ def _product(a: Tensor, b: Tensor, dtype: DType) -> Tensor:
 
 
 def _transformed(matrix: Tensor, transform: MatrixTransform, what: str) -> Tensor:
-    if as_member(transform, MatrixTransform, what) is MatrixTransform.NONE:
-        return matrix
+    plain = as_member(transform, MatrixTransform, what) is MatrixTransform.NONE
+    return matrix if plain else transposed(matrix)
+
+
+def transposed(matrix: Tensor) -> Tensor:
     *batch, rows, columns = matrix.shape
     return map_over(
         (*batch, columns, rows), matrix.dtype, lambda at: read(matrix, (*at[:-2], at[-1], at[-2]))

@@ -51,7 +51,7 @@ def reduce(
     dtype = UINT32 if output_data_type is None else as_dtype(output_data_type)
     if dtype.kind not in "iu":
         raise ArgumentTypeError(f"output_data_type must be an integer type, not {dtype}")
-    return reduction.place(function, AxisDirection.INCREASING, dtype)
+    return reduction.place(function, dtype=dtype)
 
 
 @operator
@@ -125,7 +125,7 @@ def argmax(
 
     NaN counts as largest. The first of a tie wins, or the last if `direction` is `DECREASING`.
     """
-    return Reduction(input, axes, keepdims).place(ReduceFunction.ARGMAX, direction, INT64)
+    return Reduction(input, axes, keepdims).place(ReduceFunction.ARGMAX, direction)
 
 
 @operator
@@ -139,7 +139,7 @@ def argmin(
 
     NaN counts as least. The first of a tie wins, or the last if `direction` is `DECREASING`.
     """
-    return Reduction(input, axes, keepdims).place(ReduceFunction.ARGMIN, direction, INT64)
+    return Reduction(input, axes, keepdims).place(ReduceFunction.ARGMIN, direction)
 
 
 def as_reduced_axes(axes: Axes, rank: int) -> list[int]:
@@ -194,13 +194,17 @@ class Reduction:
             return self._laid_out(results, dtype, lambda total: total / count)
         return self._laid_out(results, dtype, finish)
 
-    def place(self, function: ReduceFunction, direction: AxisDirection, dtype: DType) -> Tensor:
+    def place(
+        self,
+        function: ReduceFunction,
+        direction: AxisDirection = AxisDirection.INCREASING,
+        dtype: DType = INT64,
+    ) -> Tensor:
         complaint = f"the input {describe(self.input.shape)} has nothing along the axes {self.axes}"
         require(complaint, *(size - 1 for size in self.extents))
-        require(
-            f"the offsets do not fit in {dtype}",
-            min(int(highest(dtype)), 2**62) + 1 - product(self.extents),
-        )
+        if dtype.itemsize < INT64.itemsize:
+            spare = int(highest(dtype)) + 1 - product(self.extents)
+            require(f"the offsets among {describe(self.extents)} do not fit in {dtype}", spare)
         last = as_member(direction, AxisDirection, "direction") is AxisDirection.DECREASING
         sign = -1 if last else 1  # The reducer prefers the least place.
 

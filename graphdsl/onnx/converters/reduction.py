@@ -1,0 +1,44 @@
+"""Converters for reductions along axes."""
+
+from collections.abc import Callable
+
+import graphdsl as dml
+from graphdsl.ir.tensor import FLOAT64
+from graphdsl.onnx.node import Node
+from graphdsl.onnx.registry import converter
+from graphdsl.ops.expression import Expression
+
+_EXACT_ON_INTEGERS: dict[str, Callable[..., Expression]] = {
+    "ReduceL1": dml.reduce_l1,
+    "ReduceMax": dml.reduce_max,
+    "ReduceMin": dml.reduce_min,
+    "ReduceProd": dml.reduce_product,
+    "ReduceSum": dml.reduce_sum,
+    "ReduceSumSquare": dml.reduce_sum_square,
+}
+
+_OF_FLOATS: dict[str, Callable[..., Expression]] = {
+    "ReduceL2": dml.reduce_l2,
+    "ReduceLogSum": dml.reduce_log_sum,
+    "ReduceLogSumExp": dml.reduce_log_sum_exp,
+    "ReduceMean": dml.reduce_mean,
+}
+
+
+@converter(*_EXACT_ON_INTEGERS, *_OF_FLOATS)
+def reduce(node: Node) -> Expression:
+    x, keepdims = node.input(0), bool(node["keepdims"])
+    axes = node.integers("axes") or ([] if node["noop_with_empty_axes"] else None)
+    if node.op_type in _EXACT_ON_INTEGERS:
+        return _EXACT_ON_INTEGERS[node.op_type](x, axes, keepdims)
+    if x.dtype.kind == "f":
+        return _OF_FLOATS[node.op_type](x, axes, keepdims)
+    return _OF_FLOATS[node.op_type](x.astype(FLOAT64), axes, keepdims).astype(x.dtype)
+
+
+@converter("ArgMax", "ArgMin")
+def place_of_extreme(node: Node) -> Expression:
+    last = node["select_last_index"]
+    direction = dml.AxisDirection.DECREASING if last else dml.AxisDirection.INCREASING
+    find = dml.argmax if node.op_type == "ArgMax" else dml.argmin
+    return find(node.input(0), node["axis"], bool(node["keepdims"]), direction)
