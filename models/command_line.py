@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import graphdsl as dml
+from graphdsl.tools.images import picture_format
 from models.weights import Array
 
 DATA = Path(__file__).parent.parent / "data"
@@ -21,12 +22,16 @@ _CAUTIONS = {
 }
 
 
-def make_parser(sample: str, description: str | None, picture: str) -> argparse.ArgumentParser:
+def make_parser(
+    sample: str, description: str | None, picture: str, *, several: bool = False
+) -> argparse.ArgumentParser:
     """A parser with the options of every sample. `picture` is the default, a file in `data/`."""
     parser = argparse.ArgumentParser(f"python -m models.{sample}", description=description)
-    parser.add_argument(
-        "picture", nargs="?", type=Path, default=DATA / picture, help=f"default: data/{picture}"
-    )
+    default, note = DATA / picture, f"default: data/{picture}"
+    if several:
+        parser.add_argument("pictures", nargs="*", type=Path, default=[default], help=note)
+    else:
+        parser.add_argument("picture", nargs="?", type=Path, default=default, help=note)
     parser.add_argument(
         "--device",
         help="cuda, cpu, cuda-sim or reference (default: the GPU if there is one, else the CPU)",
@@ -42,6 +47,15 @@ def make_parser(sample: str, description: str | None, picture: str) -> argparse.
 
 def open_device(options: argparse.Namespace) -> dml.Device:
     return dml.Device() if options.device is None else dml.Device(options.device)
+
+
+def check_destination(output: Path, source: Path) -> None:
+    """Refuse now what would otherwise fail, or do harm, after the work is done."""
+    picture_format(output)
+    if not output.parent.is_dir():
+        raise dml.GraphDSLError(f"{output} cannot be written: there is no folder {output.parent}")
+    if output.exists() and output.samefile(source):
+        raise dml.GraphDSLError(f"{output} is the input picture: choose another --output")
 
 
 def run_timed(device: dml.Device, builder: dml.GraphBuilder, precision: str, batch: Array) -> Array:

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from graphdsl.backends.cache import cache_folder
@@ -17,12 +18,15 @@ class PublishedFileError(GraphDSLError):
     """A published file is missing or altered, and cannot be downloaded."""
 
 
-def fetch(*entries: str) -> list[Path]:
-    """The checked local files for some entries, each a published file or a folder of them."""
-    checksums = _checksums(entries)
+def fetch(*entries: str, unchecked: Sequence[str] = ()) -> list[Path]:
+    """The checked local files for some entries, each a published file or a folder of them.
+
+    After them come the `unchecked` files, whose checksums are not known.
+    """
+    checksums = {**_checksums(entries), **dict.fromkeys(unchecked)}
     chosen = os.environ.get("GRAPHDSL_DATA")
     root = Path(chosen).expanduser() if chosen else cache_folder() / "samples"
-    lacking = {name: digest for name, digest in checksums.items() if _digest(root / name) != digest}
+    lacking = {name: sha for name, sha in checksums.items() if not _is_sound(root / name, sha)}
     if lacking and chosen:
         # That folder is the user's, so nothing is downloaded into it.
         first = root / next(iter(lacking))
@@ -43,14 +47,14 @@ def _checksums(entries: tuple[str, ...]) -> dict[str, str]:
     }
 
 
-def _digest(path: Path) -> str | None:
+def _is_sound(path: Path, checksum: str | None) -> bool:
     try:
-        return hashlib.sha256(path.read_bytes()).hexdigest()
+        return checksum in (None, hashlib.sha256(path.read_bytes()).hexdigest())
     except OSError:
-        return None
+        return False
 
 
-def _download(checksums: dict[str, str], root: Path) -> None:
+def _download(checksums: Mapping[str, str | None], root: Path) -> None:
     try:
         import pooch
         from tqdm import tqdm  # type: ignore[import-untyped]
@@ -85,11 +89,11 @@ def _reason(error: OSError | ValueError) -> str:
     return "what arrived has the wrong checksum"
 
 
-def _instructions(checksums: dict[str, str], root: Path) -> str:
+def _instructions(checksums: Mapping[str, str | None], root: Path) -> str:
     """Which files to put where. A whole folder takes one line, not one for each of its files."""
     entries: dict[str, list[str]] = {}
-    for name in checksums:
-        entries.setdefault(name.split("/")[0], []).append(name)
+    for name, checksum in checksums.items():
+        entries.setdefault(name.split("/")[0] if checksum else name, []).append(name)
     lines = [
         names[0] if len(names) == 1 else f"{entry}/ ({len(names)} files, named in {REGISTRY})"
         for entry, names in entries.items()

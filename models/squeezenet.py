@@ -1,19 +1,15 @@
-"""Name what a photo shows, among ImageNet's 1,000 classes, with SqueezeNet 1.1."""
+"""Name what some photos show, among ImageNet's 1,000 classes, with SqueezeNet 1.1."""
 
 import itertools
 import sys
 
-import numpy as np
-
 import graphdsl as dml
-from graphdsl.tools.images import Picture, read_labels, read_picture, resize
+from graphdsl.tools.images import read_labels
 from models import published
 from models.command_line import Arguments, command, make_parser, open_device, run_timed
-from models.weights import Array, Weights, declarer, from_files
+from models.imagenet import CLASSES, LABELS_FILE, SIDE, print_classes, read_batch
+from models.weights import Weights, declarer, from_files
 
-SIDE = 224
-MEAN = np.array([0.485, 0.456, 0.406], np.float32)
-DEVIATION = np.array([0.229, 0.224, 0.225], np.float32)
 WEIGHTS_FOLDER = "squeezenet_tensor_data"
 
 
@@ -49,7 +45,7 @@ def declare(builder: dml.GraphBuilder, weights: Weights, batch: int | str = 1) -
         x = dml.max_pooling(x, [3, 3], strides=[2, 2]).values
         for channels in stage:
             x = fire(x, layers, channels)
-    x = layers.conv_relu(x, 1000)
+    x = layers.conv_relu(x, CLASSES)
     x = dml.average_pooling(x, [1, 1], [13, 13], [0, 0], [0, 0], include_padding=False)
     builder.output("output", dml.activation_soft_max(x.reshape(x.shape[0], -1)))
 
@@ -66,26 +62,17 @@ def published_weights() -> Weights:
     return from_files(published.fetch(WEIGHTS_FOLDER))
 
 
-def to_input(picture: Picture) -> Array:
-    """The picture's central square, normalised as in training."""
-    square = resize(picture, SIDE, SIDE, crop=True) / 255
-    return ((square - MEAN) / DEVIATION).transpose(2, 0, 1)[np.newaxis].astype(np.float32)
-
-
 @command
 def main(argv: Arguments) -> None:
-    options = make_parser("squeezenet", __doc__, picture="cat.png").parse_args(argv)
+    options = make_parser("squeezenet", __doc__, picture="cat.png", several=True).parse_args(argv)
 
-    picture = read_picture(options.picture)
+    batch = read_batch(options.pictures)
     device = open_device(options)
-    labels_file, *weight_files = published.fetch("imagenet_categories.txt", WEIGHTS_FOLDER)
+    labels_file, *weight_files = published.fetch(LABELS_FILE, WEIGHTS_FOLDER)
     builder = dml.GraphBuilder(device)
-    declare(builder, from_files(weight_files))
-    (probabilities,) = run_timed(device, builder, options.precision, to_input(picture))
-
-    labels = read_labels(labels_file)
-    for index in np.argsort(-probabilities)[:5]:
-        print(f"{probabilities[index]:6.1%}  {labels[index]} (class {index})")
+    declare(builder, from_files(weight_files), len(batch))
+    probabilities = run_timed(device, builder, options.precision, batch)
+    print_classes(options.pictures, probabilities, read_labels(labels_file))
 
 
 if __name__ == "__main__":

@@ -7,9 +7,16 @@ from pathlib import Path
 import numpy as np
 
 import graphdsl as dml
-from graphdsl.tools.images import Picture, picture_format, read_picture, write_picture
+from graphdsl.tools.images import Picture, read_picture, write_picture
 from models import published
-from models.command_line import Arguments, command, make_parser, open_device, run_timed
+from models.command_line import (
+    Arguments,
+    check_destination,
+    command,
+    make_parser,
+    open_device,
+    run_timed,
+)
 from models.weights import Array, Weights, declarer, from_files
 
 STYLES = ("candy", "mosaic", "udnie", "la_muse")
@@ -113,15 +120,6 @@ def to_picture(result: Array, height: int, width: int) -> Picture:
     pixels = result[0, ::-1, :height, :width].transpose(1, 2, 0)
     picture: Picture = np.rint(pixels).clip(0, 255).astype(np.uint8)
     return picture
-
-
-def check_destination(output: Path, source: Path) -> None:
-    """Refuse now what would otherwise fail, or do harm, after the work is done."""
-    picture_format(output)
-    if not output.parent.is_dir():
-        raise dml.GraphDSLError(f"{output} cannot be written: there is no folder {output.parent}")
-    if output.exists() and output.samefile(source):
-        raise dml.GraphDSLError(f"{output} is the input picture: choose another --output")
 
 
 @command

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import graphdsl as dml
+from graphdsl.tools.images import FileFormatError, missing_package
 
 Array = NDArray[np.float32]
 Weights = Callable[[str, tuple[int, ...]], Array]
@@ -37,7 +38,29 @@ def from_files(paths: Iterable[Path]) -> Weights:
     with warnings.catch_warnings():
         # NumPy asks for files written by Python 2 to be saved again, which users cannot do.
         warnings.filterwarnings("ignore", ".*created on Python 2", UserWarning)
-        return from_arrays({path.stem: np.load(path) for path in paths})
+        return from_arrays({path.stem: _read_array(path) for path in paths})
+
+
+def _read_array(path: Path) -> Array:
+    try:
+        array: Array = np.load(path)
+    except (ValueError, EOFError) as error:
+        raise FileFormatError(f"{path} is not a whole NumPy file: delete or replace it") from error
+    return array
+
+
+def from_safetensors(path: Path) -> Weights:
+    """The arrays of a `.safetensors` file."""
+    try:
+        from safetensors import SafetensorError
+        from safetensors.numpy import load
+    except ImportError as error:
+        raise missing_package("safetensors") from error
+    try:
+        return from_arrays(load(path.read_bytes()))
+    # A type that NumPy lacks, such as bfloat16, gives a KeyError.
+    except (SafetensorError, KeyError) as error:
+        raise FileFormatError(f"{path} cannot be read as safetensors: {error}") from error
 
 
 def declarer(builder: dml.GraphBuilder, weights: Weights) -> Callable[..., dml.Expression]:

@@ -1,6 +1,7 @@
-"""The three sample networks with seeded random weights, for tests that need no published file."""
+"""The sample networks with seeded random weights, for tests that need no published file."""
 
 import math
+import os
 import zlib
 
 import numpy as np
@@ -18,7 +19,7 @@ def random_weights(name, shape):
         # MNIST's classifier is the one weight whose outputs lie along its last axis.
         outputs = shape[-1] if name == "Parameter193" else shape[0]
         return values * math.sqrt(2 * outputs / values.size)
-    is_factor = "_scale" in name or name == "Mul_B"
+    is_factor = "_scale" in name or name.endswith(("Mul_B", "gamma", "running_var"))
     return values / 10 + is_factor
 
 
@@ -27,6 +28,14 @@ def declare(network, device, **sizes):
     builder = dml.GraphBuilder(device)
     NETWORKS[network].declare(builder, random_weights, **sizes)
     return builder
+
+
+def run_onnx(model, batch):
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+    return session.run(["output"], {"input": batch})[0]
 
 
 def random_input(network, batch=1, height=720, width=720):

@@ -9,15 +9,18 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
+import safetensors.numpy
+from PIL import Image
 
 from graphdsl.tools.images import read_picture, resize, write_picture
-from models import mnist, squeezenet, style_transfer
+from models import imagenet, mnist, mobilenet, resnet, squeezenet, style_transfer, super_resolution
 from models.command_line import DATA
-from tests.models.networks import random_weights
-from tests.support import published_folder, relative_error
+from tests.models.networks import random_weights, run_onnx
+from tests.support import onnx_folder, published_folder, relative_error
 
-SAMPLES = [mnist, squeezenet, style_transfer]
+SAMPLES = [mnist, mobilenet, resnet, squeezenet, style_transfer, super_resolution]
 
 
 @pytest.fixture(autouse=True)
@@ -101,6 +104,66 @@ def test_squeezenet_sees_a_cat_in_the_default_picture(succeed):
     assert " cat (class" in succeed(squeezenet).splitlines()[-5]
 
 
+def test_mobilenet_answers_for_each_picture_of_a_batch(site, succeed, request):
+    """The classifier is made up here: class k reads the features of picture k."""
+    pictures = [published_folder() / "dog2.jpg", DATA / "cat.png"]
+    description = onnx.load(onnx_folder() / "mobilenet_features.onnx")
+    classifier = np.zeros((1000, 1280, 1, 1), np.float32)
+    classifier[:2, :, 0, 0] = run_onnx(description, imagenet.read_batch(pictures))
+    cache = request.getfixturevalue("first_use")
+    shutil.copytree(pictures[0].parent / mobilenet.WEIGHTS_FOLDER, cache / mobilenet.WEIGHTS_FOLDER)
+    shutil.copy(pictures[0].parent / imagenet.LABELS_FILE, cache)
+    (cache / mobilenet.WEIGHTS_FOLDER).chmod(0o700)
+    (cache / mobilenet.CLASSIFIER_FILE).unlink(missing_ok=True)
+    (site.folder / mobilenet.WEIGHTS_FOLDER).mkdir()
+    np.save(site.folder / mobilenet.CLASSIFIER_FILE, classifier)
+
+    lines = succeed(mobilenet, *pictures).splitlines()[-12:]
+    assert site.requested == [mobilenet.CLASSIFIER_FILE]
+    assert lines[::6] == [f"{picture}:" for picture in pictures]
+    assert [line[-9:] for line in lines[1::6]] == ["(class 0)", "(class 1)"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("depth", resnet.DESIGNS)
+def test_resnet_knows_a_labrador_and_a_cat(depth, succeed):
+    pictures = published_folder() / "dog2.jpg", DATA / "cat.png"
+    dog, cat = succeed(resnet, *pictures, "--depth", depth).splitlines()[-11::6]
+    assert dog.endswith("Labrador retriever (class 208)")
+    assert " cat (class" in cat
+
+
+def test_resnet_says_how_to_do_without_the_hub(fail, monkeypatch):
+    def unreachable(repository, name):
+        raise ConnectionError("No route.\nA long trace")
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", unreachable)
+    assert re.search(r"microsoft/resnet-50 .* No route.\n.*--labels", fail(resnet))
+    Path("labels").write_text("thing\n" * 1000)
+    assert re.search(r"timm/resnet18.*\n.*--weights", fail(resnet, "--labels", "labels"))
+
+
+def test_resnet_refuses_files_that_do_not_fit(fail):
+    Path("labels").write_text("thing\n" * 1000)
+    Path("few").write_text("cat\ndog\n")
+    Path("other").write_bytes(safetensors.numpy.save({"conv1.weight": np.ones(3, np.float32)}))
+    assert "2 lines, not 1000" in fail(resnet, "--labels", "few")
+    assert "cannot be read as safetensors" in fail(resnet, "--labels", "labels", "--weights", "few")
+    assert "no 'conv1.weight' of shape" in fail(resnet, "--labels", "labels", "--weights", "other")
+
+
+def test_an_enlarged_picture_is_nearer_the_original_than_a_stretched_one(succeed):
+    published_folder()
+    original = resize(read_picture(DATA / "cat.png"), 144, 192)
+    small = np.array(Image.fromarray(original).resize((64, 48), Image.Resampling.BICUBIC))
+    write_picture("small.png", small)
+    assert "small_x3.png (192x144)" in succeed(super_resolution, "small.png")
+    stretched = resize(small, 144, 192)
+    assert relative_error(read_picture("small_x3.png"), original) < relative_error(
+        stretched, original
+    )
+
+
 def test_each_style_paints_its_own_picture_and_states_its_licence(succeed):
     published_folder()
     for style in style_transfer.STYLES:
@@ -129,14 +192,15 @@ def test_a_picture_too_small_to_style_is_refused(height, width, fail):
     assert "41 pixels" in fail(style_transfer, small_cat(height, width))
 
 
+@pytest.mark.parametrize("sample", [style_transfer, super_resolution])
 @pytest.mark.parametrize("link", [None, os.link, os.symlink])
-def test_the_input_picture_is_never_overwritten(link, fail):
+def test_the_input_picture_is_never_overwritten(link, sample, fail):
     picture = small_cat()
     before = picture.read_bytes()
     if link:
         link(picture, "alias.png")
     output = "alias.png" if link else picture.resolve()
-    assert "is the input picture" in fail(style_transfer, picture, "--output", output)
+    assert "is the input picture" in fail(sample, picture, "--output", output)
     assert picture.read_bytes() == before
 
 
@@ -171,6 +235,8 @@ def test_an_unknown_precision_is_refused(sample, capsys):
     [
         (squeezenet, ["imagenet_categories.txt", "squeezenet_tensor_data/ (52 files"]),
         (style_transfer, ["candy_tensor_data/ (64 files"]),
+        (mobilenet, ["mobile_net_data/ (265 files", mobilenet.CLASSIFIER_FILE]),
+        (super_resolution, ["super_resolution_10_data/ (8 files"]),
     ],
 )
 def test_a_failed_download_names_every_file_needed(sample, entries, fail, first_use):

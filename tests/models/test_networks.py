@@ -1,7 +1,6 @@
 """The hand-built networks compute what their ONNX descriptions do."""
 
 import functools
-import os
 
 import numpy as np
 import onnx
@@ -9,9 +8,10 @@ import pytest
 
 import graphdsl as dml
 from graphdsl.tools.images import read_picture, resize
-from models import mnist, squeezenet, style_transfer
+from models import imagenet, mnist, squeezenet, style_transfer
 from models.command_line import DATA
 from tests.models import networks
+from tests.models.networks import run_onnx
 from tests.support import assert_close, onnx_folder, published_folder
 
 ONNX_FILES = {
@@ -19,14 +19,6 @@ ONNX_FILES = {
     "squeezenet": "squeezenet.onnx",
     "style_transfer": "style_candy.onnx",
 }
-
-
-def run_onnx(model, batch):
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    import onnxruntime
-
-    session = onnxruntime.InferenceSession(model.SerializeToString())
-    return session.run(["output"], {"input": batch})[0]
 
 
 def cat(height, width):
@@ -42,7 +34,7 @@ def published_case(network, full_size):
         # Faint digits keep the probabilities away from 0 and 1, where errors would not show.
         batch = digits.astype(np.float32) / 255 / 4
     elif network == "squeezenet":
-        batch = squeezenet.to_input(read_picture(DATA / "cat.png"))
+        batch = imagenet.to_input(read_picture(DATA / "cat.png"))
     else:
         batch = style_transfer.to_input(cat(720, 720) if full_size else cat(44, 48))
     return batch, run_onnx(onnx.load(onnx_folder() / ONNX_FILES[network]), batch)

@@ -4,8 +4,9 @@ import sys
 
 import pytest
 
-from graphdsl.tools.images import MissingPackageError
+from graphdsl.tools.images import FileFormatError, MissingPackageError
 from models import published
+from models.weights import from_files
 
 FILES = {"net/a.npy": b"first", "net/b.npy": b"second", "net_2/a.npy": b"other", "labels": b"cat"}
 
@@ -122,3 +123,12 @@ def test_an_altered_file_in_the_users_folder_is_refused_and_left_alone(own_folde
     with pytest.raises(published.PublishedFileError, match="labels differs"):
         published.fetch("labels")
     assert (own_folder / "labels").read_bytes() == b"dog"
+
+
+def test_a_file_with_no_known_checksum_is_downloaded_once(site, first_use):
+    (site.folder / "net/c.npy").write_bytes(b"<html>Please sign in</html>")
+    for _ in range(2):
+        assert published.fetch("labels", unchecked=["net/c.npy"])[1] == first_use / "net/c.npy"
+    assert site.requested == ["labels", "net/c.npy"]
+    with pytest.raises(FileFormatError, match=r"c\.npy is not a whole NumPy file"):
+        from_files([first_use / "net/c.npy"])
