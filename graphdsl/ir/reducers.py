@@ -164,28 +164,45 @@ class Moments(Reducer):
         return [mean.squeeze(axes), np.square(x - mean).sum(axes) / count]
 
 
-class Exponentials(Reducer):
-    """The largest value, and the sum of `exp(x - largest)`, in one pass: what softmax needs."""
+class LesserExponentials(Reducer):
+    """The largest value, and the sum of `exp(x - largest)` less 1, in one pass.
+
+    The 1 is the largest value's own term. Leaving it out keeps the others when they are tiny.
+    """
 
     def start(self) -> State:
         # A finite start keeps a value of -inf from giving exp(-inf + inf).
-        return [constant(float(np.finfo(self.dtype).min), self.dtype), constant(0, self.dtype)]
+        return [constant(float(np.finfo(self.dtype).min), self.dtype), constant(-1, self.dtype)]
 
     def merge(self, a: State, b: State) -> State:
-        ratio = call("exp", -abs(a[0] - b[0]))
-        total = select(b[0] > a[0], a[1] * ratio + b[1], b[1] * ratio + a[1])
-        return [call("maximum", a[0], b[0]), total]
+        ratio, rises = call("exp", -abs(a[0] - b[0])), b[0] > a[0]
+        rest = select(rises, b[1], a[1]) + (select(rises, a[1], b[1]) + 1) * ratio
+        return [call("maximum", a[0], b[0]), rest]
 
     def step(self, state: State, values: State) -> State:
-        return self.merge(state, [values[0], constant(1, self.dtype)])
+        return self.merge(state, [values[0], constant(0, self.dtype)])
 
     def finish(self, state: State) -> State:
-        largest, total = state
-        return [largest, total + (largest - largest)]  # An infinity makes the sum NaN.
+        largest, rest = state
+        return [largest, rest + (largest - largest)]  # An infinity makes the sum NaN.
 
     def evaluate(self, values: Sequence[Array], axes: tuple[int, ...]) -> Sequence[Array]:
         largest = values[0].max(axes, keepdims=True, initial=np.finfo(self.dtype).min)
-        return [largest.squeeze(axes), np.exp(values[0] - largest).sum(axes, np.float64)]
+        gaps = values[0] - largest
+        lesser = np.exp(gaps).sum(axes, np.float64, where=gaps != 0)
+        return [largest.squeeze(axes), lesser + ((gaps == 0).sum(axes) - 1)]
+
+
+class Exponentials(LesserExponentials):
+    """The largest value, and the whole sum of `exp(x - largest)`: what softmax needs."""
+
+    def finish(self, state: State) -> State:
+        largest, rest = super().finish(state)
+        return [largest, rest + 1]
+
+    def evaluate(self, values: Sequence[Array], axes: tuple[int, ...]) -> Sequence[Array]:
+        largest, rest = super().evaluate(values, axes)
+        return [largest, rest + 1]
 
 
 @dataclass(frozen=True)

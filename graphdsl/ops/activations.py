@@ -3,7 +3,7 @@
 from graphdsl.graph.arguments import as_axis
 from graphdsl.graph.descriptions import FusedActivation
 from graphdsl.graph.enums import OperatorType, ReduceFunction
-from graphdsl.ir.reducers import Exponentials
+from graphdsl.ir.reducers import Exponentials, LesserExponentials
 from graphdsl.ir.scalar import Scalar, call, cast, number, select
 from graphdsl.ir.tensor import Tensor, computed_as
 from graphdsl.ops.arithmetic import elementwise
@@ -170,11 +170,11 @@ def activation_log_soft_max(input: Tensor, axis: int = -1) -> Tensor:
     """The logarithm of softmax, without its underflow."""
     expect_float(input)
     axes = [as_axis(axis, len(input.shape))]
-    statistics = reduce_axes(input, axes, Exponentials(computed_as(input.dtype)))
+    statistics = reduce_axes(input, axes, LesserExponentials(computed_as(input.dtype)))
 
     def log_share(at: Indices) -> Scalar:
-        largest, total = statistics(at)
-        return read(input, at) - largest - call("log", total)
+        largest, rest = statistics(at)
+        return read(input, at) - largest - call("log1p", rest)
 
     return map_over(input.shape, input.dtype, log_share)
 

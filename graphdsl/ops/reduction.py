@@ -13,9 +13,9 @@ from graphdsl.graph.arguments import as_axes, as_dtype, as_member, is_list
 from graphdsl.graph.enums import AxisDirection, ReduceFunction
 from graphdsl.ir.index import product
 from graphdsl.ir.reducers import (
-    Exponentials,
     FirstLargest,
     Largest,
+    LesserExponentials,
     Product,
     Reducer,
     Smallest,
@@ -154,8 +154,8 @@ def _square(x: Scalar) -> Scalar:
     return x * x
 
 
-def _log_sum_exp(largest: Scalar, total: Scalar) -> Scalar:
-    return select(call("equal", largest, math.inf), largest, largest + call("log", total))
+def _log_sum_exp(largest: Scalar, rest: Scalar) -> Scalar:
+    return select(call("equal", largest, math.inf), largest, largest + call("log1p", rest))
 
 
 # For each function: the result's type, what each element adds, the reducer, and the last step.
@@ -164,7 +164,7 @@ _FUNCTIONS: dict[ReduceFunction, tuple[Callable[..., Any], ...]] = {
     ReduceFunction.L1: (number_type, abs, Total, _same),
     ReduceFunction.L2: (float_type, _square, Total, lambda total: call("sqrt", total)),
     ReduceFunction.LOG_SUM: (float_type, _same, Total, lambda total: call("log", total)),
-    ReduceFunction.LOG_SUM_EXP: (float_type, _same, Exponentials, _log_sum_exp),
+    ReduceFunction.LOG_SUM_EXP: (float_type, _same, LesserExponentials, _log_sum_exp),
     ReduceFunction.MAX: (common_type, _same, Largest, _same),
     ReduceFunction.MIN: (common_type, _same, Smallest, _same),
     ReduceFunction.MULTIPLY: (number_type, _same, Product, _same),

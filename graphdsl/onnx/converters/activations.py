@@ -1,13 +1,13 @@
 """Converters for activations and softmax.
 
 ONNX defines some of these as functions, but only from a later version on, or by a formula that
-overflows. Those that have neither fault, such as Gelu, are expanded.
+overflows or cancels. Those that have neither fault, such as HardSwish, are expanded.
 """
 
 from collections.abc import Callable
 
 import graphdsl as dml
-from graphdsl.graph.arguments import as_axis
+from graphdsl.graph.arguments import as_axis, as_choice
 from graphdsl.ir.index import product
 from graphdsl.onnx.node import Node
 from graphdsl.onnx.registry import converter
@@ -36,6 +36,12 @@ _ALONG_AN_AXIS: dict[str, Callable[..., Expression]] = {
 def activation(node: Node) -> Expression:
     activate, attributes = _ACTIVATIONS[node.op_type]
     return activate(node.input(0), *(node[name] for name in attributes))
+
+
+@converter("Gelu")
+def gelu(node: Node) -> Expression:
+    form = as_choice(node["approximate"], ["none", "tanh"], "approximate")
+    return dml.activation_gelu(node.input(0), form == "tanh")
 
 
 @converter("PRelu")

@@ -36,7 +36,6 @@ _DIRECT: dict[str, Callable[..., Expression]] = {
     "Greater": dml.greater_than,
     "IsNaN": dml.is_nan,
     "Less": dml.less_than,
-    "Log": dml.log,
     "Log1p": dml.log1p,
     "Mul": dml.multiply,
     "Neg": dml.negate,

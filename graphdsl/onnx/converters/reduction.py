@@ -1,12 +1,14 @@
 """Converters for reductions along axes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import graphdsl as dml
+from graphdsl.graph.records import Operator
 from graphdsl.ir.tensor import FLOAT64
 from graphdsl.onnx.node import Node
 from graphdsl.onnx.registry import converter
-from graphdsl.ops.expression import Expression
+from graphdsl.ops.expression import Expression, scope_of, tensor_of
 
 _EXACT_ON_INTEGERS: dict[str, Callable[..., Expression]] = {
     "ReduceL1": dml.reduce_l1,
@@ -42,3 +44,22 @@ def place_of_extreme(node: Node) -> Expression:
     direction = dml.AxisDirection.DECREASING if last else dml.AxisDirection.INCREASING
     find = dml.argmax if node.op_type == "ArgMax" else dml.argmin
     return find(node.input(0), node["axis"], bool(node["keepdims"]), direction)
+
+
+@converter("Log")
+def log(node: Node) -> Expression:
+    """A log of a sum of exponentials is one reduction, which loses no small term to rounding."""
+    x = node.input(0)
+    if (total := _made_by("reduce_sum", x)) and (terms := _made_by("exp", total[0])):
+        return dml.reduce_log_sum_exp(terms[0], **total[1])
+    return dml.log(x)
+
+
+def _made_by(kind: str, value: Expression) -> tuple[Expression, Mapping[str, Any]] | None:
+    """The operand and attributes of the operator that gave `value`, if it is of this kind."""
+    scope = scope_of(value)
+    declaration = scope.graph.declaration_of(tensor_of(value))
+    record = declaration.subject
+    if isinstance(record, Operator) and record.kind == kind:
+        return scope.expression(declaration.operands[0]), record.attributes
+    return None
