@@ -188,6 +188,7 @@ from graphdsl.ops.reduction import (
 )
 from graphdsl.ops.resampling import resample, up_sample_2d
 from graphdsl.ops.sampling import grid_sample, roi_align
+from graphdsl.ops.sizes import shape_of
 from graphdsl.ops.tracing import elementwise
 from graphdsl.ops.views import (
     broadcast_to,
@@ -382,6 +383,7 @@ __all__ = [
     "round",
     "scatter_elements",
     "scatter_nd",
+    "shape_of",
     "sign",
     "sin",
     "sinh",

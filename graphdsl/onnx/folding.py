@@ -10,7 +10,7 @@ from graphdsl.errors import UnsupportedError
 from graphdsl.graph.operator_graph import OperatorGraph
 from graphdsl.graph.records import Source
 from graphdsl.ir.interpreter import compute
-from graphdsl.ir.primitives import Primitive
+from graphdsl.ir.primitives import Loop, Primitive
 from graphdsl.ir.tensor import Array, Tensor
 from graphdsl.onnx.symbolic import compute_symbolically, is_sizes
 from graphdsl.ops.expression import Expression, tensor_of
@@ -49,7 +49,9 @@ class Folder:
             self._graph.freeze(source.buffer)
         array = self._evaluate(tensor_of(expression), primitives, sources)
         if array is None or (array.dtype == object and not is_sizes(array)):
-            raise NotKnownError("varies with symbolic sizes; fix them with shapes=")
+            raise NotKnownError(
+                "cannot be worked out while sizes are symbolic; fix them with shapes="
+            )
         return array
 
     def is_constant(self, expression: Expression) -> bool:
@@ -59,9 +61,15 @@ class Folder:
         array = self._evaluate(tensor_of(expression), primitives, sources)
         return array is not None and array.dtype != object
 
+    def varies(self, expression: Expression) -> bool:
+        """Whether the data of an input reaches it."""
+        return any(source.role == "input" for source in self._trace(tensor_of(expression))[1])
+
     def _evaluate(
         self, tensor: Tensor, primitives: list[Primitive], sources: list[Source]
     ) -> Array | None:
+        if any(isinstance(primitive, Loop) for primitive in primitives):
+            return None
         arrays = self._arrays
         arrays.update({x.buffer: x.array for x in sources if x.array is not None})
         for primitive in primitives:

@@ -16,8 +16,6 @@ from graphdsl.onnx.reading import element_type, read_model
 from graphdsl.onnx.translation import REFUSED, Frame, Translation
 from graphdsl.ops.expression import Expression, scope_of, tensor_of
 
-OLDEST_OPSET = 7
-
 # Exporters write these where they have no name, so two of them need not be one size.
 _PLACEHOLDER = re.compile(r"|none|null|\?+|\*|-?\d+|unk|unknown|dynamic|dynamicdimension.*", re.I)
 
@@ -94,6 +92,9 @@ def _open(model: ModelProto, translation: Translation) -> Frame:
 
 def _translate(graph: GraphProto, frame: Frame) -> dict[str, Expression]:
     translation = frame.translation
+    for info in graph.input:
+        if isinstance(given := frame.values.get(info.name), Expression):
+            translation.batches.note(info, given)
     with translation.graph.naming("", translation.names):
         frame.declare_initializers(graph)
     frame.run(graph.node)

@@ -106,11 +106,19 @@ class Node:
         """An argument's value at build, or None if it is absent. One that varies is refused."""
         array = self._fold(key)
         if array is not None and array.dtype == object:
-            raise UnsupportedError(
+            raise NotKnownError(
                 f"{self._describe(key)} must be known at build, but depends on symbolic sizes; "
                 "fix them with shapes="
             )
         return array
+
+    def value_of(self, expression: Expression, what: str) -> Array:
+        """Any expression's value at build. It holds objects if some are symbolic sizes."""
+        try:
+            return self.frame.translation.folder.value(expression)
+        except NotKnownError as error:
+            message = f"{what} must be known at build, but {error}"
+            raise NotKnownError(message, error.inputs) from None
 
     def is_known(self, key: Key) -> bool:
         """Whether an input is present and is a constant. A weight can be rebound, so it is not."""
@@ -156,13 +164,8 @@ class Node:
     def _fold(self, key: Key) -> Array | None:
         if isinstance(key, str) and (attribute := self[key]) is not None:
             return np.asarray(attribute)
-        if (value := self.optional(key)) is None:
-            return None
-        try:
-            return self.frame.translation.folder.value(value)
-        except NotKnownError as error:
-            message = f"{self._describe(key)} must be known at build, but {error}"
-            raise NotKnownError(message, error.inputs) from None
+        value = self.optional(key)
+        return None if value is None else self.value_of(value, self._describe(key))
 
     def _describe(self, key: Key) -> str:
         if isinstance(key, int) and self.schema and key < len(self.schema.inputs):

@@ -15,6 +15,7 @@ from graphdsl.builder import GraphBuilder, graph_of
 from graphdsl.errors import ArgumentError, GraphDSLError, UnsupportedError
 from graphdsl.ir.tensor import FLOAT64, Array
 from graphdsl.onnx import functions
+from graphdsl.onnx.batches import Batches
 from graphdsl.onnx.folding import Folder
 from graphdsl.onnx.node import Node
 from graphdsl.onnx.reading import read_tensor
@@ -25,6 +26,7 @@ from graphdsl.ops.expression import Expression, tensor_of
 REFUSED = object()
 """Stands for a value that a refusal has left unknown."""
 
+OLDEST_OPSET = 7
 _DEEPEST_NESTING = 48
 
 
@@ -37,6 +39,7 @@ class Translation:
         self.builder, self.data_folder, self.prefix = builder, data_folder, prefix
         self.graph = graph_of(builder)
         self.folder = Folder(self.graph)
+        self.batches = Batches(self.folder)
         self.functions = {(functions.domain_of(x), x.name, x.overload): x for x in model.functions}
         self.refusals: list[Refusal] = []
         self.weights: dict[str, tuple[Any, Expression]] = {}
@@ -162,7 +165,15 @@ class Frame:
         domain = functions.domain_of(proto)
         if not domain and domain not in self.opsets:
             raise ArgumentError("the model does not say which opset it uses")
-        return functions.find_schema(proto.op_type, domain, self.opsets.get(domain, 0))
+        version = self.opsets.get(domain, 0)
+        schema = functions.find_schema(proto.op_type, domain, version)
+        oldest = functions.find_schema(proto.op_type, domain, max(version, OLDEST_OPSET))
+        if not domain and schema and oldest and schema.since_version != oldest.since_version:
+            raise UnsupportedError(
+                f"its rules before opset {OLDEST_OPSET} are not supported; upgrade the model with "
+                "onnx.version_converter"
+            )
+        return schema
 
     def _inspect_graphs(self, proto: NodeProto) -> None:
         """Report the unsupported operators in the graphs of a node that cannot be converted."""
