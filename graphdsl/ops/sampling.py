@@ -37,12 +37,14 @@ def grid_sample(
     mode: InterpolationMode = InterpolationMode.LINEAR,
     padding_mode: PaddingMode = PaddingMode.CONSTANT,
     align_corners: bool = False,
+    in_pixels: bool = False,
 ) -> Tensor:
     """Sample `[N, C, *picture]` at the places in `grid`, `[N, *result, len(picture)]`.
 
     A place lists its coordinates from the last axis back (x, y, z). -1 and 1 are the picture's
     outer edges, or with `align_corners` the centres of its outer pixels. Beyond them are zeros
     (`CONSTANT`), the `EDGE`, or a `REFLECTION` about -1 and 1. Nearest ties go to the even pixel.
+    With `in_pixels` the coordinates are instead indices, which may have fractions.
     """
     expect_float(input)
     expect_float(grid, "grid")
@@ -54,7 +56,7 @@ def grid_sample(
         )
     images, channels, *picture = input.shape
     complaint = (
-        f"the grid {describe(grid.shape)} must be {describe([images, *'?' * len(picture), len(picture)])} "
+        f"the grid {describe(grid.shape)} must be [{images}, {'?, ' * len(picture)}{len(picture)}] "
         f"for the input {describe(input.shape)}"
     )
     same_size(len(grid.shape), len(input.shape), complaint)
@@ -65,6 +67,8 @@ def grid_sample(
 
     def place(at: Indices, axis: int) -> Scalar:
         x = read(grid, (at[0], *at[2:], len(picture) - 1 - axis), dtype)
+        if in_pixels:
+            return x
         size = number(picture[axis], dtype)
         return (x + 1) / 2 * (size - 1) if align_corners else ((x + 1) * size - 1) / 2
 
