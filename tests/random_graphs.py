@@ -149,3 +149,35 @@ class _Maker:
     def step_reshape(self, x):
         n, c, h, w = x.shape
         return x.reshape(n, c, w, h)
+
+    def places(self, *shape, below):
+        values = self.rng.integers(-below, below, shape)
+        return self.builder.weight(f"w{len(self.builder.weights)}", values)
+
+    def step_take(self, x):
+        axis = self.dice.randint(1, 3)
+        count = self.dice.choice([1, 5, 8, 11])
+        return dml.take(x, self.places(count, below=self.known(x)[axis]), axis)
+
+    def step_gather_elements(self, x):
+        axis = self.dice.randint(2, 3)
+        places = self.places(*[1] * axis, 7, *[1] * (3 - axis), below=5)
+        places = dml.broadcast_to(places, [*x.shape[:axis], 7, *x.shape[axis + 1 :]])
+        return dml.gather_elements(x, places, axis)
+
+    def step_scatter(self, x):
+        places = dml.broadcast_to(self.places(4, 1, below=5), [*x.shape[:2], 4, x.shape[3]])
+        return dml.scatter_elements(x, places, x[:, :, 1:5], 2, self.dice.choice(["none", "add"]))
+
+    def step_running_sum(self, x):
+        return dml.cumulative_summation(x, self.dice.randint(0, 3)) * 0.3
+
+    def step_resample(self, x):
+        mode = self.dice.choice(
+            [dml.InterpolationMode.NEAREST_NEIGHBOR, dml.InterpolationMode.LINEAR]
+        )
+        return dml.up_sample_2d(x, dml.Size2D(*self.pair(1, 2, 3)), mode)
+
+    def step_reduce(self, x):
+        function = self.dice.choice([dml.reduce_mean, dml.reduce_max, dml.reduce_l2])
+        return x - function(x, self.dice.sample(range(4), self.dice.randint(1, 3)), True) * 0.5

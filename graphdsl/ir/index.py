@@ -157,9 +157,14 @@ class Sum(Symbolic):
         return total([*scaled, self.constant])
 
     def __repr__(self) -> str:
-        parts = [f"{x}" if scale == 1 else f"{scale}*{_nested(x)}" for x, scale in self.terms]
-        text = " + ".join(parts + [str(self.constant)] * (self.constant != 0))
-        return text.replace("+ -1*", "- ").replace("+ -", "- ")
+        text = ""
+        for term, scale in self.terms:
+            bare = _nested(term) if scale < 0 and not text else str(term)
+            text += " - " if scale < 0 else " + "
+            text += bare if abs(scale) == 1 else f"{abs(scale)}*{_nested(term)}"
+        if self.constant:
+            text += f" {'-' if self.constant < 0 else '+'} {abs(self.constant)}"
+        return "-" * text.startswith(" -") + text[3:]
 
 
 class Product(Symbolic):
@@ -193,7 +198,7 @@ class Quotient(Symbolic):
         return _divide(*operands)[0]
 
     def __repr__(self) -> str:
-        return "//".join(map(_nested, self.operands))
+        return _division_text("//", *self.operands)
 
 
 class Remainder(Symbolic):
@@ -207,7 +212,7 @@ class Remainder(Symbolic):
         return _divide(*operands)[1]
 
     def __repr__(self) -> str:
-        return "%".join(map(_nested, self.operands))
+        return _division_text("%", *self.operands)
 
 
 class Minimum(Symbolic):
@@ -458,3 +463,7 @@ def _floor_bound(a: float, b: float) -> float:
 
 def _nested(x: Index) -> str:
     return f"({x})" if isinstance(x, Sum | Quotient | Remainder) else str(x)
+
+
+def _division_text(sign: str, a: Index, b: Index) -> str:
+    return f"{_nested(a)}{sign}{f'({b})' if isinstance(b, Product) else _nested(b)}"

@@ -50,6 +50,14 @@ def test_a_simplified_expression_keeps_its_value_and_its_range(formula):
         assert expected >= 0 or not proved
 
 
+@given(formulas)
+@settings(max_examples=100, derandomize=True, deadline=None, database=None)
+def test_the_text_of_an_expression_is_python_for_its_value(formula):
+    text = str(compute(formula, LEAVES) // (LEAVES["i"] * S) + compute(formula, LEAVES))
+    point = {"i": 2, "j": 1, "k": 2, "S": 3}
+    assert eval(text, dict(point)) == compute(formula, point) // 6 + compute(formula, point)
+
+
 def test_equal_sizes_are_one_object():
     assert (S + 1) * 2 - 2 is 2 * S
     assert (S + 1) * (S - 1) is S * S - 1
