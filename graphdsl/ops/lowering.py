@@ -128,16 +128,21 @@ def concatenate(parts: Sequence[Tensor], axis: int, shape: Sequence[Index]) -> T
     return output
 
 
-def look_up(position: Scalar, extent: Index, value: Callable[[Index], Scalar]) -> Scalar:
-    """`value(index)`, for an index that comes from data. It is clamped to `0..extent - 1`."""
+def look_up(
+    position: Scalar, extent: Index, value: Callable[[Index], Scalar], *, strict: bool = False
+) -> Scalar:
+    """`value(index)`, for an index that comes from data. It is clamped to `0..extent - 1`.
+
+    With `strict`, an index that needs clamping is a mistake, which the debug layer reports.
+    """
     lowering = current.get()
     lowering.lookups += 1
-    variable = Variable(f"at{lowering.graph.fresh_name('')}_{lowering.lookups}", extent)
+    variable = Variable(f"{lowering.name}.place{lowering.lookups}", extent)
     if position.dtype.name == "uint64":
         position = call("minimum", position, 2**63 - 1)
     body = value(variable.index)
-    if variable in body.variables:
-        body = Lookup(variable, cast(position, INT64), body)
+    if strict or variable in body.variables:
+        body = Lookup(variable, cast(position, INT64), body, strict)
     return guard([extent - 1], body, 0)
 
 
@@ -164,7 +169,7 @@ def loop(
 ) -> list[Tensor]:
     """Repeat `states = body(step, states)`. Gives all `steps + 1` values of each state."""
     lowering = current.get()
-    step = Step(f"step{lowering.graph.fresh_name('')}_{lowering.tensors}", steps)
+    step = Step(f"{lowering.name}.step{lowering.tensors}", steps)
     pairs = [(x, lowering.new_tensor((steps, *x.shape), x.dtype)) for x in initial]
 
     def before(first: Tensor, rows: Tensor, step: Index, at: Indices) -> Scalar:
