@@ -277,7 +277,7 @@ def _filtered(
 def _reach(spread: _Spread, kernel: Kernel) -> Index:
     """How far an antialiasing filter reaches on each side."""
     if spread.scale:
-        return math.ceil(kernel.radius / min(spread.scale, 1))
+        return math.ceil(kernel.radius / min(spread.scale, Fraction(1)))
     count = maximum(spread.count, 1)
     return maximum((kernel.radius * spread.size + count - 1) // count, kernel.radius)
 
@@ -285,7 +285,7 @@ def _reach(spread: _Spread, kernel: Kernel) -> Index:
 def _shrinking(spread: _Spread, dtype: DType) -> Scalar | float:
     """The scale, or 1 where that is larger."""
     if spread.scale:
-        return float(min(spread.scale, 1))
+        return min(float(spread.scale), 1)
     ratio = number(spread.count, dtype) / number(spread.size, dtype)
     return guard([spread.size - spread.count], ratio, 1)
 

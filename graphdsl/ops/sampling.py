@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 from graphdsl.errors import ArgumentError
 from graphdsl.graph.arguments import as_integer, as_member, as_number
 from graphdsl.graph.enums import InterpolationMode, PaddingMode, ReduceFunction
 from graphdsl.ir.index import Index, ceil_divide, maximum, product
 from graphdsl.ir.reducers import Largest, Total, lowest
-from graphdsl.ir.scalar import Load, Scalar, call, cast, constant, number, select
+from graphdsl.ir.scalar import Load, Scalar, call, cast, number, select
 from graphdsl.ir.shapes import describe
 from graphdsl.ir.tensor import INT64, Tensor, computed_as
 from graphdsl.ops.gathering import expect_integers, look_up_each, with_rank
@@ -113,7 +114,7 @@ def roi_align(
     `roi` is `[regions, 4]`, each `(x1, y1, x2, y2)` before the spatial scale, and `batch_indices`
     names each one's image. A cell is the `AVERAGE` or `MAX` of a grid of samples. Along each axis
     it has as many as it is pixels long, rounded up and kept between the two limits. Without a
-    maximum, the limit is what a region twice the picture's size needs.
+    maximum, the limit is what a region twice the picture's size needs. No samples give 0.
 
     Sample `i` of a region's `n` lies `(i - output_pixel_offset) / n` of the way along it, or
     `i / (n - 1)` with `align_regions_to_corners`, less `input_pixel_offset`. One that is more than
@@ -142,7 +143,7 @@ def roi_align(
     phase = as_number(output_pixel_offset, "output_pixel_offset")
     scales = [as_number(x, "a spatial scale") for x in (spatial_scale_y, spatial_scale_x)]
     cells = [as_integer(x, "an output size", 1) for x in (output_height, output_width)]
-    least = as_integer(minimum_samples_per_output, "minimum_samples_per_output", 1)
+    least = as_integer(minimum_samples_per_output, "minimum_samples_per_output", 0)
     most = [
         maximum(ceil_divide(2 * size, count), least)
         if maximum_samples_per_output is None
@@ -178,8 +179,8 @@ def roi_align(
         return value
 
     def finished(at: Indices) -> Scalar:
-        value = read(pooled, at)
-        return value / (side(at[0], 0).samples * side(at[0], 1).samples) if averaging else value
+        value, count = read(pooled, at), side(at[0], 0).samples * side(at[0], 1).samples
+        return select(call("equal", count, 0), 0, value / count if averaging else value)
 
     shape = (regions, channels, *cells)
     (pooled,) = reduce_over(shape, most, Total(dtype) if averaging else Largest(dtype), sample)
@@ -247,7 +248,4 @@ def _clamped(place: Scalar, size: Index) -> Scalar:
 
 
 def _largest(terms: list[Scalar]) -> Scalar:
-    largest: Scalar = constant(lowest(terms[0].dtype), terms[0].dtype)
-    for term in terms:
-        largest = call("maximum", largest, term)
-    return largest
+    return reduce(lambda a, b: call("maximum", a, b), terms)

@@ -110,3 +110,29 @@ def test_join_adds_symbolic_sizes(device):
 def test_impossible_cuts_are_refused(network, phrase):
     with refused(dml.GraphDSLError, "test_cutting.py", phrase):
         network(declare([2, 3]))
+
+
+def test_split_tile_and_triangles_follow_symbolic_sizes(device):
+    def network(x):
+        first, nothing, rest = dml.split(x, -1, [2, 0, x.shape[1] - 2])
+        assert nothing.shape == (x.shape[0], 0)
+        return dml.upper_triangle(dml.tile(rest, [2, 3]), 1), dml.lower_triangle(first, -1)
+
+    x = noise(3, 5)
+    upper, lower = build(device, network, ["H", "W"])(x)
+    assert_same(upper, np.triu(np.tile(x[:, 2:], (2, 3)), 1))
+    assert_same(lower, np.tril(x[:, :2], -1))
+
+
+@pytest.mark.parametrize("mode", ["SYMMETRIC", "WRAP"])
+def test_periodic_padding_may_be_longer_than_its_axis(device, mode):
+    model = build(
+        device, lambda x: dml.padding(x, dml.PaddingMode[mode], 0, [1, 7], [3, 2]), ["H", "W"]
+    )
+    for x in (noise(2, 3), noise(1, 9)):
+        assert_same(model(x), np.pad(x, [(1, 3), (7, 2)], mode.lower()))
+
+
+def test_parts_must_add_up_to_their_axis():
+    with refused(dml.ShapeError, "[2, 2] must add up to axis 0 of [5]"):
+        dml.split(declare([5]), 0, [2, 2])

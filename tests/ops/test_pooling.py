@@ -3,7 +3,7 @@ import pytest
 
 import graphdsl as dml
 from tests.ops.checks import assert_same, declare, refused
-from tests.ops.oracles import average_pool, max_pool
+from tests.ops.oracles import average_pool, convolve_transposed, max_pool
 from tests.support import assert_close, build, noise, run
 
 
@@ -81,3 +81,36 @@ def test_impossible_windows_are_refused(geometry, phrase):
 def test_forgetting_values_is_named_as_the_fault():
     with refused(dml.ArgumentTypeError, "activation_relu", "MaxPoolingOutputs"):
         dml.activation_relu(dml.max_pooling(declare([1, 1, 2, 2]), [2, 2]))
+
+
+def test_ceil_mode_leaves_no_window_wholly_in_the_padding(device):
+    def network(x):
+        return dml.max_pooling(x, [3], [3], [1], [1], ceil_mode=True).values
+
+    model = build(device, network, [1, 1, "L"])
+    for length, expected in [(5, [1, 4]), (6, [1, 4, 5]), (1, [0])]:
+        assert model(np.arange(length, dtype=np.float32)[None, None]).tolist() == [[expected]]
+
+
+@pytest.mark.parametrize(("include_padding", "first"), [(False, 3), (True, 2)])
+def test_an_average_never_counts_what_overhangs_the_padding(device, include_padding, first):
+    def network(x):
+        return dml.average_pooling(x, [3], [3], [1], [0], include_padding, [2], ceil_mode=True)
+
+    result = run(device, network, np.float32([[[1, 2, 3, 4, 5, 6]]]))
+    assert result.tolist() == [[[first, (3 + 5) / 2]]]
+
+
+@pytest.mark.parametrize("p", [1, 2, 2.5])
+def test_lp_pooling_is_the_norm_of_each_window(device, p):
+    x = noise(1, 2, 4, 2, 6)
+    blocks = np.abs(x.astype(np.float64)).reshape(1, 2, 2, 2, 1, 2, 2, 3)
+    result = run(device, lambda x: dml.lp_pooling(x, [2, 2, 3], [2, 2, 3], p=p), x)
+    assert_close(result, (blocks**p).sum((3, 5, 7)) ** (1 / p))
+
+
+def test_fold_is_a_transposed_convolution_with_one_tap_for_each_channel(device):
+    geometry = {"strides": [2, 1], "dilations": [1, 2], "start_padding": [1, 0]}
+    x, taps = noise(2, 12, 3, 4), np.eye(12).reshape(12, 2, 3, 2)
+    result = run(device, lambda x: dml.fold(x.reshape(2, 12, 12), [6, 6], [3, 2], **geometry), x)
+    assert_close(result, convolve_transposed(x, taps, **geometry))

@@ -135,3 +135,30 @@ def test_a_view_describes_its_strides():
 def test_impossible_views_are_refused(network, phrase):
     with refused(dml.GraphDSLError, "test_views.py", phrase):
         network(declare([2, 3]))
+
+
+@pytest.mark.parametrize(
+    ("order", "blocks", "axes"),
+    [
+        ("DEPTH_COLUMN_ROW", (2, 2, 3), (0, 3, 4, 1, 5, 2)),
+        ("COLUMN_ROW_DEPTH", (3, 2, 2), (0, 1, 4, 2, 5, 3)),
+    ],
+)
+def test_depth_and_space_trade_places(device, order, blocks, axes):
+    deep, order = noise(2, 12, 3, 5), dml.DepthSpaceOrder[order]
+    wide = deep.reshape(2, *blocks, 3, 5).transpose(axes).reshape(2, 3, 6, 10)
+
+    def network(deep, wide):
+        return dml.depth_to_space(deep, 2, order), dml.space_to_depth(wide, 2, order)
+
+    widened, deepened = build(device, network, ["N", 12, "H", "W"], ["N", 3, "Y", "X"])(deep, wide)
+    assert_same(widened, wide)
+    assert_same(deepened, deep)
+
+
+def test_broadcast_to_stretches_only_ones(device):
+    x = noise(3, 1)
+    result = run(device, lambda x: dml.broadcast_to(x, [2, 3, 4]), x)
+    assert_same(result, np.broadcast_to(x, (2, 3, 4)))
+    with refused(dml.ShapeError, "[3, 2] does not broadcast to [3, 4]"):
+        dml.broadcast_to(declare([3, 2]), [3, 4])

@@ -87,7 +87,7 @@ def roi_align(node: Node) -> Expression:
         node.input(2),
         _chosen(node, "mode", functions),
         input_pixel_offset=offset,
-        minimum_samples_per_output=samples or 1,
+        minimum_samples_per_output=samples,
         maximum_samples_per_output=samples or None,
         output_height=node["output_height"],
         output_width=node["output_width"],

@@ -25,7 +25,7 @@ def convolution(node: Node) -> Expression:
 def transposed_convolution(node: Node) -> Expression:
     x, filter = node.input(0), node.input(1)
     axes = _slides(node, x.shape[2:], filter.shape[2:])
-    extra: list[Index] = list(per_axis(node["output_padding"], "output_padding", len(axes), 0))
+    extra = per_axis(node["output_padding"], "output_padding", len(axes), 0)
     start, end = [axis.before for axis in axes], [axis.after for axis in axes]
     wanted = node["output_shape"]
     if not wanted and _auto_pad(node).startswith("SAME"):
@@ -38,8 +38,7 @@ def transposed_convolution(node: Node) -> Expression:
             for axis, more, size in zip(axes, extra, wanted[-len(axes) :], strict=True)
         ]
         start, end = _halves([maximum(size, 0) for size in spare], _auto_pad(node))
-        # A result that is larger than the filter reaches is extended at its end.
-        extra = [more + maximum(-size, 0) for more, size in zip(extra, spare, strict=True)]
+        wanted = [x.shape[0], filter.shape[1] * node["group"], *wanted[-len(axes) :]]
     return dml.convolution(
         x,
         filter,
@@ -51,6 +50,7 @@ def transposed_convolution(node: Node) -> Expression:
         end_padding=end,
         output_padding=extra,
         group_count=node["group"],
+        output_sizes=wanted,
     )
 
 
@@ -100,8 +100,18 @@ def max_pool(node: Node) -> tuple[Expression, Expression | None]:
 
 @converter("AveragePool")
 def average_pool(node: Node) -> Expression:
-    counted = bool(node["count_include_pad"])
-    return dml.average_pooling(node.input(0), include_padding=counted, **_pool_options(node))
+    """What `ceil_mode` reaches past the padding never counts, as in PyTorch and ONNX Runtime.
+
+    ONNX's own reference counts it with `count_include_pad`. For a dilated window, which PyTorch
+    does not have, nothing says which of the two a model's author meant.
+    """
+    x, counted, options = node.input(0), bool(node["count_include_pad"]), _pool_options(node)
+    result = dml.average_pooling(x, include_padding=counted, **options)
+    if counted and options["ceil_mode"]:
+        axes = zip(_slides(node, x.shape[2:], node["kernel_shape"]), result.shape[2:], strict=True)
+        if any(axis.dilation > 1 and steps != axis.steps for axis, steps in axes):
+            node.refuse("engines disagree on count_include_pad for a dilated window that overhangs")
+    return result
 
 
 @converter("LpPool")
