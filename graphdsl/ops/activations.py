@@ -6,7 +6,7 @@ from graphdsl.graph.enums import OperatorType, ReduceFunction
 from graphdsl.ir.reducers import Exponentials, LesserExponentials
 from graphdsl.ir.scalar import Scalar, call, cast, number, select
 from graphdsl.ir.tensor import Tensor, computed_as
-from graphdsl.ops.arithmetic import elementwise
+from graphdsl.ops.arithmetic import map_elements
 from graphdsl.ops.formulas import EXACT_ON_INTEGERS, activate, approximate_gelu, mish
 from graphdsl.ops.lowering import Indices, expect_float, map_over, per_channel, read, reduce_axes
 from graphdsl.ops.operator import operator
@@ -17,7 +17,7 @@ from graphdsl.ops.reduction import Reduction
 def _apply(input: Tensor, kind: OperatorType, *parameters: float) -> Tensor:
     activation = FusedActivation(kind, *parameters)
     promote = common_type if kind in EXACT_ON_INTEGERS else float_type
-    return elementwise(lambda x: activate(x, activation), input, promote=promote)
+    return map_elements(lambda x: activate(x, activation), input, promote=promote)
 
 
 @operator
@@ -36,7 +36,7 @@ def activation_elu(input: Tensor, alpha: float = 1.0) -> Tensor:
 def activation_gelu(input: Tensor, approximate: bool = False) -> Tensor:
     """`x * (1 + erf(x / sqrt(2))) / 2`, or the usual tanh form if `approximate` is set."""
     if approximate:
-        return elementwise(approximate_gelu, input, promote=float_type)
+        return map_elements(approximate_gelu, input, promote=float_type)
     return _apply(input, OperatorType.ACTIVATION_GELU)
 
 
@@ -73,14 +73,14 @@ def activation_linear(input: Tensor, alpha: float, beta: float) -> Tensor:
 @operator
 def activation_mish(input: Tensor) -> Tensor:
     """`x * tanh(softplus(x))`."""
-    return elementwise(mish, input, promote=float_type)
+    return map_elements(mish, input, promote=float_type)
 
 
 @operator
 def activation_parameterized_relu(input: Tensor, slope: Tensor) -> Tensor:
     """`x` above 0, and `slope * x` below. A slope of rank 1 lies along the channels."""
     slope = per_channel(slope, input.shape, "slope")
-    return elementwise(lambda x, a: select(x < 0, a * x, x), input, slope)
+    return map_elements(lambda x, a: select(x < 0, a * x, x), input, slope)
 
 
 @operator

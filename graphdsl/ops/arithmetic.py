@@ -15,7 +15,7 @@ from graphdsl.ops.operator import operator
 from graphdsl.ops.promotion import common_type, float_type, number_type
 
 
-def elementwise(
+def map_elements(
     formula: Callable[..., Scalar],
     *operands: Tensor,
     promote: Callable[..., DType] = number_type,
@@ -34,49 +34,49 @@ def elementwise(
 @operator
 def add(a: Tensor, b: Tensor, fused_activation: FusedActivation | None = None) -> Tensor:
     """`a + b`."""
-    return elementwise(lambda x, y: activate(x + y, fused_activation), a, b)
+    return map_elements(lambda x, y: activate(x + y, fused_activation), a, b)
 
 
 @operator
 def subtract(a: Tensor, b: Tensor) -> Tensor:
     """`a - b`."""
-    return elementwise(lambda x, y: x - y, a, b)
+    return map_elements(lambda x, y: x - y, a, b)
 
 
 @operator
 def multiply(a: Tensor, b: Tensor) -> Tensor:
     """`a * b`."""
-    return elementwise(lambda x, y: x * y, a, b)
+    return map_elements(lambda x, y: x * y, a, b)
 
 
 @operator
 def divide(a: Tensor, b: Tensor) -> Tensor:
     """Division in the operands' type: integers truncate, and give 0 for a divisor of 0."""
-    return elementwise(lambda x, y: x / y, a, b)
+    return map_elements(lambda x, y: x / y, a, b)
 
 
 @operator
 def true_divide(a: Tensor, b: Tensor) -> Tensor:
     """`a / b`, which is float32 for integers."""
-    return elementwise(lambda x, y: x / y, a, b, promote=float_type)
+    return map_elements(lambda x, y: x / y, a, b, promote=float_type)
 
 
 @operator
 def modulus_truncate(a: Tensor, b: Tensor) -> Tensor:
     """`a % b`, with the sign of `a` as in C."""
-    return elementwise(lambda x, y: call("remainder", x, y), a, b)
+    return map_elements(lambda x, y: call("remainder", x, y), a, b)
 
 
 @operator
 def modulus_floor(a: Tensor, b: Tensor) -> Tensor:
     """The remainder of `a // b`, with the sign of `b` as in Python."""
-    return elementwise(lambda x, y: _floored_division(x, y)[1], a, b)
+    return map_elements(lambda x, y: _floored_division(x, y)[1], a, b)
 
 
 @operator
 def floor_divide(a: Tensor, b: Tensor) -> Tensor:
     """`a // b`: the quotient, rounded down. Integers give 0 for a divisor of 0."""
-    return elementwise(lambda x, y: _floored_division(x, y)[0], a, b)
+    return map_elements(lambda x, y: _floored_division(x, y)[0], a, b)
 
 
 @operator
@@ -86,55 +86,55 @@ def pow(input: Tensor, exponent: Tensor) -> Tensor:
     def power(x: Scalar, n: Scalar) -> Scalar:
         return call("pow", x, n) if x.dtype.kind == "f" else _integer_power(x, n)
 
-    return elementwise(power, input, exponent)
+    return map_elements(power, input, exponent)
 
 
 @operator
 def negate(input: Tensor) -> Tensor:
     """`-input`."""
-    return elementwise(lambda x: -x, input)
+    return map_elements(lambda x: -x, input)
 
 
 @operator
 def abs(input: Tensor) -> Tensor:
     """The magnitude."""
-    return elementwise(lambda x: call("abs", x), input)
+    return map_elements(lambda x: call("abs", x), input)
 
 
 @operator
 def equals(a: Tensor, b: Tensor) -> Tensor:
     """`a == b`."""
-    return elementwise(lambda x, y: call("equal", x, y), a, b, result=BOOL)
+    return map_elements(lambda x, y: call("equal", x, y), a, b, result=BOOL)
 
 
 @operator
 def not_equals(a: Tensor, b: Tensor) -> Tensor:
     """`a != b`."""
-    return elementwise(lambda x, y: call("xor", call("equal", x, y), True), a, b, result=BOOL)
+    return map_elements(lambda x, y: call("xor", call("equal", x, y), True), a, b, result=BOOL)
 
 
 @operator
 def less_than(a: Tensor, b: Tensor) -> Tensor:
     """`a < b`."""
-    return elementwise(lambda x, y: x < y, a, b, result=BOOL)
+    return map_elements(lambda x, y: x < y, a, b, result=BOOL)
 
 
 @operator
 def less_than_or_equal(a: Tensor, b: Tensor) -> Tensor:
     """`a <= b`."""
-    return elementwise(lambda x, y: x <= y, a, b, result=BOOL)
+    return map_elements(lambda x, y: x <= y, a, b, result=BOOL)
 
 
 @operator
 def greater_than(a: Tensor, b: Tensor) -> Tensor:
     """`a > b`."""
-    return elementwise(lambda x, y: x > y, a, b, result=BOOL)
+    return map_elements(lambda x, y: x > y, a, b, result=BOOL)
 
 
 @operator
 def greater_than_or_equal(a: Tensor, b: Tensor) -> Tensor:
     """`a >= b`."""
-    return elementwise(lambda x, y: x >= y, a, b, result=BOOL)
+    return map_elements(lambda x, y: x >= y, a, b, result=BOOL)
 
 
 @operator
@@ -164,9 +164,9 @@ def value_scale_2d(input: Tensor, scale: float, bias: Tensor) -> Tensor:
     expect_rank(input, 2)
     factor = as_number(scale, "scale")
     if bias.shape == (0,):
-        return elementwise(lambda x: x * factor, input)
+        return map_elements(lambda x: x * factor, input)
     shift = per_channel(bias, input.shape, "bias")
-    return elementwise(lambda x, b: x * factor + b, input, shift, promote=lambda *_: input.dtype)
+    return map_elements(lambda x, b: x * factor + b, input, shift, promote=lambda *_: input.dtype)
 
 
 def _floored_division(x: Scalar, y: Scalar) -> tuple[Scalar, Scalar]:
@@ -175,7 +175,8 @@ def _floored_division(x: Scalar, y: Scalar) -> tuple[Scalar, Scalar]:
     rounded_up = select(y < 0, rest > 0, rest < 0)
     if x.dtype.kind == "f":
         # `x / y` may round up to a whole number that the true quotient falls short of.
-        quotient = select(call("equal", y, 0), quotient, call("rint", (x - rest) / y))
+        whole = select(call("equal", x, rest), 0 * quotient, call("rint", (x - rest) / y))
+        quotient = select(call("equal", y, 0), quotient, whole)
         rest = select(call("equal", rest, 0), 0 / y, rest)  # A zero too takes the sign of `y`.
     return select(rounded_up, quotient - 1, quotient), select(rounded_up, rest + y, rest)
 

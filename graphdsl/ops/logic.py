@@ -5,18 +5,18 @@ import math
 from graphdsl.graph.arguments import as_choice
 from graphdsl.ir.scalar import Scalar, call, cast, to_bits
 from graphdsl.ir.tensor import BOOL, UINT32, DType, Tensor
-from graphdsl.ops.arithmetic import elementwise
+from graphdsl.ops.arithmetic import map_elements
 from graphdsl.ops.formulas import complement
 from graphdsl.ops.operator import operator
 from graphdsl.ops.promotion import bits_type, float_type, number_type
 
 
 def _logical(function: str, a: Tensor, b: Tensor) -> Tensor:
-    return elementwise(lambda x, y: call(function, x, y), a, b, promote=lambda *_: BOOL)
+    return map_elements(lambda x, y: call(function, x, y), a, b, promote=lambda *_: BOOL)
 
 
 def _bitwise(function: str, a: Tensor, b: Tensor) -> Tensor:
-    return elementwise(lambda x, y: call(function, x, y), a, b, promote=bits_type)
+    return map_elements(lambda x, y: call(function, x, y), a, b, promote=bits_type)
 
 
 def _shifted_type(*dtypes: DType) -> DType:
@@ -44,13 +44,13 @@ def logical_xor(a: Tensor, b: Tensor) -> Tensor:
 @operator
 def logical_not(input: Tensor) -> Tensor:
     """Whether the input is false, or 0."""
-    return elementwise(complement, input, promote=lambda _: BOOL)
+    return map_elements(complement, input, promote=lambda _: BOOL)
 
 
 @operator
 def is_nan(input: Tensor) -> Tensor:
     """Whether the input is NaN."""
-    return elementwise(lambda x: complement(call("equal", x, x)), input, result=BOOL)
+    return map_elements(lambda x: complement(call("equal", x, x)), input, result=BOOL)
 
 
 @operator
@@ -61,7 +61,7 @@ def is_infinity(input: Tensor, infinity_mode: str = "either") -> Tensor:
     def infinite(x: Scalar) -> Scalar:
         return call("equal", {"either": abs(x), "positive": x, "negative": -x}[mode], math.inf)
 
-    return elementwise(infinite, input, promote=float_type, result=BOOL)
+    return map_elements(infinite, input, promote=float_type, result=BOOL)
 
 
 @operator
@@ -85,19 +85,19 @@ def bit_xor(a: Tensor, b: Tensor) -> Tensor:
 @operator
 def bit_not(input: Tensor) -> Tensor:
     """`~input`, for integers and bools."""
-    return elementwise(complement, input, promote=bits_type)
+    return map_elements(complement, input, promote=bits_type)
 
 
 @operator
 def bit_shift_left(a: Tensor, b: Tensor) -> Tensor:
     """`a << b`. A count that is negative, or the type's width or more, gives 0."""
-    return elementwise(lambda x, y: call("shift_left", x, y), a, b, promote=_shifted_type)
+    return map_elements(lambda x, y: call("shift_left", x, y), a, b, promote=_shifted_type)
 
 
 @operator
 def bit_shift_right(a: Tensor, b: Tensor) -> Tensor:
     """`a >> b`, which keeps the sign. A count outside the type's width shifts every bit out."""
-    return elementwise(lambda x, y: call("shift_right", x, y), a, b, promote=_shifted_type)
+    return map_elements(lambda x, y: call("shift_right", x, y), a, b, promote=_shifted_type)
 
 
 @operator
@@ -113,4 +113,4 @@ def bit_count(input: Tensor) -> Tensor:
             field *= 2
         return cast(bits, UINT32)
 
-    return elementwise(count, input, promote=bits_type, result=UINT32)
+    return map_elements(count, input, promote=bits_type, result=UINT32)

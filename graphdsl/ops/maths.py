@@ -5,19 +5,19 @@ from collections.abc import Callable
 from graphdsl.graph.arguments import as_choice
 from graphdsl.ir.scalar import Scalar, call, cast, select
 from graphdsl.ir.tensor import Tensor
-from graphdsl.ops.arithmetic import elementwise
+from graphdsl.ops.arithmetic import map_elements
 from graphdsl.ops.operator import operator
 from graphdsl.ops.promotion import common_type, float_type
 
 
 def _of_floats(function: str, *operands: Tensor) -> Tensor:
-    return elementwise(lambda *values: call(function, *values), *operands, promote=float_type)
+    return map_elements(lambda *values: call(function, *values), *operands, promote=float_type)
 
 
 @operator
 def identity(input: Tensor) -> Tensor:
     """The same values."""
-    return elementwise(lambda x: x, input, promote=common_type)
+    return map_elements(lambda x: x, input, promote=common_type)
 
 
 @operator
@@ -137,7 +137,7 @@ def atan_yx(a: Tensor, b: Tensor) -> Tensor:
 @operator
 def recip(input: Tensor) -> Tensor:
     """`1 / input`."""
-    return elementwise(lambda x: 1 / x, input, promote=float_type)
+    return map_elements(lambda x: 1 / x, input, promote=float_type)
 
 
 @operator
@@ -148,19 +148,19 @@ def sign(input: Tensor) -> Tensor:
         step = cast(x > 0, x.dtype) - cast(x < 0, x.dtype)
         return select(call("equal", x, x), step, x) if x.dtype.kind == "f" else step
 
-    return elementwise(direction, input)
+    return map_elements(direction, input)
 
 
 @operator
 def floor(input: Tensor) -> Tensor:
     """The nearest whole number that is not larger, in the input's type."""
-    return elementwise(lambda x: call("floor", x) if x.dtype.kind == "f" else x, input)
+    return map_elements(lambda x: call("floor", x) if x.dtype.kind == "f" else x, input)
 
 
 @operator
 def ceil(input: Tensor) -> Tensor:
     """The nearest whole number that is not smaller, in the input's type."""
-    return elementwise(lambda x: call("ceil", x) if x.dtype.kind == "f" else x, input)
+    return map_elements(lambda x: call("ceil", x) if x.dtype.kind == "f" else x, input)
 
 
 def _halves_away_from_zero(x: Scalar) -> Scalar:
@@ -182,31 +182,31 @@ def round(input: Tensor, rounding_mode: str = "halves_to_nearest_even") -> Tenso
         "toward_zero": lambda x: call("trunc", x),
     }
     rounded = modes[as_choice(rounding_mode, modes, "rounding_mode")]
-    return elementwise(lambda x: rounded(x) if x.dtype.kind == "f" else x, input)
+    return map_elements(lambda x: rounded(x) if x.dtype.kind == "f" else x, input)
 
 
 @operator
 def max(a: Tensor, b: Tensor) -> Tensor:
     """The larger of each pair, or NaN if either is. Along axes, use `reduce_max`."""
-    return elementwise(lambda x, y: call("maximum", x, y), a, b, promote=common_type)
+    return map_elements(lambda x, y: call("maximum", x, y), a, b, promote=common_type)
 
 
 @operator
 def min(a: Tensor, b: Tensor) -> Tensor:
     """The smaller of each pair, or NaN if either is. Along axes, use `reduce_min`."""
-    return elementwise(lambda x, y: call("minimum", x, y), a, b, promote=common_type)
+    return map_elements(lambda x, y: call("minimum", x, y), a, b, promote=common_type)
 
 
 @operator
 def mean(a: Tensor, b: Tensor) -> Tensor:
     """`(a + b) / 2`. Along axes, use `reduce_mean`."""
-    return elementwise(lambda x, y: (x + y) * 0.5, a, b, promote=float_type)
+    return map_elements(lambda x, y: (x + y) * 0.5, a, b, promote=float_type)
 
 
 @operator
 def difference_square(a: Tensor, b: Tensor) -> Tensor:
     """`(a - b) ** 2`."""
-    return elementwise(lambda x, y: (x - y) * (x - y), a, b)
+    return map_elements(lambda x, y: (x - y) * (x - y), a, b)
 
 
 @operator
@@ -219,10 +219,10 @@ def clip(input: Tensor, min: Tensor | None = None, max: Tensor | None = None) ->
             x = call(function, x, limit)
         return x
 
-    return elementwise(clipped, input, *bounds.values(), promote=common_type)
+    return map_elements(clipped, input, *bounds.values(), promote=common_type)
 
 
 @operator
 def threshold(input: Tensor, min: Tensor) -> Tensor:
     """The input, raised to `min` where it is lower."""
-    return elementwise(lambda x, y: call("maximum", x, y), input, min, promote=common_type)
+    return map_elements(lambda x, y: call("maximum", x, y), input, min, promote=common_type)

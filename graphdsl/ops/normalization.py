@@ -14,7 +14,7 @@ from graphdsl.ir.reducers import Moments, Total
 from graphdsl.ir.scalar import Scalar, call, guard, number, select
 from graphdsl.ir.shapes import inside
 from graphdsl.ir.tensor import Tensor, computed_as
-from graphdsl.ops.arithmetic import elementwise
+from graphdsl.ops.arithmetic import map_elements
 from graphdsl.ops.formulas import activate
 from graphdsl.ops.lowering import (
     Indices,
@@ -84,10 +84,10 @@ def batch_normalization(
     epsilon, dtype = _as_epsilon(epsilon), computed_as(input.dtype)
     given = {"mean": mean, "variance": variance, "scale": scale, "bias": bias}
     mean, variance, scale, bias = (per_channel(x, input.shape, what) for what, x in given.items())
-    gain = elementwise(
+    gain = map_elements(
         lambda s, v: s / call("sqrt", v + epsilon), scale, variance, promote=lambda *_: dtype
     )
-    return elementwise(
+    return map_elements(
         lambda x, m, g, b: activate((x - m) * g + b, fused_activation),
         *(input, mean, gain, bias),
         promote=lambda *_: input.dtype,
@@ -127,7 +127,7 @@ def rms_normalization(
     """
     expect_float(input)
     epsilon, dtype, axes = _as_epsilon(epsilon), computed_as(input.dtype), _axes_from(axis, input)
-    squares = reduce_axes(elementwise(lambda x: x * x, input, result=dtype), axes, Total(dtype))
+    squares = reduce_axes(map_elements(lambda x: x * x, input, result=dtype), axes, Total(dtype))
     count = number(product(input.shape[axis] for axis in axes), dtype)
 
     def normalized(at: Indices) -> Scalar:
@@ -162,7 +162,7 @@ def group_normalization(
         Moments(dtype),
         lambda at, within: read(input, (at[0], at[1] * width + within[0], *within[1:])),
     )
-    gain = elementwise(lambda v: 1 / call("sqrt", v + epsilon), variance)
+    gain = map_elements(lambda v: 1 / call("sqrt", v + epsilon), variance)
 
     def normalized(at: Indices) -> Scalar:
         group = (at[0], at[1] // width)
@@ -180,7 +180,7 @@ def lp_normalization(input: Tensor, axis: int = -1, epsilon: float = 0.0, p: int
     if as_integer(p, "p") not in (1, 2):
         raise ArgumentError(f"p must be 1 or 2, not {p}")
     epsilon, dtype = _as_epsilon(epsilon), computed_as(input.dtype)
-    powers = elementwise(lambda x: abs(x) if p == 1 else x * x, input, result=dtype)
+    powers = map_elements(lambda x: abs(x) if p == 1 else x * x, input, result=dtype)
     sums = reduce_axes(powers, [as_axis(axis, len(input.shape))], Total(dtype))
 
     def normalized(at: Indices) -> Scalar:

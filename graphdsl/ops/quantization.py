@@ -118,8 +118,6 @@ def quantized_linear_convolution(
     """
     geometry = strides, dilations, start_padding, end_padding
     sums = _convolve(input, input_zero_point, filter, filter_zero_point, geometry, group_count)
-    if bias and bias.shape:  # A lone number has taken the type of the scales.
-        _expect_integers(bias, "bias")
     same_size(volume(input_scale.shape), 1, "input_scale must be a single number")
     shift = _spread(bias, sums.shape, INT32, "bias", 1)
     scales = {"input": (input_scale, 1), "filter": (filter_scale, 1), "output": (output_scale, 1)}
@@ -168,6 +166,8 @@ def _spread(
     block = as_integer(block_size, "block_size", 0)
     if parameter is None:
         return lambda _: constant(0, dtype)
+    if parameter.shape and dtype.kind != "f":  # A lone number has taken the type of the scales.
+        _expect_integers(parameter, what)
     if parameter.shape in ((), (1,)):
         return lambda _: read(parameter, [0], dtype)
     if len(parameter.shape) > 1 and not block:
@@ -206,7 +206,9 @@ def _convolve(
     _check_filter(input, filter, groups, backward=False)
     input = _centred(input, input_zero, "input", 1)
     filter = _centred(filter, filter_zero, "filter", 0)
-    shape, element = _forward(input, filter, groups, slides(input, filter.shape[2:], *geometry))
+    shape, element = _forward(
+        input, filter, groups, slides(input.shape, filter.shape[2:], *geometry)
+    )
     return map_over(shape, INT32, element)
 
 
@@ -223,7 +225,8 @@ def _requantized(
         sums.shape,
         lambda at: read(sums, at, dtype) * (first(at) * second(at) / output(at)),
         _spread(zero_point, sums.shape, dtype, "output_zero_point", scales["output"][1]),
-        _as_quantized_type(data_type, zero_point),
+        # A lone number has taken the type of the factors, and says nothing of the output's.
+        _as_quantized_type(data_type, zero_point if zero_point and zero_point.shape else None),
     )
 
 

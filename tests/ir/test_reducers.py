@@ -5,7 +5,16 @@ import pytest
 
 from graphdsl.ir.interpreter import compute
 from graphdsl.ir.primitives import Map
-from graphdsl.ir.reducers import Exponentials, FirstLargest, Largest, Moments, Total
+from graphdsl.ir.reducers import (
+    Exponentials,
+    FirstLargest,
+    Largest,
+    LesserExponentials,
+    Moments,
+    Product,
+    Smallest,
+    Total,
+)
 from graphdsl.ir.scalar import constant
 from graphdsl.ir.tensor import FLOAT32, INT64, Tensor
 from tests.support import noise
@@ -16,10 +25,14 @@ def numbers(scalars):
     return [compute(map, {}, {})[0] for map in maps]
 
 
-@pytest.mark.parametrize("kind", [Total, Largest, FirstLargest, Moments, Exponentials])
+@pytest.mark.parametrize(
+    "kind",
+    [Total, Product, Largest, Smallest, FirstLargest, Moments, Exponentials, LesserExponentials],
+)
 @pytest.mark.parametrize("cuts", [[], [0, 0, 5], [3, 11, 12]])
 def test_runs_and_merges_give_the_whole_result(kind, cuts):
     reducer, values = kind(FLOAT32), noise(12) + 1000
+    values /= 1000 if kind is Product else 1
     values[9] = values[4] = values.max()
     total = reducer.start()
     for run in np.split(np.arange(12), cuts):

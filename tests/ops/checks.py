@@ -1,5 +1,6 @@
 """What the operator tests share."""
 
+import itertools
 import re
 
 import numpy as np
@@ -17,6 +18,10 @@ def declare(*shapes, dtype="float32"):
     builder = dml.GraphBuilder("reference")
     inputs = [builder.input(f"x{i}", shape, dtype) for i, shape in enumerate(shapes)]
     return inputs[0] if len(inputs) == 1 else inputs
+
+
+def every_pair(values, dtype):
+    return np.array(list(itertools.product(values, repeat=2)), dtype).T
 
 
 def run_stacked(device, network, *arrays):

@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 import pytest
 
@@ -7,8 +9,10 @@ from tests.ops.oracles import softmax
 from tests.support import assert_close, build, noise, run
 
 ACTIVATIONS = {
+    "celu": ([2.0], lambda x: np.where(x > 0, x, 2 * np.expm1(x / 2))),
     "elu": ([0.7], lambda x: np.where(x > 0, x, 0.7 * np.expm1(x))),
     "hard_sigmoid": ([0.3, 0.4], lambda x: np.clip(0.3 * x + 0.4, 0, 1)),
+    "hard_swish": ([0.3, 0.4], lambda x: x * np.clip(0.3 * x + 0.4, 0, 1)),
     "identity": ([], lambda x: x),
     "leaky_relu": ([1.5], lambda x: np.where(x > 0, x, 1.5 * x)),
     "linear": ([2.0, -1.0], lambda x: 2 * x - 1),
@@ -20,6 +24,7 @@ ACTIVATIONS = {
     "sigmoid": ([], lambda x: 1 / (1 + np.exp(-x))),
     "softplus": ([2.0], lambda x: np.logaddexp(0, 2 * x) / 2),
     "softsign": ([], lambda x: x / (1 + abs(x))),
+    "swish": ([0.5], lambda x: x / (1 + np.exp(-x / 2))),
     "tanh": ([], np.tanh),
     "thresholded_relu": ([1.0], lambda x: np.where(x <= 1, 0, x)),
 }
@@ -53,6 +58,29 @@ def test_every_activation_can_be_fused(name):
     assert_close(dml.add(declare([40]), x, fused).eval(x), formula(2 * x.astype(np.float64)))
 
 
+def test_gelu_and_mish_match_their_formulas(device):
+    def network(x):
+        fused = dml.add(x, 0, dml.FusedActivation(dml.ACTIVATION_GELU))
+        return dml.activation_gelu(x), fused, dml.activation_gelu(x, True), dml.activation_mish(x)
+
+    x = np.float64(noise(50)) * 2
+    exact = x * np.vectorize(math.erfc)(-x / math.sqrt(2)) / 2
+    approximate = x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2
+    expected = [exact, exact, approximate, x * np.tanh(np.logaddexp(0, x))]
+    assert_close(run_stacked(device, network, np.float32(x)), expected)
+
+
+def test_a_slope_of_rank_one_lies_along_the_channels(device):
+    x, slope = noise(2, 3, 3), np.float32([0, 0.5, -2])
+    result = run(device, dml.activation_parameterized_relu, x, slope)
+    assert_close(result, np.where(x < 0, x * slope[:, None], x))
+
+
+def test_hard_max_marks_the_first_largest(device):
+    result = run(device, lambda x: dml.activation_hard_max(x, 0), np.float16([[1, 5], [2, 5]]))
+    assert_same(result, np.float16([[0, 1], [1, 0]]))
+
+
 def test_the_invalid_activation_is_none():
     fused = dml.FusedActivation(dml.OperatorType.INVALID)
     assert dml.add(declare([]), 1, fused).eval(-3) == -2
@@ -81,7 +109,7 @@ def test_softmax_masks_and_spreads_nan_within_a_row_only(device):
 
 
 def test_log_softmax_does_not_underflow(device):
-    x = np.float32([[0, -1000, 1], [5, 5, 5]])
+    x = np.float32([[0, -1000, 1], [5, 5, 5], [-20, 0, -20]])
     expected = x - np.logaddexp.reduce(x.astype(np.float64), 1, keepdims=True)
     np.testing.assert_allclose(run(device, dml.activation_log_soft_max, x), expected, 1e-5)
 
@@ -96,6 +124,7 @@ def test_softmax_needs_the_axis():
     [
         ("float32", dml.FusedActivation(dml.ACTIVATION_SOFTMAX), "cannot be fused"),
         ("float32", dml.FusedActivation(dml.ACTIVATION_SOFTPLUS), "steepness"),
+        ("float32", dml.FusedActivation(dml.ACTIVATION_CELU), "alpha"),
         ("float32", dml.ACTIVATION_RELU, "must be a FusedActivation"),
         ("int32", dml.FusedActivation(dml.ACTIVATION_TANH), "needs floats"),
     ],

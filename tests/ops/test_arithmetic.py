@@ -1,18 +1,21 @@
-import itertools
 import math
 
 import numpy as np
 import pytest
 
 import graphdsl as dml
-from tests.ops.checks import FLOATS, INTEGERS, assert_same, declare, refused, run_stacked
+from tests.ops.checks import (
+    FLOATS,
+    INTEGERS,
+    assert_same,
+    declare,
+    every_pair,
+    refused,
+    run_stacked,
+)
 from tests.support import assert_close, build, noise, run
 
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 2.0, -3.0, 0.5, -7.25, np.inf, -np.inf, np.nan]
-
-
-def every_pair(values, dtype):
-    return np.array(list(itertools.product(values, repeat=2)), dtype).T
 
 
 def wrapped(values, dtype):
@@ -55,6 +58,23 @@ def test_integers_wrap_and_truncate_and_never_trap(device, dtype):
     a, b = every_pair(values, dtype)
     expected = wrapped(list(map(exact, a.tolist(), b.tolist())), dtype).T
     assert_same(run_stacked(device, network, a, b), expected)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "values"),
+    [
+        ("float32", [*SPECIAL, 0.1]),
+        ("int8", [-128, 127, 0, 1, -1, 2, 7, -7]),
+        ("uint64", [0, 1, 7, 2**64 - 1]),
+    ],
+)
+def test_floor_division_matches_numpy(device, dtype, values):
+    a, b = every_pair(values, dtype)
+    result = run_stacked(device, lambda a, b: [a // b, dml.modulus_floor(a, b), 7 // b], a, b)
+    with np.errstate(all="ignore"):
+        expected = np.stack([a // b, a % b, 7 // b])
+    assert_same(result, expected)
+    assert_same(np.signbit(result[expected == 0]), np.signbit(expected[expected == 0]))
 
 
 def test_integer_powers_are_exact_and_negative_ones_truncate(device):

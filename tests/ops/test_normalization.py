@@ -91,3 +91,73 @@ def test_impossible_normalisations_are_refused(options, phrase):
 def test_instance_normalisation_needs_a_picture():
     with refused(dml.ShapeError, "[2, 3] needs at least 3 axes"):
         dml.instance_normalization(declare([2, 3]))
+
+
+def test_layer_normalization_scales_along_the_last_axis_at_any_size(device):
+    scale, bias = noise(33), noise(33, seed=1)
+    model = build(device, lambda x: dml.layer_normalization(x, scale, bias), ["N", "L", 33])
+    for x in (noise(1, 1, 33), noise(2, 33, 33)):
+        assert_close(model(x), normalize(x, -1) * scale + bias)
+
+
+def test_layer_normalization_is_accurate_far_from_zero(device):
+    x = noise(2, 5, 70) + 1e4
+    result = run(device, lambda x: dml.layer_normalization(x, axis=1, epsilon=0.5), x)
+    assert_close(result, normalize(x, (1, 2), 0.5), 1e-2)
+
+
+def test_rms_normalization_squares_halves_without_overflow(device):
+    x, scale = np.float16(noise(3, 4, 9) * 1000), np.float16(noise(4, 9))
+    result = run(device, lambda x, scale: dml.rms_normalization(x, scale, 1), x, scale)
+    assert result.dtype == np.float16
+    root = np.sqrt(np.mean(np.float64(x) ** 2, (1, 2), keepdims=True))
+    assert_close(result, x / root * scale, 1e-3)
+
+
+@pytest.mark.parametrize(
+    "normalize", [dml.layer_normalization, dml.rms_normalization, dml.lp_normalization]
+)
+def test_normalising_rows_takes_one_kernel(compiling_device, normalize):
+    assert len(build(compiling_device, normalize, ["N", 7, 64]).kernels) == 1
+
+
+def test_group_normalization_shares_statistics_but_not_scales(device):
+    scale, bias = noise(6), noise(6, seed=1)
+    model = build(device, lambda x: dml.group_normalization(x, 2, scale, bias), ["N", 6, "H", 5])
+    x = noise(3, 6, 4, 5) + np.arange(6, dtype="f4")[:, None, None]
+    expected = normalize(x.reshape(3, 2, -1), -1).reshape(x.shape)
+    assert_close(model(x), expected * scale[:, None, None] + bias[:, None, None])
+
+
+@pytest.mark.parametrize(("p", "epsilon", "norms"), [(1, 0, [7, 1, 0.5]), (2, 1, [5, 1, 1])])
+def test_lp_normalization_leaves_zeros_alone(device, p, epsilon, norms):
+    x = np.float32([[3, 0, 0.5], [-4, 0, 0]])
+    assert_close(run(device, lambda x: dml.lp_normalization(x, 0, epsilon, p), x), x / norms)
+
+
+@pytest.mark.parametrize(("cross_channel", "size"), [(True, 4), (False, 3)])
+def test_local_response_normalization_matches_a_loop(device, cross_channel, size):
+    x = noise(2, 5, 4, 3)
+    expected = np.empty(x.shape)
+    for n, *place in np.ndindex(x.shape):
+        c, y, z = (slice(max(i - 1, 0), i - 1 + size) for i in place)
+        window = x[n, c, place[1], place[2]] if cross_channel else x[n, place[0], y, z]
+        expected[n, *place] = x[n, *place] / (2 + 0.6 / size * np.sum(window**2)) ** 0.75
+    result = run(
+        device, lambda x: dml.local_response_normalization(x, cross_channel, size, 0.6, 0.75, 2), x
+    )
+    assert_close(result, expected)
+
+
+@pytest.mark.parametrize(
+    ("call", "phrase"),
+    [
+        (lambda x: dml.layer_normalization(x, noise(6)), "the scale [6] does not broadcast"),
+        (lambda x: dml.group_normalization(x, 4), "6 channels do not split into 4 groups"),
+        (lambda x: dml.lp_normalization(x, p=3), "p must be 1 or 2"),
+        (lambda x: dml.local_response_normalization(x, 1, 0, 1, 1, 1), "local_size"),
+    ],
+)
+def test_parameters_that_do_not_fit_the_input_are_refused(call, phrase):
+    with refused(dml.GraphDSLError, phrase):
+        call(declare([2, 6, 5]))
