@@ -6,9 +6,9 @@ from graphdsl.errors import ArgumentTypeError
 from graphdsl.graph.arguments import as_number
 from graphdsl.ir.index import whole
 from graphdsl.ir.reducers import Exponentials
-from graphdsl.ir.scalar import Scalar, call, guard, number, select
+from graphdsl.ir.scalar import Scalar, call, number, select
 from graphdsl.ir.shapes import describe
-from graphdsl.ir.tensor import BOOL, Tensor, computed_as
+from graphdsl.ir.tensor import BOOL, INT32, Tensor, computed_as
 from graphdsl.ops.lowering import (
     Indices,
     expect_float,
@@ -60,7 +60,7 @@ def attention(
             x = select(read(mask, at), x, -math.inf)
         elif mask:
             x = x + read(mask, at, wide)
-        return guard([at[-2] - at[-1]], x, -math.inf) if causal else x
+        return select(number(at[-2] - at[-1], INT32) < 0, -math.inf, x) if causal else x
 
     scores = map_over(products.shape, wide, score)
     statistics = reduce_axes(scores, [len(scores.shape) - 1], Exponentials(wide))

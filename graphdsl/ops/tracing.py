@@ -9,8 +9,9 @@ from graphdsl.graph.arguments import as_array, is_list
 from graphdsl.graph.descriptions import TensorDesc
 from graphdsl.graph.operator_graph import OperatorGraph, declare_source
 from graphdsl.graph.records import Operator
+from graphdsl.ir.index import low
 from graphdsl.ir.primitives import Map
-from graphdsl.ir.scalar import loads
+from graphdsl.ir.scalar import Load, loads
 from graphdsl.ir.shapes import position
 from graphdsl.ops.arithmetic import where
 from graphdsl.ops.expression import Expression, scope_of
@@ -82,10 +83,16 @@ def _is_elementwise(step: Operator, graph: OperatorGraph) -> bool:
     assert result
     return all(
         isinstance(primitive, Map)
-        and all(
-            len(load.indices) <= len(primitive.axes)
-            and load is read(load.tensor, position(primitive.axes))
-            for load in loads(primitive.value)
-        )
+        and all(_is_in_place(x, primitive) for x in loads(primitive.value))
         for primitive in graph.declaration_of(result).primitives
     )
+
+
+def _is_in_place(load: Load, reader: Map) -> bool:
+    source, target = load.tensor.shape, reader.output.shape
+    cropped = any(
+        low(a - b) > 0 and a != 1 for a, b in zip(source[::-1], target[::-1], strict=False)
+    )
+    if cropped or len(source) > len(target):
+        return False
+    return load is read(load.tensor, position(reader.axes))

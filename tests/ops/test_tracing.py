@@ -54,6 +54,7 @@ def test_an_ignored_operand_still_shapes_the_result():
     [
         (lambda x: x - dml.reduce_mean(x), "reduce_mean"),
         (lambda x: x + x.transpose(), "not element-wise"),
+        (lambda x: x - x[:1], "not element-wise"),
         (lambda x: x if x > 0 else -x, "dml.where"),
         (lambda x: math.exp(x + 1), "dml.exp"),
         (lambda x, y: x + y, "1 expressions"),

@@ -47,7 +47,7 @@ def gelu(node: Node) -> Expression:
 @converter("PRelu")
 def parameterized_relu(node: Node) -> Expression:
     x, slope = node.inputs
-    if node.opset >= 7 and slope.ndim == 1 and x.ndim > 2:
+    if slope.ndim == 1 and x.ndim > 2:
         slope = slope[None]  # It lies along the last axis, and not the channels.
     return dml.activation_parameterized_relu(x, slope)
 

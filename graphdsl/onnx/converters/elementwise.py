@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import graphdsl as dml
 from graphdsl.errors import ArgumentTypeError
-from graphdsl.graph.arguments import as_axis, as_choice
+from graphdsl.graph.arguments import as_choice
 from graphdsl.ir.tensor import FLOAT64
 from graphdsl.onnx.node import Node
 from graphdsl.onnx.registry import converter
@@ -56,18 +56,9 @@ _DIRECT: dict[str, Callable[..., Expression]] = {
 _PAIRWISE: dict[str, Callable[..., Expression]] = {"Max": dml.max, "Min": dml.min, "Sum": dml.add}
 
 
-def _operands(node: Node) -> list[Expression]:
-    """The inputs. Before opset 7, `axis` could line the second up with any axes of the first."""
-    if node["axis"] is None or not node["broadcast"]:
-        return node.inputs
-    a, b = node.inputs
-    first = as_axis(node["axis"], a.ndim)
-    return [a, b.reshape(*b.shape, *[1] * (a.ndim - first - b.ndim))]
-
-
 @converter(*_DIRECT)
 def direct(node: Node) -> Expression:
-    return _DIRECT[node.op_type](*_operands(node))
+    return _DIRECT[node.op_type](*node.inputs)
 
 
 @converter(*_PAIRWISE)
@@ -82,16 +73,16 @@ def mean(node: Node) -> Expression:
 
 @converter("Erf")
 def erf(node: Node) -> Expression:
-    return with_type(dml.erf(node.input(0)), node.input(0))
+    return _with_type(dml.erf(node.input(0)), node.input(0))
 
 
 @converter("Pow")
 def power(node: Node) -> Expression:
-    x, exponent = _operands(node)
+    x, exponent = node.inputs
     if x.dtype.kind != "f" and exponent.dtype.kind == "f":
         # Single precision would round the larger integers.
-        return with_type(x.astype(FLOAT64) ** exponent.astype(FLOAT64), x)
-    return with_type(x**exponent, x)
+        return _with_type(x.astype(FLOAT64) ** exponent.astype(FLOAT64), x)
+    return _with_type(x**exponent, x)
 
 
 @converter("Mod")
@@ -131,6 +122,6 @@ def clip(node: Node) -> Expression:
     return dml.clip(node.input(0), *bounds)
 
 
-def with_type(result: Expression, model: Expression) -> Expression:
+def _with_type(result: Expression, model: Expression) -> Expression:
     """ONNX gives a result its input's type, even where graphdsl would promote it."""
     return result if result.dtype == model.dtype else result.astype(model.dtype)
