@@ -36,9 +36,8 @@ class Batches:
             # With a second 1 there is no telling which of them is the batch.
             if intended and (list(target[1:2]) != [1] or product(target) == 1):
                 return [batch, *target[1:]]
-        elif leads and batch in self._imposed and batch not in target:
-            if self._folder.varies(x):
-                raise _complaint(x, target, batch)
+        elif leads and batch in self._imposed and batch not in target and self._folder.varies(x):
+            raise _complaint(x, target, batch)
         for size in self._imposed:
             if symbols(size) & symbols_in(x.shape) and not _keeps(x.shape, target, size):
                 raise _complaint(x, target, size)

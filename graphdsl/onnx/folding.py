@@ -4,7 +4,8 @@ Converters therefore know nothing of folding: whatever an operator lowers to can
 value is an ordinary array, or an array of objects if some elements are symbolic sizes.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from typing import TypeGuard
 
 from graphdsl.errors import UnsupportedError
 from graphdsl.graph.operator_graph import OperatorGraph
@@ -35,11 +36,11 @@ class Folder:
         self.initializers: set[Tensor] = set()
         """The weights that may be read, at the price of becoming constants."""
 
-    def value(self, expression: Expression) -> Array:
-        primitives, sources = self._trace(tensor_of(expression))
-        open_sources = [x for x in sources if x.role != "constant"]
-        if varying := [x for x in open_sources if x.buffer not in self.initializers]:
-            names = sorted(source.name for source in varying)
+    def value(self, expression: Expression, symbolic: bool) -> Array:
+        """The expression's value, whose elements may be symbolic sizes if that is allowed."""
+        steps = list(self._trace(tensor_of(expression)))
+        open_sources = list(filter(_is_open, steps))
+        if names := sorted(x.name for x in open_sources if x.buffer not in self.initializers):
             raise NotKnownError(
                 f"depends on the data of {', '.join(map(repr, names))}; an input that only decides "
                 "shapes can be fixed with values=",
@@ -47,59 +48,55 @@ class Folder:
             )
         for source in open_sources:
             self._graph.freeze(source.buffer)
-        array = self._evaluate(tensor_of(expression), primitives, sources)
-        if array is None or (array.dtype == object and not is_sizes(array)):
-            raise NotKnownError(
-                "cannot be worked out while sizes are symbolic; fix them with shapes="
-            )
+        array = self._evaluate(tensor_of(expression), steps)
+        if array is None or (array.dtype == object and not (symbolic and is_sizes(array))):
+            raise NotKnownError("varies with symbolic sizes; fix them with shapes=")
         return array
 
     def is_constant(self, expression: Expression) -> bool:
-        primitives, sources = self._trace(tensor_of(expression))
-        if any(source.role != "constant" for source in sources):
+        tensor = tensor_of(expression)
+        if any(map(_is_open, self._trace(tensor))):
             return False
-        array = self._evaluate(tensor_of(expression), primitives, sources)
+        array = self._evaluate(tensor, list(self._trace(tensor)))
         return array is not None and array.dtype != object
 
     def varies(self, expression: Expression) -> bool:
         """Whether the data of an input reaches it."""
-        return any(source.role == "input" for source in self._trace(tensor_of(expression))[1])
+        steps = self._trace(tensor_of(expression))
+        return any(isinstance(step, Source) and step.role == "input" for step in steps)
 
-    def _evaluate(
-        self, tensor: Tensor, primitives: list[Primitive], sources: list[Source]
-    ) -> Array | None:
-        if any(isinstance(primitive, Loop) for primitive in primitives):
+    def _evaluate(self, tensor: Tensor, steps: list[Source | Primitive]) -> Array | None:
+        if any(isinstance(step, Loop) for step in steps):
             return None
         arrays = self._arrays
-        arrays.update({x.buffer: x.array for x in sources if x.array is not None})
-        for primitive in primitives:
-            if primitive.is_symbolic or any(arrays[x].dtype == object for x in primitive.inputs):
-                if (result := compute_symbolically(primitive, arrays)) is None:
-                    return None
-                arrays.update(zip(primitive.outputs, result, strict=True))
-            else:
-                arrays.update(zip(primitive.outputs, compute(primitive, arrays, {}), strict=True))
+        for step in steps:
+            if isinstance(step, Source):
+                assert step.array is not None
+                arrays[step.buffer] = step.array
+                continue
+            symbolic = step.is_symbolic or any(arrays[x].dtype == object for x in step.inputs)
+            results = compute_symbolically(step, arrays) if symbolic else compute(step, arrays, {})
+            if results is None:
+                return None
+            arrays.update(zip(step.outputs, results, strict=True))
         return arrays[tensor]
 
-    def _trace(self, root: Tensor) -> tuple[list[Primitive], list[Source]]:
-        """What `root` needs and is not yet evaluated: primitives in order, and sources."""
-        ordered: list[Primitive] = []
-        sources: list[Source] = []
+    def _trace(self, root: Tensor) -> Iterator[Source | Primitive]:
+        """What `root` needs and is not yet evaluated, in an order in which it can be."""
         seen: set[Tensor] = set()
         pending: list[Tensor | Primitive] = [root]
         while pending:
             item = pending.pop()
             if isinstance(item, Primitive):
-                ordered.append(item)
+                yield item
             elif item not in seen and item not in self._arrays:
                 origin = self._origin(item)
                 if isinstance(origin, Source):
                     seen.add(item)
-                    sources.append(origin)
+                    yield origin
                 else:
                     seen.update(origin.outputs)
                     pending += [origin, *origin.inputs]
-        return ordered, sources
 
     def _origin(self, tensor: Tensor) -> Source | Primitive:
         if tensor not in self._producers:
@@ -108,3 +105,8 @@ class Folder:
                 return declaration.subject
             self._producers.update({x: p for p in declaration.primitives for x in p.outputs})
         return self._producers[tensor]
+
+
+def _is_open(step: Source | Primitive) -> TypeGuard[Source]:
+    """Whether this is data that can change after the build."""
+    return isinstance(step, Source) and step.role != "constant"

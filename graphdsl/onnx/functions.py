@@ -43,7 +43,7 @@ def check_against(schema: OpSchema, node: NodeProto) -> None:
             bound = f"at least {least}" if count < least else f"at most {most}"
             raise ArgumentError(f"it has {count} {what}, but must have {bound}")
     given = {attribute.name: attribute for attribute in node.attribute}
-    formals = schema.attributes
+    formals: dict[str, Any] = schema.attributes
     # Ignoring one would give a wrong answer, as with `axes` left over from an older version.
     if unknown := [name for name in given if name not in formals and not name.startswith("__")]:
         raise ArgumentError(f"version {schema.since_version} has no attribute {unknown[0]!r}")
@@ -73,7 +73,7 @@ def definition(
             raise ArgumentError(f"ONNX cannot expand it: {error}") from None
     else:
         body = methods.get_function_with_opset_version(chosen)
-    function = FunctionProto.FromString(body)
+    function: FunctionProto = FunctionProto.FromString(body)
     if not function.node:
         raise UnsupportedError("ONNX does not define it for these attributes and types")
     defaults = (formal.default_value for formal in schema.attributes.values())

@@ -29,6 +29,7 @@ def import_model(source: Any, builder: GraphBuilder, shapes: Any, values: Any) -
     for info in model.graph.input:
         if info.name in stored and info.name not in shapes and info.name not in values:
             continue
+        value: Any
         try:
             if info.name in values:
                 value = _fixed(info, values[info.name], frame.translation)

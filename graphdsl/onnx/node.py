@@ -104,18 +104,12 @@ class Node:
 
     def known(self, key: Key) -> Array | None:
         """An argument's value at build, or None if it is absent. One that varies is refused."""
-        array = self._fold(key)
-        if array is not None and array.dtype == object:
-            raise NotKnownError(
-                f"{self._describe(key)} must be known at build, but depends on symbolic sizes; "
-                "fix them with shapes="
-            )
-        return array
+        return self._fold(key, symbolic=False)
 
-    def value_of(self, expression: Expression, what: str) -> Array:
-        """Any expression's value at build. It holds objects if some are symbolic sizes."""
+    def value_of(self, expression: Expression, what: str, *, symbolic: bool = False) -> Array:
+        """Any expression's value at build. With `symbolic`, it may hold sizes as objects."""
         try:
-            return self.frame.translation.folder.value(expression)
+            return self.frame.translation.folder.value(expression, symbolic)
         except NotKnownError as error:
             message = f"{what} must be known at build, but {error}"
             raise NotKnownError(message, error.inputs) from None
@@ -132,7 +126,7 @@ class Node:
 
     def sizes(self, key: Key, default: Any = None) -> Any:
         """Like `integers`, but an item may be a symbolic size."""
-        if (array := self._fold(key)) is None:
+        if (array := self._fold(key, symbolic=True)) is None:
             return default
         sizes: list[Index] = [x if array.dtype == object else int(x) for x in array.flat]
         return sizes
@@ -161,11 +155,12 @@ class Node:
         """Give up on this node. The error names the node, so `reason` need not."""
         raise UnsupportedError(reason)
 
-    def _fold(self, key: Key) -> Array | None:
+    def _fold(self, key: Key, *, symbolic: bool) -> Array | None:
         if isinstance(key, str) and (attribute := self[key]) is not None:
             return np.asarray(attribute)
-        value = self.optional(key)
-        return None if value is None else self.value_of(value, self._describe(key))
+        if (value := self.optional(key)) is None:
+            return None
+        return self.value_of(value, self._describe(key), symbolic=symbolic)
 
     def _describe(self, key: Key) -> str:
         if isinstance(key, int) and self.schema and key < len(self.schema.inputs):

@@ -1,13 +1,13 @@
 """Evaluates a small primitive element by element, where elements may be symbolic sizes.
 
 An element is a Python number, a symbolic size, a `Ratio`, or None if it cannot be said. So one
-element of a shape can be known although its neighbour is not.
+element of a shape can be known although its neighbour is not. A truth that depends on sizes is
+itself a size: 0 or 1.
 """
 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -136,32 +136,38 @@ class _Point:
 
 def _call(node: Call, operands: list[Any]) -> Any:
     if node.function == "select":
-        condition, chosen, otherwise = operands
-        if condition is None:
-            return chosen if chosen == otherwise else None
-        return chosen if condition else otherwise
+        return _select(*operands)
     if all(map(_is_number, operands)):
         arrays = [np.array(x, y.dtype) for x, y in zip(operands, node.operands, strict=True)]
         with np.errstate(all="ignore"):
             if node.function in CONVERSIONS:
                 return CONVERSIONS[node.function](arrays[0], node.dtype).item()
             return np.asarray(FUNCTIONS[node.function](*arrays), node.dtype).item()
-    if node.dtype.kind == "b" and {"and": False, "or": True}.get(node.function, ...) in operands:
-        return node.function == "or"
     if any(operand is None for operand in operands):
         return None
     if node.function == "cast":
         return _cast(operands[0], node.dtype)
-    if node.operands[0].dtype.kind != "f":
-        return _on_sizes(node.function, *operands)
-    ratios = [ratio for ratio in map(_as_ratio, operands) if ratio]
-    return _on_ratios(node.function, *ratios) if len(ratios) == len(operands) else None
+    match node.operands[0].dtype.kind:
+        case "b":
+            return _on_truths(node.function, *operands)
+        case "f":
+            ratios = [ratio for ratio in map(_as_ratio, operands) if ratio]
+            return _on_ratios(node.function, *ratios) if len(ratios) == len(operands) else None
+    size = _on_sizes(node.function, *operands)
+    return None if node.dtype.kind == "u" and size and not never_negative(size) else size
+
+
+def _select(condition: Any, chosen: Any, otherwise: Any) -> Any:
+    if _is_number(condition):
+        return chosen if condition else otherwise
+    if all(isinstance(x, int | Symbolic) for x in (condition, chosen, otherwise)):
+        return otherwise + condition * (chosen - otherwise)
+    return None
 
 
 def _cast(element: Any, dtype: DType) -> Any:
     if dtype.kind == "b":
-        is_zero = _on_sizes("equal", getattr(element, "top", element), 0)
-        return None if is_zero is None else not is_zero
+        return 1 - _on_sizes("equal", getattr(element, "top", element), 0)
     if dtype.itemsize < 4:
         return None  # Sizes do not fit in it.
     if dtype.kind == "f":
@@ -192,12 +198,23 @@ def _on_sizes(function: str, a: Index, b: Index = 0) -> Any:
         case "remainder" if never_negative(b):
             return a % b if never_negative(a) else a - _truncated(a, b) * b
         case "less":
-            return _on_sizes("less_equal", a + 1, b)
+            return minimum(maximum(b - a, 0), 1)
         case "less_equal":
-            return True if never_negative(b - a) else False if never_negative(a - b - 1) else None
-        case "equal" if a == b or never_negative(a - b - 1) or never_negative(b - a - 1):
-            return a == b
+            return _on_sizes("less", a, b + 1)
+        case "equal":
+            return minimum(_on_sizes("less_equal", a, b), _on_sizes("less_equal", b, a))
     return None
+
+
+def _on_truths(function: str, a: Index, b: Index = 0) -> Any:
+    match function:
+        case "and":
+            return minimum(a, b)
+        case "or":
+            return maximum(a, b)
+        case "xor":
+            return maximum(a - b, b - a)
+    return _on_sizes(function, a, b)
 
 
 def _as_ratio(element: Any) -> Ratio | None:
@@ -216,7 +233,7 @@ def _on_ratios(function: str, *operands: Ratio) -> Any:
         return Ratio(rounding[function](a.top, a.bottom))
     if not (a.is_exact and b.is_exact):
         return None
-    bottom = reduce(math.lcm, (x.bottom for x in operands))
+    bottom = math.lcm(a.bottom, b.bottom)
     tops = [x.top * (bottom // x.bottom) for x in operands]
     match function:
         case "multiply":

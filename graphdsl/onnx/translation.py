@@ -16,7 +16,7 @@ from graphdsl.errors import ArgumentError, GraphDSLError, UnsupportedError
 from graphdsl.ir.tensor import FLOAT64, Array
 from graphdsl.onnx import functions
 from graphdsl.onnx.batches import Batches
-from graphdsl.onnx.folding import Folder
+from graphdsl.onnx.folding import Folder, NotKnownError
 from graphdsl.onnx.node import Node
 from graphdsl.onnx.reading import read_tensor
 from graphdsl.onnx.refusals import BlockedError, Refusal, RefusedModelError
@@ -130,7 +130,7 @@ class Frame:
 
     def expand(self, node: Node) -> list[Any]:
         if node.schema is None or not functions.is_function(node.schema):
-            raise UnsupportedError("the operator is not supported")
+            raise UnsupportedError(f"the operator {node.op_type} is not supported in this form")
         version = self.opsets[node.schema.domain]
         function = functions.definition(node.schema, node.proto, node.values, version)
         return self._call_function(function, node.proto, node.values)
@@ -144,9 +144,9 @@ class Frame:
         schema = self._schema(proto)
         convert = None if domain else converters().get(proto.op_type)
         if convert is None and not functions.is_function(schema):
-            where = f" of the domain {domain}" if domain else ""
             self._inspect_graphs(proto)
-            raise UnsupportedError(f"the operator{where} is not supported")
+            name = f"{domain}.{proto.op_type}".removeprefix(".")
+            raise UnsupportedError(f"the operator {name} is not supported")
         if schema is not None:
             functions.check_against(schema, proto)
         elif _is_in_later_version(proto):
@@ -155,7 +155,11 @@ class Frame:
             self._inspect_graphs(proto)
             raise BlockedError
         node = Node(proto, schema, values, self)
-        result = node.expand() if convert is None else convert(node)
+        try:
+            result = node.expand() if convert is None else convert(node)
+        except NotKnownError:
+            self._inspect_graphs(proto)
+            raise
         results = result if isinstance(result, tuple) else (result,)
         if missing := [name for name in proto.output[len(results) :] if name]:
             raise UnsupportedError(f"its output {missing[0]!r} is not supported")

@@ -15,17 +15,19 @@ def affine(node: Node) -> Expression:
 
 @converter("Scale")
 def scale(node: Node) -> Expression:
-    return node.input(0) * node.get("scale", 1.0)
+    return dml.multiply(node.input(0), node.get("scale", 1.0))
 
 
 @converter("ScaledTanh")
 def scaled_tanh(node: Node) -> Expression:
-    return dml.activation_scaled_tanh(node.input(0), node["alpha"], node["beta"])
+    return dml.activation_scaled_tanh(node.input(0), node.get("alpha", 1.0), node.get("beta", 1.0))
 
 
 @converter("ParametricSoftplus")
 def parametric_softplus(node: Node) -> Expression:
-    return dml.activation_parametric_softplus(node.input(0), node["alpha"], node["beta"])
+    return dml.activation_parametric_softplus(
+        node.input(0), node.get("alpha", 1.0), node.get("beta", 1.0)
+    )
 
 
 @converter("ImageScaler")
