@@ -28,7 +28,7 @@ def onnx_runtime(network: Network, threads: int) -> Engine:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 3
     providers = ["CPUExecutionProvider"]
-    session = onnxruntime.InferenceSession(network.onnx_file(), options, providers=providers)
+    session = onnxruntime.InferenceSession(network.onnx(), options, providers=providers)
     return lambda input: np.asarray(session.run(None, {"input": input})[0])
 
 

@@ -21,16 +21,21 @@ class Network:
     input: Callable[[], Array]
     onnx_name: str
 
-    def build(self, device: dml.Device) -> dml.Model:
+    def builder(self, device: dml.Device | str) -> dml.GraphBuilder:
         builder = dml.GraphBuilder(device)
         self.declare(builder, self.weights())
-        return builder.build()
+        return builder
 
-    def onnx_file(self) -> Path:
-        path = Path(os.environ.get("GRAPHDSL_ONNX", ""), self.onnx_name)
-        if not path.is_file():
-            raise dml.GraphDSLError(f"set GRAPHDSL_ONNX to a folder that holds {self.onnx_name}")
-        return path
+    def build(self, device: dml.Device) -> dml.Model:
+        return self.builder(device).build()
+
+    def onnx(self) -> bytes:
+        """The file in the folder that `GRAPHDSL_ONNX` names, or else the network, exported."""
+        folder = os.environ.get("GRAPHDSL_ONNX")
+        if folder and (path := Path(folder, self.onnx_name)).is_file():
+            return path.read_bytes()
+        exported: bytes = dml.to_onnx(self.builder("reference")).SerializeToString()
+        return exported
 
 
 NETWORKS = {

@@ -10,9 +10,9 @@ from tests.support import missing
 
 @functools.cache
 def _open(name):
-    """The device, or why it is not here. The simulator guards each buffer separately."""
+    """The device, or why it is not here."""
     try:
-        return dml.Device(name, use_debug_layer=True)
+        return dml.Device(name)
     except dml.DeviceError as error:
         return str(error)
 

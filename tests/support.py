@@ -8,6 +8,7 @@ import pytest
 
 import graphdsl as dml
 from graphdsl.ops.expression import scope_of, tensor_of
+from graphdsl.runtime.device import backend_of
 
 
 def relative_error(result, expected):
@@ -46,6 +47,13 @@ def run(device, network, *arrays, precision="float32"):
     for buffer in buffers:
         buffer.reshape(-1).view(np.uint8).fill(0xFF)
     return model(*arrays, out=buffers)
+
+
+def with_arena(device):
+    """A device like this one whose temporaries share an arena, which the simulator's do not."""
+    twin = dml.Device(device.name)
+    backend_of(twin).isolated = False
+    return twin
 
 
 def graph_of(builder):

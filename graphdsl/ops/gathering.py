@@ -153,16 +153,22 @@ def expect_integers(tensor: Tensor, what: str) -> None:
 
 
 def look_up_each(
-    positions: Sequence[Scalar], extents: Sequence[Index], value: Callable[[Indices], Scalar]
+    positions: Sequence[Scalar],
+    extents: Sequence[Index],
+    value: Callable[[Indices], Scalar],
+    *,
+    strict: bool = False,
 ) -> Scalar:
     """`look_up` on several axes."""
     if not positions:
         return value(())
-    return look_up(
-        positions[0],
-        extents[0],
-        lambda first: look_up_each(positions[1:], extents[1:], lambda rest: value((first, *rest))),
-    )
+
+    def inner(first: Index) -> Scalar:
+        return look_up_each(
+            positions[1:], extents[1:], lambda rest: value((first, *rest)), strict=strict
+        )
+
+    return look_up(positions[0], extents[0], inner, strict=strict)
 
 
 def _taken(input: Tensor, indices: Tensor, axis: int) -> Tensor:
@@ -209,7 +215,7 @@ def _slices_at(input: Tensor, indices: Tensor, batch: int) -> Tensor:
 def _pick(
     indices: Sequence[Scalar], extents: Sequence[Index], value: Callable[[Indices], Scalar]
 ) -> Scalar:
-    return look_up_each(list(map(_from_start, indices, extents)), extents, value)
+    return look_up_each(list(map(_from_start, indices, extents)), extents, value, strict=True)
 
 
 def _from_start(index: Scalar, extent: Index) -> Scalar:

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+from graphdsl.backends.checked import CheckedBackend
 from graphdsl.backends.interface import Backend
 from graphdsl.backends.reference.backend import ReferenceBackend
 from graphdsl.errors import ArgumentError, ArgumentTypeError, DeviceError, GraphDSLError
@@ -27,7 +28,7 @@ class Device:
     device that is asked for by name and is missing is an error.
 
     `threads` limits the CPU's threads, which default to every core that the process may use.
-    `use_debug_layer` gives the simulator's buffers a guarded allocation each, instead of an arena.
+    `use_debug_layer` makes a gather index outside its tensor an error, instead of clamping it.
     """
 
     def __init__(
@@ -91,7 +92,7 @@ class Device:
             from graphdsl.backends.cuda.backend import open_cuda, open_simulator
 
             simulated = name == "cuda-sim"
-            self._backend = open_simulator(self._debug) if simulated else open_cuda(int(index or 0))
+            self._backend = open_simulator() if simulated else open_cuda(int(index or 0))
         else:
             raise ArgumentError(f"there is no device {given!r}; choose {_NAMES}")
 
@@ -101,4 +102,4 @@ def as_device(device: Device | str | None) -> Device:
 
 
 def backend_of(device: Device) -> Backend:
-    return device._backend
+    return CheckedBackend(device._backend) if device._debug else device._backend

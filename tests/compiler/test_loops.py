@@ -2,14 +2,13 @@
 
 import numpy as np
 
-import graphdsl as dml
 from graphdsl.ir.primitives import Window
 from graphdsl.ir.scalar import call
 from graphdsl.ir.tensor import Tensor
 from graphdsl.ops.expression import OPERATORS
 from graphdsl.ops.lowering import contract, loop, map_over, read
 from graphdsl.ops.operator import operator
-from tests.support import assert_close, build, noise
+from tests.support import assert_close, build, noise, with_arena
 
 
 @operator
@@ -52,7 +51,7 @@ def test_loops_take_any_number_of_rounds_and_follow_one_another(device):
     def network(x):
         return recur(recur(x @ matrix, first, matrix), first, matrix)
 
-    model = build(dml.Device(device.name), network, ["T", 3, 9])
+    model = build(with_arena(device), network, ["T", 3, 9])
     for steps in (0, 1, 6, 6):
         x = noise(steps, 3, 9)
         assert_close(model(x), by_hand(by_hand(x @ matrix, first, matrix), first, matrix))

@@ -18,21 +18,21 @@ def open_cuda(index: int) -> "CudaBackend":
     return CudaBackend(CupyDriver(index), isolated=False)
 
 
-def open_simulator(isolated: bool) -> "CudaBackend":
-    return CudaBackend(SimulatedDriver(), isolated=isolated)
+def open_simulator() -> "CudaBackend":
+    return CudaBackend(SimulatedDriver(), isolated=True)
 
 
 class CudaBackend:
     takes_gpu_arrays = True
 
     def __init__(self, driver: Driver, *, isolated: bool) -> None:
-        self.driver, self._isolated = driver, isolated
+        self.driver, self.isolated = driver, isolated
         self.description = driver.card.name
 
     def compile(self, graph: Graph, precision: Precision) -> "CudaProgram":
         """Under "tf32" the kernels are those of "float32", which it permits."""
         target = CudaTarget(self.driver.card, stores_half=precision == "float16")
-        return CudaProgram(compile_graph(graph, target), self.driver, self._isolated)
+        return CudaProgram(compile_graph(graph, target), self.driver, self.isolated)
 
 
 class CudaProgram:

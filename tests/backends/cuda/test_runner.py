@@ -7,7 +7,7 @@ import graphdsl as dml
 from graphdsl.backends.cuda import hooks, tiling
 from graphdsl.runtime.device import backend_of
 from tests.compiler.test_random_graphs import compare_with_reference
-from tests.support import assert_close, build, noise
+from tests.support import assert_close, build, noise, with_arena
 
 
 def on_gpu(device, array):
@@ -63,7 +63,7 @@ def test_a_gpu_array_of_the_wrong_type_is_refused(cuda_device):
 
 
 def test_an_arena_that_grows_leaves_no_stale_graph(cuda_device):
-    model = build(dml.Device(cuda_device.name), layers, ("N", 8))
+    model = build(with_arena(cuda_device), layers, ("N", 8))
     for seed, rows in enumerate([2, 2, 900, 2, 2, 900]):
         x = noise(rows, 8, seed=seed)
         assert_close(model(x), expected(x))
@@ -71,7 +71,7 @@ def test_an_arena_that_grows_leaves_no_stale_graph(cuda_device):
 
 @pytest.mark.parametrize("seed", range(6))
 def test_one_arena_gives_the_same_results_as_guarded_buffers(cuda_device, seed):
-    compare_with_reference(dml.Device(cuda_device.name), seed, symbolic=seed % 3 == 0)
+    compare_with_reference(with_arena(cuda_device), seed, symbolic=seed % 3 == 0)
 
 
 def convolve(x):
