@@ -16,6 +16,7 @@ from graphdsl.ir.tensor import Tensor, computed_as
 DEEPEST_VALUE = 64
 DEEPEST_INDEX = 16
 MOST_FUSED = 100
+_MOST_SIDE_REDUCTIONS = 3
 """Limits on one kernel, which keep compilation linear, recursion shallow and arguments few."""
 
 
@@ -108,6 +109,8 @@ def _join(grouping: Grouping, group: Group, reader: Primitive) -> None:
     if isinstance(reader, Map):
         group.members[reader.output] = _follow(group, reader)
     elif isinstance(reader, Reduce) and isinstance(group.anchor, Contract):
+        if len(group.reductions) == _MOST_SIDE_REDUCTIONS:
+            raise _Refused("it has no registers left for another reduction")
         side, merge = _side_reduction(group, group.anchor, reader)
         group.reductions.append((reader, side))
         _open_group(grouping, merge)

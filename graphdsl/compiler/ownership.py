@@ -35,8 +35,10 @@ def claim_destinations(graph: Graph) -> Graph:
             primitive = replace(primitive, values=tuple(map(each_element, parts)))
         elif isinstance(primitive, Update):
             # It is about to be overwritten, so not even the update itself may read the old values.
+            # A join is never overwritten, since its parts may have readers of their own.
             is_read = any(load.tensor is primitive.initial for load in loads(*primitive.values))
-            initial = claim(primitive.initial, primitive.operator, 0 if is_read else 1)
+            is_shared = is_read or isinstance(producers.get(primitive.initial), Concat)
+            initial = claim(primitive.initial, primitive.operator, 0 if is_shared else 1)
             primitive = replace(primitive, initial=initial)
         primitives.append(primitive)
     # An output has the caller's layout, which would slow any kernel that read it back.

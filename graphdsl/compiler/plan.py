@@ -142,6 +142,14 @@ class ReduceKernel(Kernel):
 
     kind = "reduce"
 
+    @property
+    def run_length(self) -> int | None:
+        """If the reduction may be of any length: how many steps to take between merges.
+
+        One long float32 sum would lose its small terms.
+        """
+        return 256 if symbols_in(extents(self.over)) else None
+
     def targets(self) -> list[Load]:
         return [store.target for store in self.stores + self.sweeps]
 

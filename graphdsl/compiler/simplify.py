@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from graphdsl.ir.interpreter import compute
-from graphdsl.ir.primitives import Concat, Graph, Primitive
+from graphdsl.ir.primitives import Concat, Graph, Primitive, Update
 from graphdsl.ir.scalar import Load, Scalar, constant
 
 
@@ -18,7 +18,9 @@ def fold_constants(graph: Graph) -> Graph:
     kept: list[Primitive] = []
     for primitive in graph.primitives:
         known = all(tensor in constants for tensor in primitive.inputs)
-        if known and not primitive.is_symbolic and not primitive.is_broadcast:
+        # An update is left for binding, as the interpreter would take its steps one by one.
+        is_quick = not isinstance(primitive, Update) and not primitive.is_broadcast
+        if known and is_quick and not primitive.is_symbolic:
             constants.update(zip(primitive.outputs, compute(primitive, constants, {}), strict=True))
         else:
             kept.append(

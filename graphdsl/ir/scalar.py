@@ -137,6 +137,9 @@ class Call(Scalar):
         self.function = function
 
     def rebuild(self, operands: Sequence[Scalar], indices: Sequence[Index]) -> Scalar:
+        base, last = operands[0], operands[-1]
+        if self.function == "pow" and isinstance(last, Constant) and last.value in (2, 3):
+            return base * base if last.value == 2 else base * base * base
         return Call(self.function, tuple(operands), self.dtype)
 
     def __repr__(self) -> str:

@@ -1,9 +1,10 @@
 """A reducer's state, held in registers."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from graphdsl.backends.cpu.emitter import Emitter
 from graphdsl.backends.cpu.function import Value, literal, register_type
+from graphdsl.ir.index import Variable, ceil_divide, minimum
 from graphdsl.ir.reducers import Reducer
 from graphdsl.ir.scalar import Constant, Scalar
 from graphdsl.ir.shapes import Conditions
@@ -14,7 +15,7 @@ class Accumulator:
     """Each lane reduces on its own."""
 
     def __init__(self, emitter: Emitter, reducer: Reducer, width: int) -> None:
-        self._emitter, self._reducer = emitter, reducer
+        self._emitter, self._reducer, self._width = emitter, reducer, width
         start = [part for part in reducer.start() if isinstance(part, Constant)]
         self._dtypes = [part.dtype for part in start]
         values = (literal(part.value, register_type(part.dtype), width) for part in start)
@@ -32,14 +33,27 @@ class Accumulator:
             for cell, after, before in zip(self._cells, new, old, strict=True):
                 cell.set(emitter.masked(after, before))
 
-    def absorb(self, wide: "Accumulator") -> None:
-        """Merge all the lanes of `wide` into this accumulator, which has one."""
-        pick, state = self._emitter.code.pick, wide.state()
-        while (half := state[0].width // 2) > 0:
+    def absorb(self, other: "Accumulator") -> None:
+        """Merge `other` into this accumulator, which has as many lanes, or else one."""
+        pick, state = self._emitter.code.pick, other.state()
+        while (half := state[0].width // 2) >= self._width:
             halves = ([pick(part, range(at, at + half)) for part in state] for at in (0, half))
             state = self._merge(*halves)
-        for cell, value in zip(self._cells, self._merge(state, self.state()), strict=True):
+        for cell, value in zip(self._cells, self._merge(self.state(), state), strict=True):
             cell.set(value)
+
+    def runs(self, axis: Variable, length: int | None) -> Iterator["Accumulator"]:
+        """Loop over `axis`, and yield the accumulator to step: a fresh one for each `length`."""
+        emitter = self._emitter
+        if length is None:
+            with emitter.loop(axis):
+                yield self
+            return
+        with emitter.loop(run := Variable(f"{axis}.run", ceil_divide(axis.extent, length))):
+            part = Accumulator(emitter, self._reducer, self._width)
+            with emitter.loop(axis, run * length, minimum((run + 1) * length, axis.extent)):
+                yield part
+            self.absorb(part)
 
     def results(self) -> list[Value]:
         return self._emitter.formula(self._reducer.finish, self._typed(self.state()))

@@ -252,7 +252,7 @@ class Emitter:
         place = code.intrinsic("smax", self.value(position), literal(0, "i64", self.width))
         place = code.intrinsic("smin", place, last)
         varies = any(self._scope.lane in variables(self._resolved(x)) for x in position.variables)
-        varies |= any(isinstance(part, Slot) for part in walk(position))
+        varies |= any(isinstance(part, Slot | Guard) for part in walk(position))
         lanes = [_LaneOf(variable, lane) for lane in range(self.width if varies else 1)]
         fixed = {
             **self._scope.fixed,

@@ -8,9 +8,10 @@ from graphdsl.ir.scalar import Call, Constant
 from graphdsl.ir.tensor import DType
 
 # For each function: the instruction for floats, for signed integers, and for unsigned ones.
+# A product is never fused into a subtraction: `x * s - largest` must be 0 for the largest `x * s`.
 _BINARY = {
     "add": ("fadd contract", "add", "add"),
-    "subtract": ("fsub contract", "sub", "sub"),
+    "subtract": ("fsub", "sub", "sub"),
     "multiply": ("fmul contract", "mul", "mul"),
     "divide": ("fdiv", "sdiv", "udiv"),
     "remainder": ("frem", "srem", "urem"),

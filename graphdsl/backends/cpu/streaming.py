@@ -39,6 +39,10 @@ def reduce_code(kernel: ReduceKernel, machine: Machine) -> KernelCode:
         total = Accumulator(emitter, kernel.reducer, emitter.width)
         if kernel.along_reduction:
             _reduce_along_lanes(emitter, kernel, total, inner)
+        elif kernel.run_length:
+            for _ in nested(emitter, kernel.over[:-1]):
+                for run in total.runs(kernel.over[-1], kernel.run_length):
+                    run.step(kernel.operands, kernel.where)
         else:
             for _ in nested(emitter, kernel.over, unroll=True):
                 total.step(kernel.operands, kernel.where)
@@ -60,8 +64,9 @@ def _reduce_along_lanes(
     block = Variable(f"{axis}.vector", whole(axis.extent) // width)
     wide = Accumulator(emitter, kernel.reducer, width)
     for _ in nested(emitter, outer):
-        with emitter.loop(block), emitter.lanes(axis, block * width, width):
-            wide.step(kernel.operands, kernel.where)
+        for run in wide.runs(block, kernel.run_length):
+            with emitter.lanes(axis, block * width, width):
+                run.step(kernel.operands, kernel.where)
         if whole(axis.extent) % width != 0:
             with emitter.loop(axis, block.extent * width):
                 total.step(kernel.operands, kernel.where)

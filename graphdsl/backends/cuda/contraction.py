@@ -4,7 +4,7 @@ from collections.abc import Set
 
 from graphdsl.backends.cuda.hooks import Hooks, KernelCode, States, numbered, vector_width
 from graphdsl.backends.cuda.syntax import type_name
-from graphdsl.backends.cuda.tiling import THREADS, halo, input_buffers, shared_bytes
+from graphdsl.backends.cuda.tiling import SHARED_BYTES, THREADS, halo, input_buffers, shared_bytes
 from graphdsl.compiler.plan import ContractKernel, Store, result, tile_counts, tile_number
 from graphdsl.ir.index import Index, Symbolic, Variable, substitute, whole
 from graphdsl.ir.primitives import Contract, Tile
@@ -103,14 +103,16 @@ def _describe_epilogue(
 ) -> int:
     """Returns the shared memory that its side reductions need."""
     contract = kernel.contract
+    states = States(hooks, [side.reducer for side in kernel.reductions])
     width = vector_width(contract.n, 8 if kernel.tile.half else 4)
+    while THREADS * width * states.size > SHARED_BYTES:
+        width //= 2
     vector, channels = numbered("vector", [contract.n], width)
     row, column = map(Variable, ("row", "column"), extents(contract.pixels))
     pixels = dict(zip(contract.pixels, (row.index, column.index), strict=True))
     moved = kernel.rewritten(indices=indices | channels | pixels)
     hooks.constants(WIDTH=width, REDUCES=bool(kernel.reductions))
     hooks.sizes(channel_vectors=whole(vector.extent))
-    states = States(hooks, [side.reducer for side in kernel.reductions])
 
     head = "void epilogue(const Vector<float, WIDTH>& sums, State* states)"
     with hooks.function(head, outer, row, column, vector, width=width) as code:

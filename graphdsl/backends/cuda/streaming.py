@@ -52,6 +52,7 @@ def reduce_code(kernel: ReduceKernel, movable: Set[Tensor], card: Card) -> Kerne
 
     hooks = Hooks(kernel, movable)
     hooks.constants(WIDTH=width, TEAM=team, ALONG_REDUCTION=along, SWEEPS=bool(kernel.sweeps))
+    hooks.constants(RUN_LENGTH=kernel.run_length or 0)
     hooks.sizes(items=item.extent, steps=step.extent)
     states = States(hooks, [kernel.reducer])
 

@@ -83,6 +83,9 @@ def call(node: Call, operands: Sequence[str]) -> str:
 
 
 def _on_floats(name: str, operands: Sequence[str], dtype: DType) -> str:
+    if name == "subtract":
+        # Never fused with a product: `x * s - largest` must be 0 for the largest `x * s`.
+        return f"__{'f' if dtype.itemsize == 4 else 'd'}sub_rn({', '.join(operands)})"
     if name in _LIBRARY:
         return f"{_LIBRARY[name]}{'f' * (dtype.itemsize == 4)}({', '.join(operands)})"
     return (

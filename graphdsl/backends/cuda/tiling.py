@@ -10,7 +10,7 @@ from graphdsl.ir.shapes import estimate, extents
 from graphdsl.ir.tensor import FLOAT16
 
 THREADS = 128
-_SHARED_BYTES = 48 * 1024
+SHARED_BYTES = 48 * 1024
 """Every card has this much for a block, and most then hold several blocks at once."""
 
 # The model's rates, for one multiprocessor in one cycle. They are orders of magnitude from data
@@ -30,7 +30,7 @@ class CudaTarget:
         if half and not contract.is_pointwise and estimate(contract.depth) < 8 and summed <= 64:
             return None  # Each tap would pad its few channels to a whole fragment of 16.
         fitting = (
-            x for x in candidates(contract, half) if shared_bytes(contract, x) <= _SHARED_BYTES
+            x for x in candidates(contract, half) if shared_bytes(contract, x) <= SHARED_BYTES
         )
         return min(fitting, key=lambda tile: self._cycles(contract, tile), default=None)
 

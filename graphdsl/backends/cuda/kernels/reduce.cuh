@@ -17,8 +17,18 @@ INLINE void run_reduce(const Hooks& hooks) {
   State lanes[WIDTH];
 #pragma unroll
   for (int lane = 0; lane < WIDTH; ++lane) lanes[lane] = Hooks::start();
-  if (has_item) {
-    for (Index step = member; step < hooks.steps(); step += TEAM) hooks.accumulate(item, step, lanes);
+  Index next = has_item ? member : hooks.steps();
+  if constexpr (Hooks::RUN_LENGTH == 0) {
+    for (; next < hooks.steps(); next += TEAM) hooks.accumulate(item, next, lanes);
+  }
+  while (Hooks::RUN_LENGTH > 0 && next < hooks.steps()) {
+    State run[WIDTH];
+#pragma unroll
+    for (int lane = 0; lane < WIDTH; ++lane) run[lane] = Hooks::start();
+    const Index end = minimum<Index>(next + Hooks::RUN_LENGTH * TEAM, hooks.steps());
+    for (; next < end; next += TEAM) hooks.accumulate(item, next, run);
+#pragma unroll
+    for (int lane = 0; lane < WIDTH; ++lane) lanes[lane] = Hooks::merge(lanes[lane], run[lane]);
   }
 
   State results[RESULTS];

@@ -36,6 +36,9 @@ double fma(double, double, double) noexcept;
 #undef UNARY
 #undef BINARY
 
+inline float __fsub_rn(float a, float b) { return a - b; }
+inline double __dsub_rn(double a, double b) { return a - b; }
+
 template <class To, class From>
 inline To bit_cast(From value) {
   static_assert(sizeof(To) == sizeof(From), "bit_cast needs types of one size");
