@@ -31,6 +31,7 @@ from graphdsl.graph.enums import (
     TensorPolicy,
 )
 from graphdsl.graph.enums import unambiguous_members as _unambiguous_members
+from graphdsl.onnx.export import to_onnx
 from graphdsl.onnx.importing import from_onnx, include_onnx
 from graphdsl.ops.activations import (
     activation_celu,
@@ -397,6 +398,7 @@ __all__ = [
     "tanh",
     "threshold",
     "tile",
+    "to_onnx",
     "top_k",
     "transpose",
     "true_divide",

@@ -2,6 +2,7 @@
 
 import itertools
 import sys
+from typing import cast
 
 import graphdsl as dml
 from graphdsl.tools.images import read_labels
@@ -87,7 +88,7 @@ def bottleneck(
     x: dml.Expression, layers: Layers, expansion: int, channels: int, stride: int
 ) -> dml.Expression:
     """Widen, filter each channel by itself, and narrow again with no activation."""
-    wide = int(x.shape[1]) * expansion
+    wide = cast(int, x.shape[1]) * expansion
     x = dml.activation_relu(layers.conv_norm(x, wide))
     x = dml.activation_relu(layers.conv_norm(x, wide, window=3, stride=stride, groups=wide))
     return layers.conv_norm(x, channels)

@@ -81,8 +81,8 @@ def residual_block(
         if number < len(convolutions):
             change = dml.activation_relu(change)
     if change.shape != x.shape:
-        channels, stride = int(change.shape[1]), int(x.shape[2] // change.shape[2])
-        x = layers.convolve(x, f"{name}.downsample.0", channels, 1, stride)
+        channels, _, strides = zip(*convolutions, strict=True)
+        x = layers.convolve(x, f"{name}.downsample.0", channels[-1], 1, max(strides))
         x = layers.normalize(x, f"{name}.downsample.1")
     return dml.activation_relu(x + change)
 
