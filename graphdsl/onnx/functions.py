@@ -42,6 +42,9 @@ def check_against(schema: OpSchema, node: NodeProto) -> None:
         if not least <= count <= most:
             bound = f"at least {least}" if count < least else f"at most {most}"
             raise ArgumentError(f"it has {count} {what}, but must have {bound}")
+    for formal_input, name in zip(schema.inputs, node.input, strict=False):
+        if not name and formal_input.option == OpSchema.FormalParameterOption.Single:
+            raise ArgumentError(f"the input {formal_input.name!r} is missing")
     given = {attribute.name: attribute for attribute in node.attribute}
     formals: dict[str, Any] = schema.attributes
     # Ignoring one would give a wrong answer, as with `axes` left over from an older version.

@@ -21,8 +21,8 @@ _PLACEHOLDER = re.compile(r"|none|null|\?+|\*|-?\d+|unk|unknown|dynamic|dynamicd
 
 
 def import_model(source: Any, builder: GraphBuilder, shapes: Any, values: Any) -> GraphBuilder:
-    model, data_folder = read_model(source)
-    frame = _open(model, Translation(model, data_folder, builder, ""))
+    model, origin = read_model(source)
+    frame = _open(model, Translation(model, origin, builder, ""))
     shapes, values = _by_input(shapes, "shapes", model), _by_input(values, "values", model)
     symbols = _Symbols(model.graph, shapes)
     stored = initializer_names(model.graph)
@@ -47,7 +47,7 @@ def import_model(source: Any, builder: GraphBuilder, shapes: Any, values: Any) -
 
 
 def include_model(source: Any, inputs: Any, prefix: Any) -> dict[str, Expression]:
-    model, data_folder = read_model(source)
+    model, origin = read_model(source)
     inputs = _by_input(inputs, "inputs", model)
     if not isinstance(prefix, str):
         raise ArgumentTypeError(f"prefix must be a string, not {prefix!r}")
@@ -56,7 +56,7 @@ def include_model(source: Any, inputs: Any, prefix: Any) -> dict[str, Expression
     expressions = [x for x in inputs.values() if isinstance(x, Expression)]
     if not expressions:
         raise ArgumentTypeError("one of the inputs must be an Expression, which gives the builder")
-    translation = Translation(model, data_folder, builder_of(expressions[0]), prefix)
+    translation = Translation(model, origin, builder_of(expressions[0]), prefix)
     frame = _open(model, translation)
     with translation.graph.transaction():
         for info in (x for x in model.graph.input if x.name in inputs):

@@ -174,5 +174,5 @@ class Node:
             case list():
                 return [self._decode(item) for item in value]
             case onnx.TensorProto() | onnx.SparseTensorProto():
-                return read_tensor(value, self.frame.translation.data_folder)
+                return read_tensor(value, self.frame.translation.origin)
         return value

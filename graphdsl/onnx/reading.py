@@ -38,7 +38,7 @@ _IMPOSTORS = {
 
 
 def read_model(source: Any) -> tuple[ModelProto, Path | None]:
-    """A model, and the folder that its external data lies in if it came from a file."""
+    """A model, and its file if it came from one, beside which any external data lies."""
     if isinstance(source, ModelProto):
         if not source.HasField("graph"):
             raise ArgumentError("the ModelProto has no graph")
@@ -53,7 +53,7 @@ def read_model(source: Any) -> tuple[ModelProto, Path | None]:
         data = path.read_bytes()
     except (OSError, ValueError) as error:
         raise ArgumentError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
-    return _parse(data, str(path)), path.absolute().parent
+    return _parse(data, str(path)), path.absolute()
 
 
 def element_type(code: int) -> DType:
@@ -65,15 +65,15 @@ def element_type(code: int) -> DType:
     return _DTYPES[code]
 
 
-def read_tensor(tensor: TensorProto | SparseTensorProto, folder: Path | None) -> Array:
+def read_tensor(tensor: TensorProto | SparseTensorProto, origin: Path | None) -> Array:
     if isinstance(tensor, SparseTensorProto):
-        return _densify(tensor, folder)
+        return _densify(tensor, origin)
     dtype = element_type(tensor.data_type)
     try:
         if tensor.data_location != TensorProto.EXTERNAL:
             return onnx.numpy_helper.to_array(tensor)
-        return _read_external(tensor, dtype, folder)
-    except (OSError, ValueError, OverflowError) as error:
+        return _read_external(tensor, dtype, origin)
+    except (OSError, ValueError, OverflowError, RuntimeError) as error:
         raise ArgumentError(f"cannot read the tensor {tensor.name!r}: {error}") from None
 
 
@@ -91,14 +91,16 @@ def _parse(data: bytes, what: str) -> ModelProto:
     raise ArgumentError(f"{what} is not an ONNX model: it is {kind}")
 
 
-def _read_external(tensor: TensorProto, dtype: DType, folder: Path | None) -> Array:
+def _read_external(tensor: TensorProto, dtype: DType, origin: Path | None) -> Array:
     entries = {entry.key: entry.value for entry in tensor.external_data}
     location = entries.get("location", "")
-    if folder is None:
+    if origin is None:
         raise ValueError(f"its data is in the file {location!r}, so give the model as a path")
     # A model is often a stranger's, and must not be able to copy the user's files into a weight.
+    # Where the model is itself a link, as in a download cache, its real folder counts as well.
+    folder = origin.parent.resolve()
     path = (folder / location).resolve()
-    if not path.is_relative_to(folder.resolve()):
+    if not (path.is_relative_to(folder) or path.parent == origin.resolve().parent):
         raise ValueError(f"its data file {location!r} lies outside the model's folder")
     if not path.is_file():
         raise ValueError(f"its data file {location!r} is not in {folder}")
@@ -111,8 +113,8 @@ def _read_external(tensor: TensorProto, dtype: DType, folder: Path | None) -> Ar
     return np.fromfile(path, dtype.newbyteorder("<"), count, offset=offset).reshape(tensor.dims)
 
 
-def _densify(sparse: SparseTensorProto, folder: Path | None) -> Array:
-    values, places = read_tensor(sparse.values, folder), read_tensor(sparse.indices, folder)
+def _densify(sparse: SparseTensorProto, origin: Path | None) -> Array:
+    values, places = read_tensor(sparse.values, origin), read_tensor(sparse.indices, origin)
     try:
         dense = np.zeros(tuple(sparse.dims), values.dtype)
         if places.ndim == 1:

@@ -34,9 +34,9 @@ class Translation:
     """What lasts for the import of one model."""
 
     def __init__(
-        self, model: ModelProto, data_folder: Path | None, builder: GraphBuilder, prefix: str
+        self, model: ModelProto, origin: Path | None, builder: GraphBuilder, prefix: str
     ) -> None:
-        self.builder, self.data_folder, self.prefix = builder, data_folder, prefix
+        self.builder, self.origin, self.prefix = builder, origin, prefix
         self.graph = graph_of(builder)
         self.folder = Folder(self.graph)
         self.batches = Batches(self.folder)
@@ -55,7 +55,7 @@ class Translation:
         earlier, expression = self.weights.get(name, (None, None))
         if expression is not None and earlier == tensor:
             return expression
-        array = read_tensor(tensor, self.data_folder)
+        array = read_tensor(tensor, self.origin)
         # Two branches may each have a tensor of one name, and only one can be the weight.
         if array.dtype.kind != "f" or expression is not None:
             return self.constant(array)
@@ -82,6 +82,7 @@ class Frame:
     attributes: Mapping[str, AttributeProto] = field(default_factory=dict)
     callers: tuple[str, ...] = ()
     """The nodes that this frame is inside, outermost first."""
+    functions_in_use: tuple[FunctionProto, ...] = ()
     converting: str = ""
     """The node in hand."""
 
@@ -190,10 +191,13 @@ class Frame:
     ) -> list[Any]:
         if len(arguments) > len(function.input) or len(caller.output) > len(function.output):
             raise ArgumentError("it has more inputs or outputs than its function")
+        if any(function is outer for outer in self.functions_in_use):
+            raise ArgumentError("its function calls itself")
         values = dict.fromkeys(function.input) | dict(zip(function.input, arguments, strict=False))
         inner = self._nested(
             opsets={**self.opsets, **functions.versions(function.opset_import)},
             values=ChainMap(values),
+            functions_in_use=(*self.functions_in_use, function),
             attributes={x.name: x for x in (*function.attribute_proto, *caller.attribute)},
         )
         inner.run(function.node)
@@ -202,7 +206,9 @@ class Frame:
 
     def _nested(self, **changes: Any) -> Frame:
         if len(self.callers) >= _DEEPEST_NESTING:
-            raise ArgumentError("functions call one another without end")
+            raise ArgumentError(
+                f"graphs and functions are nested more than {_DEEPEST_NESTING} deep"
+            )
         return replace(self, callers=(*self.callers, self.converting), **changes)
 
     def _results(self, names: Iterable[str]) -> list[Any]:

@@ -153,6 +153,7 @@ def test_one_error_lists_every_unsupported_node():
     ("node", "opset", "message"),
     [
         ("Add(x)", 18, "it has 1 inputs, but must have at least 2"),
+        ('Reshape(x, "")', 18, "the input 'shape' is missing"),
         ("Concat(x, x)", 18, "the attribute 'axis' is missing"),
         ("Flatten<axis = 1.5>(x)", 18, "the attribute 'axis' must be of type INT"),
         ("ReduceSum<axes = [0]>(x)", 13, "version 13 has no attribute 'axes'"),
@@ -185,7 +186,7 @@ def test_local_functions_nest_and_take_attributes_with_defaults(device):
 def test_a_function_that_calls_itself_is_refused():
     text = """g (float[3] x) => (float[3] y) { y = local.Again(x) }
     <domain: "local", opset_import: ["local": 1]> Again (x) => (y) { y = local.Again(x) }"""
-    assert "without end" in refusal(parse(text, domains=', "local": 1'))
+    assert "its function calls itself" in refusal(parse(text, domains=', "local": 1'))
 
 
 def test_an_operator_defined_as_a_function_keeps_symbolic_sizes(device):

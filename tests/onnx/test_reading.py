@@ -74,6 +74,15 @@ def test_external_data_must_lie_in_the_models_folder(tmp_path, route):
         stored_in(path)
 
 
+def test_a_model_and_its_data_may_be_links_into_one_store(tmp_path):
+    stored = save_with_external_data(tmp_path / "store", location="data.bin")
+    VALUES.tofile(tmp_path / "store" / "blob")
+    (view := tmp_path / "view").mkdir()
+    (view / "model.onnx").symlink_to(stored)
+    (view / "data.bin").symlink_to(tmp_path / "store" / "blob")
+    assert stored_in(view / "model.onnx") == [1, 2, 3]
+
+
 @pytest.mark.parametrize(
     ("entries", "message"),
     [

@@ -7,7 +7,7 @@ from tests.support import noise
 
 COUNTER = """g (float[N] x) => (float[N] y, float[] rows) {
     y, rows = Loop(limit, yes, x) <
-        body = step (int64 i, bool going, float[N] state) => (bool more, float[] next, float[] row) {
+        body = step (int64 i, bool go, float[N] state) => (bool more, float[] next, float[] row) {
             more = Less(i, last)
             count = Cast<to = 1>(i)
             next = Add(state, count)

@@ -1,0 +1,129 @@
+"""ONNX's node tests, the list of those that are refused, and the support table in the docs.
+
+`python -m tests.onnx.conformance` writes the list and the table again.
+"""
+
+import functools
+import re
+import textwrap
+import warnings
+from collections import Counter, defaultdict
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+import graphdsl as dml
+from graphdsl.onnx import backend
+from graphdsl.onnx.folding import NotKnownError
+from graphdsl.onnx.functions import is_function
+from graphdsl.onnx.refusals import RefusedModelError
+from graphdsl.onnx.registry import converters
+
+LIST = Path(__file__).with_name("refused.txt")
+PAGE = Path(__file__).parents[2] / "docs" / "onnx.md"
+NEAR_MISS = "it runs, but misses the tolerance: values are up to two steps of float16 off"
+MARKER = "<!-- From here on the page is written by `python -m tests.onnx.conformance`. -->\n"
+
+
+@functools.cache
+def cases():
+    """Every node test by name. ONNX computes them on the spot, which takes about ten seconds."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        from onnx.backend.test.case.node import collect_testcases
+
+        return {case.name: case for case in sorted(collect_testcases(), key=lambda x: x.name)}
+
+
+def refusal(case, device):
+    """Why a test does not pass, or None if it does. A wrong answer is an `AssertionError`."""
+    reason = None
+    try:
+        prepared = backend.prepare(case.model, device)
+        for inputs, outputs in case.data_sets:
+            results = prepared.run(list(map(_as_array, inputs)))
+            for result, expected in zip(results, map(_as_array, outputs), strict=True):
+                if _is_near_miss(result, expected, case):
+                    reason = NEAR_MISS
+                elif result.dtype.kind == "f":
+                    np.testing.assert_allclose(result, expected, case.rtol, case.atol, strict=True)
+                else:
+                    np.testing.assert_array_equal(result, expected, strict=True)
+    except RefusedModelError as error:
+        causes = sorted((x.error for x in error.refusals), key=lambda x: type(x) is NotKnownError)
+        return str(causes[0])
+    return reason
+
+
+def listed_refusals():
+    """The reason for each test in the list."""
+    sections = re.findall(r"^\[(.+)\]\n((?:test_.+\n)+)", LIST.read_text(), re.M)
+    return {name: reason for reason, names in sections for name in names.split()}
+
+
+def support_table():
+    refused = listed_refusals()
+    counts, reasons = defaultdict(Counter), defaultdict(set)
+    for name, case in cases().items():
+        if len(case.model.graph.node) == 1 and "_expanded" not in name:
+            operator = case.model.graph.node[0].op_type
+            counts[operator][name not in refused] += 1
+            if name in refused:
+                reasons[operator].add(re.sub(r"type \w+ is", "type is", refused[name]))
+    schemas = {x.name: x for x in onnx.defs.get_all_schemas() if not x.domain}
+    converted = converters().keys()
+    expanded = {name for name, x in schemas.items() if is_function(x)} - converted
+    groups = {
+        "Converted": converted & schemas.keys(),
+        "Expanded from ONNX's own definitions": expanded,
+        "Retired from ONNX, and converted": converted - schemas.keys(),
+        "Not supported": schemas.keys() - converted - expanded,
+    }
+    passed = len(cases()) - len(refused)
+    lines = [f"Of the {len(cases()):,} node tests of onnx {_version()}, {passed:,} pass.", ""]
+    for title, names in groups.items():
+        lines += [textwrap.fill(f"**{title}.** {', '.join(sorted(names))}.", 100), ""]
+    lines += [
+        "The operators in the first two groups pass all their tests, except for these.",
+        "",
+        "| Operator | Tests passed | Why not the others |",
+        "| --- | --- | --- |",
+    ]
+    for name in sorted(reasons.keys() & (converted | expanded)):
+        why = "; ".join(sorted(reasons[name]))
+        lines.append(f"| {name} | {counts[name][True]} of {counts[name].total()} | {why} |")
+    return "\n".join(lines) + "\n"
+
+
+def _is_near_miss(result, expected, case):
+    """ONNX's tolerance is about one step of float16, and its own answers round at every stage."""
+    return (
+        result.dtype == expected.dtype == np.float16
+        and result.shape == expected.shape
+        and not np.allclose(result, expected, case.rtol, case.atol, equal_nan=True)
+        and np.all(abs(result - expected) <= 2 * abs(np.spacing(expected)))
+    )
+
+
+def _version():
+    return ".".join(onnx.__version__.split(".")[:2])
+
+
+def _as_array(value):
+    return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
+
+
+def _rewrite():
+    device, by_reason = dml.Device("reference"), defaultdict(list)
+    for name, case in cases().items():
+        if reason := refusal(case, device):
+            by_reason[reason].append(name)
+    sections = ["\n".join([f"[{reason}]", *names]) for reason, names in sorted(by_reason.items())]
+    heading = f"The node tests of onnx {_version()} that do not pass, by the first reason given."
+    LIST.write_text("\n\n".join([heading, *sections]) + "\n")
+    PAGE.write_text(PAGE.read_text().partition(MARKER)[0] + MARKER + "\n" + support_table())
+
+
+if __name__ == "__main__":
+    _rewrite()
