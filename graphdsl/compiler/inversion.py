@@ -85,6 +85,7 @@ class _Solver:
             weight, digit, rising = places.pop()
             if not never_negative(weight - 1 - total(w * lower for w, _, lower in places)):
                 return False
+            self.conditions.append(weight - 1)  # The proof above assumes it, as all division does.
             found, value = value // weight, value % weight
             self._learn(digit, found if rising is digit else substitute(rising, {digit: found}))
         self.require_zero(value)

@@ -5,13 +5,15 @@ their channels there. Any other kernel passes on what its largest input has, so 
 through the region between contractions. Inputs, outputs and weights keep the caller's order.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from graphdsl.compiler.fusion import Fused
 from graphdsl.compiler.plan import ContractKernel, Kernel, Plan, ReduceKernel
 from graphdsl.ir.index import Index, Variable, variables
 from graphdsl.ir.primitives import Concat, Update
-from graphdsl.ir.scalar import Load, loads
+from graphdsl.ir.reducers import Moments, Total
+from graphdsl.ir.scalar import Call, Load, loads
 from graphdsl.ir.shapes import describe, estimate, flatten, likely_step, volume
 from graphdsl.ir.tensor import FLOAT16, FLOAT32, Tensor
 
@@ -31,6 +33,8 @@ def choose_layouts(fused: Fused, *, half: bool) -> Plan:
     filters = [load.tensor for contract in contractions for load in loads(contract.filter)]
     for tensor in (*graph.inputs, *graph.weights, *graph.outputs, *filters):
         layouts.innermost[tensor], layouts.half[tensor] = len(tensor.shape) - 1, False
+    for tensor in (x for kernel in fused.kernels for x in _too_delicate_for_half(kernel)):
+        layouts.half[layouts.home(tensor).root] = False
     for contract in contractions:
         for load in loads(contract.input):
             layouts.prefer(load, contract.k)
@@ -118,6 +122,20 @@ class _Layouts:
 
     def _order(self, root: Tensor) -> list[int]:
         return sorted(range(len(root.shape)), key=lambda axis: axis == self.innermost.get(root))
+
+
+def _too_delicate_for_half(kernel: Kernel) -> Iterator[Tensor]:
+    """Tensors that would overflow half, or be compared with their own unrounded maximum."""
+    if isinstance(kernel, ReduceKernel):  # Logits under a mask of -1e9, for example.
+        yield from (x.tensor for x in loads(*kernel.operands) if not _slides(kernel, x))
+    sides = kernel.reductions if isinstance(kernel, ContractKernel) else ()
+    has_extreme = any(not isinstance(side.reducer, Total | Moments) for side in sides)
+    for store in kernel.stores:
+        value = store.value
+        function = value.function if isinstance(value, Call) else ""
+        is_square = function == "multiply" and value.operands[0] is value.operands[1]
+        if has_extreme or is_square or function in ("exp", "pow"):
+            yield store.target.tensor
 
 
 def _slides(kernel: ReduceKernel, load: Load) -> bool:

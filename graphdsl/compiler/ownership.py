@@ -2,6 +2,10 @@
 
 Whatever computes such a tensor writes it straight into the caller's array or the join's buffer. A
 tensor can be in only one place, so a copy is added for the rest. Most copies then join an epilogue.
+
+These are the only cases in which tensors share memory, and only an update ever overwrites. So its
+start must have no other reader that could run after it. A copy of the start is not one: it is
+scheduled as soon as the start is ready.
 """
 
 import math

@@ -39,6 +39,6 @@ def split_stages(graph: Graph) -> tuple[Graph, Graph]:
 def _is_free(primitive: Primitive) -> bool:
     """Whether this is a view that readers can look through as fast as they could read a copy."""
     if not isinstance(primitive, Map) or not isinstance(load := primitive.value, Load):
-        return False
+        return primitive.is_broadcast
     offset = flatten(position(primitive.axes), primitive.output.shape)
     return primitive.is_broadcast or flatten(load.indices, load.tensor.shape) == offset

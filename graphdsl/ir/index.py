@@ -2,7 +2,10 @@
 
 A known value is a plain `int`. Anything else is a `Symbolic`: a sum of products of symbols, loop
 variables, floor divisions, remainders, minima and maxima. The arithmetic here keeps them in a
-canonical form, and uses their ranges to remove divisions. Divisors are always positive.
+canonical form, and uses their ranges to remove divisions.
+
+Proofs assume that every loop is running, so that its extent is 1 or more, and that every divisor is
+positive. Dividing by a symbolic 0 never traps, but gives a value that nothing may rely on.
 """
 
 from __future__ import annotations

@@ -52,7 +52,7 @@ class Primitive:
 
     @property
     def is_broadcast(self) -> bool:
-        """Whether this only repeats elements, and so is cheaper to redo than to keep."""
+        """Whether this only repeats elements or counts, and so is cheaper to redo than to keep."""
         return False
 
     def with_loads(self, change: Callable[[Load], Scalar]) -> Self:
@@ -74,7 +74,8 @@ class Map(Primitive):
 
     @property
     def is_broadcast(self) -> bool:
-        return self.is_view and estimate(*self.output.shape) > estimate(*self.inputs[0].shape)
+        read = sum(estimate(*tensor.shape) for tensor in self.inputs)
+        return (self.is_view or not read) and estimate(*self.output.shape) > max(read, 1)
 
     def __str__(self) -> str:
         return f"{self.output} = {self.value}"

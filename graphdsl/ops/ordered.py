@@ -1,6 +1,6 @@
 """Operators that depend on the order of elements: running sums, scatters and top-k."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from graphdsl.errors import ArgumentError, ArgumentTypeError, ShapeError
@@ -140,8 +140,7 @@ def top_k(
     values = map_over(
         places.shape, input.dtype, lambda at: read(input, _with(at[:-1], axis, at[-1]))
     )
-    heat = max(_HEAT, 4 * count) if isinstance(count, int) else None
-    while heat and isinstance(size := places.shape[-1], int) and size > heat:
+    for heat in _heats(length, count):
         places = _winners(values, places, heat, count, falling)
         values = map_over(places.shape, input.dtype, lambda at: value(at[:-1], read(places, at)))  # noqa: B023
     best = _winners(values, places, None, count, falling)
@@ -154,6 +153,17 @@ def top_k(
         map_over(shape, input.dtype, lambda at: value(_without(at, axis), place(at))),
         map_over(shape, dtype, lambda at: cast(place(at), dtype)),
     )
+
+
+def _heats(length: Index, count: Index) -> Iterator[int]:
+    """The size of the heats in each round before the final. A symbolic length gets two rounds."""
+    if isinstance(count, int):
+        heat = max(_HEAT, 4 * count)
+        if not isinstance(length, int):
+            yield from (heat, heat)
+        while isinstance(length, int) and length > heat:
+            yield heat
+            length = ceil_divide(length, heat) * count
 
 
 def _winners(

@@ -36,6 +36,48 @@ def test_a_long_sum_of_symbolic_length_keeps_its_small_terms(device, shape):
     assert_close(model(np.full(shape, 0.1, np.float32)), np.full(shape[1:], 0.1))
 
 
+def test_a_long_outer_axis_of_a_sum_keeps_its_small_terms(device):
+    model = build(device, lambda x: dml.reduce_mean(x, [0, 2]), ["N", 2, 9])
+    assert_close(model(np.full((50_000, 2, 9), 0.1, np.float32)), [0.1, 0.1])
+
+
+def test_nothing_is_stored_through_a_view_whose_stride_is_zero(device):
+    def network(x, y):
+        (size,) = y.shape
+        return dml.reinterpret(dml.reduce_sum(x, [1]), "float32", [2, size], [size, 1]) + y
+
+    assert build(device, network, [70, 3], ["M"])(noise(70, 3), noise(0)).shape == (2, 0)
+
+
+def test_a_huge_fill_is_never_stored(compiling_device):
+    ramp = dml.fill_value_sequence(dml.GraphBuilder(compiling_device), [10**6, 10**5], "int64")
+    np.testing.assert_array_equal(ramp[-1, :2].eval(), [10**11 - 10**5, 10**11 - 10**5 + 1])
+
+
+def test_top_k_of_a_long_symbolic_axis_finishes():
+    model, x = build("cpu", lambda x: dml.top_k(x, 0, 5).values, ["N"]), noise(200_000)
+    np.testing.assert_array_equal(model(x), -np.sort(-x)[:5])
+
+
+DELICATE = {
+    "squares": lambda y: dml.rms_normalization(y * 300),
+    "squares in a window": lambda y: dml.local_response_normalization(y * 300, True, 3, 1, 0.5, 1),
+    "masked logits": lambda y: dml.activation_soft_max(y - 1e9),
+    "equal to its maximum": lambda y: (y == dml.reduce_max(y, [2, 3], True)).astype("float32"),
+}
+
+
+@pytest.mark.parametrize("name", DELICATE)
+def test_half_precision_spares_what_it_would_ruin(cuda_device, name):
+    def network(x):
+        return DELICATE[name](dml.convolution(x, noise(8, 8, 3, 3) / 4))
+
+    x = noise(1, 8, 6, 6)
+    assert_close(
+        run(cuda_device, network, x, precision="float16"), run("reference", network, x), 1e-2
+    )
+
+
 def test_many_statistics_of_one_convolution_fit_in_shared_memory(compiling_device):
     def network(x):
         y = dml.convolution(x, noise(16, 8, 3, 3))

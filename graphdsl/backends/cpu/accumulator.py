@@ -42,17 +42,23 @@ class Accumulator:
         for cell, value in zip(self._cells, self._merge(self.state(), state), strict=True):
             cell.set(value)
 
-    def runs(self, axis: Variable, length: int | None) -> Iterator["Accumulator"]:
-        """Loop over `axis`, and yield the accumulator to step: a fresh one for each `length`."""
-        emitter = self._emitter
-        if length is None:
+    def runs(self, axes: Sequence[Variable], length: int | None) -> Iterator["Accumulator"]:
+        """Loop over `axes`, and yield the accumulator to step.
+
+        Along a symbolic axis, that is a fresh one for each `length` steps.
+        """
+        if not axes:
+            yield self
+            return
+        emitter, (axis, *inner) = self._emitter, axes
+        if length is None or isinstance(axis.extent, int):
             with emitter.loop(axis):
-                yield self
+                yield from self.runs(inner, length)
             return
         with emitter.loop(run := Variable(f"{axis}.run", ceil_divide(axis.extent, length))):
             part = Accumulator(emitter, self._reducer, self._width)
             with emitter.loop(axis, run * length, minimum((run + 1) * length, axis.extent)):
-                yield part
+                yield from part.runs(inner, length)
             self.absorb(part)
 
     def results(self) -> list[Value]:

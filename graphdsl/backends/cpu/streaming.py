@@ -40,9 +40,8 @@ def reduce_code(kernel: ReduceKernel, machine: Machine) -> KernelCode:
         if kernel.along_reduction:
             _reduce_along_lanes(emitter, kernel, total, inner)
         elif kernel.run_length:
-            for _ in nested(emitter, kernel.over[:-1]):
-                for run in total.runs(kernel.over[-1], kernel.run_length):
-                    run.step(kernel.operands, kernel.where)
+            for run in total.runs(kernel.over, kernel.run_length):
+                run.step(kernel.operands, kernel.where)
         else:
             for _ in nested(emitter, kernel.over, unroll=True):
                 total.step(kernel.operands, kernel.where)
@@ -63,13 +62,12 @@ def _reduce_along_lanes(
         width //= 2
     block = Variable(f"{axis}.vector", whole(axis.extent) // width)
     wide = Accumulator(emitter, kernel.reducer, width)
-    for _ in nested(emitter, outer):
-        for run in wide.runs(block, kernel.run_length):
-            with emitter.lanes(axis, block * width, width):
-                run.step(kernel.operands, kernel.where)
-        if whole(axis.extent) % width != 0:
-            with emitter.loop(axis, block.extent * width):
-                total.step(kernel.operands, kernel.where)
+    for run in wide.runs([*outer, block], kernel.run_length):
+        with emitter.lanes(axis, block * width, width):
+            run.step(kernel.operands, kernel.where)
+    for run in total.runs(outer, kernel.run_length) if whole(axis.extent) % width != 0 else ():
+        with emitter.loop(axis, block.extent * width):
+            run.step(kernel.operands, kernel.where)
     total.absorb(wide)
 
 
