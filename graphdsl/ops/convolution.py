@@ -59,7 +59,7 @@ def convolution(
     expect_rank(input, 3)
     backward = as_member(direction, ConvolutionDirection, "direction").name == "BACKWARD"
     groups = as_integer(group_count, "group_count", 1)
-    _check_filter(input, filter, groups, backward)
+    check_filter(input, filter, groups, backward)
     if as_member(mode, ConvolutionMode, "mode") is ConvolutionMode.CONVOLUTION:
         filter = _flipped(filter)
     axes = slides(input.shape, filter.shape[2:], strides, dilations, start_padding, end_padding)
@@ -70,7 +70,7 @@ def convolution(
     elif any(extra):
         raise ArgumentError("output_padding applies only to direction=BACKWARD")
     else:
-        shape, element = _forward(input, filter, groups, axes)
+        shape, element = convolve_forward(input, filter, groups, axes)
     if wanted:
         complaint = f"output_sizes is {describe(wanted)}, but the result is {describe(shape)}"
         same_size(len(wanted), len(shape), complaint)
@@ -85,7 +85,7 @@ def convolution(
     return map_over(shape, input.dtype, finished)
 
 
-def _check_filter(input: Tensor, filter: Tensor, groups: int, backward: bool) -> None:
+def check_filter(input: Tensor, filter: Tensor, groups: int, backward: bool) -> None:
     filter_text, input_text = f"the filter {describe(filter.shape)}", describe(input.shape)
     if len(filter.shape) != len(input.shape):
         raise ShapeError(f"{filter_text} and the input {input_text} must have the same rank")
@@ -109,7 +109,7 @@ def _flipped(filter: Tensor) -> Tensor:
     return map_over(filter.shape, filter.dtype, source)
 
 
-def _forward(input: Tensor, filter: Tensor, groups: int, axes: list[Slide]) -> _Result:
+def convolve_forward(input: Tensor, filter: Tensor, groups: int, axes: list[Slide]) -> _Result:
     expect_to_fit(input, axes)
     outputs, depth = whole(filter.shape[0] // groups), whole(filter.shape[1])
     picture = [axis.steps for axis in axes]

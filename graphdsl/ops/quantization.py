@@ -13,7 +13,7 @@ from graphdsl.ir.index import Shape, ceil_divide
 from graphdsl.ir.scalar import Scalar, call, cast, constant
 from graphdsl.ir.shapes import describe, volume
 from graphdsl.ir.tensor import INT32, DType, Tensor, computed_as
-from graphdsl.ops.convolution import _check_filter, _forward
+from graphdsl.ops.convolution import check_filter, convolve_forward
 from graphdsl.ops.lowering import (
     Indices,
     expect_rank,
@@ -203,10 +203,10 @@ def _convolve(
 ) -> Tensor:
     expect_rank(input, 3)
     groups = as_integer(group_count, "group_count", 1)
-    _check_filter(input, filter, groups, backward=False)
+    check_filter(input, filter, groups, backward=False)
     input = _centred(input, input_zero, "input", 1)
     filter = _centred(filter, filter_zero, "filter", 0)
-    shape, element = _forward(
+    shape, element = convolve_forward(
         input, filter, groups, slides(input.shape, filter.shape[2:], *geometry)
     )
     return map_over(shape, INT32, element)
