@@ -24,7 +24,7 @@ SAMPLES = {
 PUBLISHED = {
     "mnist": ((1, 1, 28, 28), (1, 1, 28, 28), 1),
     "SqueezeNet_fp16": ((1, 3, 224, 224), (1, 3, 35, 35), 100),
-    "candy": ((1, 3, 720, 720), (1, 3, 44, 41), 255),
+    "candy": ((1, 3, 720, 720), (1, 3, 48, 48), 255),
 }
 FILES = [("onnx", x) for x in SAMPLES] + [("published", x) for x in PUBLISHED]
 
@@ -39,7 +39,10 @@ def check_file(folder, name, device, small):
     x = np.random.default_rng(0).uniform(0, largest, shape).astype(declared.dtype)
     pairs = zip(declared.shape, shape, strict=True)
     fits = all(size == actual or not isinstance(size, int) for size, actual in pairs)
-    built = dml.from_onnx(path, device, shapes=None if fits else {input_name: shape}).build()
+    for attribute in (x for node in model.graph.node for x in node.attribute):
+        if attribute.name == "output_shape":  # The published candy's, each with a border of 1.
+            attribute.ints[:] = [(size - 2) * shape[-1] // 720 + 2 for size in attribute.ints]
+    built = dml.from_onnx(model, device, shapes=None if fits else {input_name: shape}).build()
     (expected,) = onnx_runtime(without_shapes(model))({input_name: x}).values()
     assert_close(built(x), expected, 1e-2 if x.dtype == np.float16 else 1e-4)
 
@@ -123,7 +126,7 @@ def check_architecture(model, device, side):
 ARCHITECTURES = {
     "bvlc_alexnet": 67,
     "densenet121": 32,
-    "inception_v1": 48,
+    "inception_v1": 64,
     "inception_v2": 32,
     "resnet50": 32,
     "shufflenet": 32,

@@ -1,0 +1,48 @@
+"""Operators whose rules have changed, at their old versions. The node tests cover the newest."""
+
+import numpy as np
+import pytest
+
+from tests.onnx.support import assert_matches, parse
+from tests.support import noise
+
+STORED = {
+    "two": np.int64([2]),
+    "scales": np.float32([1, 1, 2, 1.5]),
+    "channels": np.float32([1, 2, 3, 4]),
+    "groups": np.float32([2, 3]),
+    "places": np.int64([[[[2, 0]]]]),
+    "updates": np.float32([[[[7, 8]]]]),
+}
+
+
+@pytest.mark.parametrize(
+    ("opset", "nodes"),
+    [
+        (7, "y = Clip<min = -0.5, max = 0.25>(x)"),
+        (7, "y = Clip<max = 0.25>(x)"),
+        (7, "y = Pad<pads = [0, 0, 1, 2, 0, 0, 0, -1], value = 3.0>(x)"),
+        (7, 'y = Pad<pads = [0, 0, 1, 2, 0, 0, 2, 1], mode = "reflect">(x)'),
+        (7, "y = Upsample<scales = [1.0, 1.0, 2.0, 3.0]>(x)"),
+        (7, "y, i = TopK<k = 2>(x)"),
+        (7, "y = BatchNormalization<spatial = 1>(x, channels, channels, channels, channels)"),
+        (7, "y = Softsign(x)"),
+        (9, 'y = Upsample<mode = "linear">(x, scales)'),
+        (9, "y = Scatter<axis = 3>(x, places, updates)"),
+        (9, "y = Shrink<bias = 0.25>(x)"),
+        (9, "y = MeanVarianceNormalization(x)"),
+        (10, "y = Resize(x, scales)"),
+        (10, 'y = Resize<mode = "linear">(x, scales)'),
+        (10, "y, i = TopK<axis = 1>(x, two)"),
+        (11, "y = Softmax(x)"),
+        (11, "y = LogSoftmax<axis = 2>(x)"),
+        (11, "y = Hardmax(x)"),
+        (11, "y = ReduceSum<axes = [-1, 1], keepdims = 0>(x)"),
+        (13, "y = ReduceMean<axes = [2]>(x)"),
+        (13, "y = ReduceLogSumExp<axes = [0, 3]>(x)"),
+        (18, "y = GroupNormalization<num_groups = 2>(x, groups, groups)"),
+    ],
+)
+def test_old_versions_follow_their_own_rules(opset, nodes):
+    model = parse(f"g (float[N, 4, 3, 6] x) => (float[] y) {{ {nodes} }}", opset, **STORED)
+    assert_matches(model, "reference", {"x": noise(2, 4, 3, 6)})
