@@ -36,7 +36,8 @@ class Batches:
             # With a second 1 there is no telling which of them is the batch.
             if intended and (list(target[1:2]) != [1] or product(target) == 1):
                 return [batch, *target[1:]]
-        elif leads and batch in self._imposed and batch not in target and self._folder.varies(x):
+        is_fixed = isinstance(batch, int) and batch in self._imposed
+        if is_fixed and not _may_keep(x.shape, target) and self._folder.varies(x):
             raise _complaint(x, target, batch)
         for size in self._imposed:
             if symbols(size) & symbols_in(x.shape) and not _keeps(x.shape, target, size):
@@ -50,6 +51,14 @@ def _keeps(shape: Sequence[Index], target: Sequence[Index], batch: Index) -> boo
         return True
     axis = next(axis for axis, size in enumerate(shape) if symbols(batch) & symbols(size))
     return -1 in target and product(target[: target.index(-1)]) == product(shape[:axis])
+
+
+def _may_keep(shape: Sequence[Index], target: Sequence[Index]) -> bool:
+    """A batch that is a number cannot be told from other sizes, so this is the most to be said."""
+    if -1 not in target:
+        return product(target) * shape[0] != product(shape)
+    before = target[: target.index(-1)]
+    return not before or shape[0] == 0 or product(before) % shape[0] == 0
 
 
 def _complaint(x: Expression, target: Sequence[Index], batch: Index) -> ShapeError:

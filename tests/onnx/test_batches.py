@@ -35,11 +35,19 @@ def test_each_item_gets_the_result_that_it_would_alone(device, target):
         ([4, 1, 6], "N", (1, 0, 2)),
         ([1, -1], "N", (1, 0, 2)),
         ([1, -1], 3, (0, 1, 2)),
+        ([4, -1], 3, (0, 1, 2)),
+        ([1, 24], 3, (0, 1, 2)),
     ],
 )
 def test_otherwise_the_error_names_the_node_and_the_remedy(target, batch, order):
     with pytest.raises(dml.GraphDSLError, match=r"Reshape 'flat'.*batch of 1.*dynamic batch axis"):
         dml.from_onnx(reshaper(target, order=order), "reference", shapes={"x": [batch, 4, 6]})
+
+
+@pytest.mark.parametrize("target", [[-1, 24], [0, -1], [0, 3, 8]])
+def test_a_fixed_batch_is_taken_where_the_target_leaves_it_open(target):
+    builder = dml.from_onnx(reshaper(target), "reference", shapes={"x": [3, 4, 6]})
+    assert builder.outputs["y"].shape[0] == 3
 
 
 def test_a_file_that_declares_a_symbolic_batch_means_what_it_says():
