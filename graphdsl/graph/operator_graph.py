@@ -39,6 +39,7 @@ class OperatorGraph:
         self._tensors: dict[str, Tensor] = {}
         self._counts: dict[bool, int] = {False: 0, True: 0}
         self._aliases: dict[str, Tensor] = {}
+        self._further: dict[Tensor, tuple[Requirement, ...]] = {}
         self._stem = ""
         self._reserved: Container[str] = ()
 
@@ -84,6 +85,10 @@ class OperatorGraph:
     def alias(self, name: str, tensor: Tensor) -> None:
         """Let `find` know a tensor by one more name, unless something is declared as that."""
         self._aliases[name] = tensor
+
+    def require(self, tensor: Tensor, requirement: Requirement) -> None:
+        """Add to what the sizes must satisfy in any model that needs `tensor`."""
+        self._further[tensor] = (*self._further.get(tensor, ()), requirement)
 
     def freeze(self, tensor: Tensor) -> None:
         """Make a weight a constant, once the graph's own form has come to depend on its value."""
@@ -136,6 +141,8 @@ class OperatorGraph:
             },
         )
         requirements = tuple(requirement for x in needed for requirement in x.requirements)
+        results = (tensor for x in needed for tensor in x.results.values())
+        requirements += tuple(x for tensor in results for x in self._further.get(tensor, ()))
         return Network(graph, inputs, weights, dict(outputs), requirements)
 
     def _is_current(self, declaration: Declaration) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
@@ -10,13 +10,15 @@ import onnx
 from onnx import AttributeProto, GraphProto, NodeProto
 from onnx.defs import OpSchema
 
-from graphdsl.builder import GraphBuilder
-from graphdsl.errors import ArgumentError, ArgumentTypeError, UnsupportedError
-from graphdsl.ir.index import Index
+from graphdsl.builder import GraphBuilder, graph_of
+from graphdsl.errors import ArgumentError, ArgumentTypeError, ShapeError, UnsupportedError
+from graphdsl.graph.records import Requirement
+from graphdsl.ir.index import Index, high
+from graphdsl.ir.shapes import unproven
 from graphdsl.ir.tensor import Array, DType
 from graphdsl.onnx.folding import NotKnownError
 from graphdsl.onnx.reading import element_type, read_tensor
-from graphdsl.ops.expression import Expression
+from graphdsl.ops.expression import Expression, tensor_of
 
 if TYPE_CHECKING:
     from graphdsl.onnx.translation import Frame
@@ -150,6 +152,14 @@ class Node:
     def expand(self) -> tuple[Any, ...]:
         """The results by ONNX's own definition of this operator as a function."""
         return tuple(self.frame.expand(self))
+
+    def require(self, result: Expression, complaint: str, conditions: Iterable[Index]) -> None:
+        """Each condition must be zero or more: now if its sizes are known, and else on each run."""
+        open_conditions = unproven(conditions)
+        if any(high(condition) < 0 for condition in open_conditions):
+            raise ShapeError(complaint)
+        requirement = Requirement(open_conditions, f"{self.op_type} {result.name!r}: {complaint}")
+        graph_of(self.builder).require(tensor_of(result), requirement)
 
     def refuse(self, reason: str) -> NoReturn:
         """Give up on this node. The error names the node, so `reason` need not."""

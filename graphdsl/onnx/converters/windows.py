@@ -27,7 +27,7 @@ def transposed_convolution(node: Node) -> Expression:
     axes = _slides(node, x.shape[2:], filter.shape[2:])
     extra = per_axis(node["output_padding"], "output_padding", len(axes), 0)
     start, end = [axis.before for axis in axes], [axis.after for axis in axes]
-    wanted = node["output_shape"]
+    wanted, filled = node["output_shape"], []
     if not wanted and _auto_pad(node).startswith("SAME"):
         wanted = [axis.size * axis.stride for axis in axes]
     if wanted:
@@ -37,9 +37,10 @@ def transposed_convolution(node: Node) -> Expression:
             (axis.size - 1) * axis.stride + axis.span + more - size
             for axis, more, size in zip(axes, extra, wanted[-len(axes) :], strict=True)
         ]
+        filled = [size + axis.stride - 1 for size, axis in zip(spare, axes, strict=True)]
         start, end = _halves([maximum(size, 0) for size in spare], _auto_pad(node))
         wanted = [x.shape[0], filter.shape[1] * node["group"], *wanted[-len(axes) :]]
-    return dml.convolution(
+    result = dml.convolution(
         x,
         filter,
         node.optional(2),
@@ -52,6 +53,9 @@ def transposed_convolution(node: Node) -> Expression:
         group_count=node["group"],
         output_sizes=wanted,
     )
+    complaint = "the input is too small for the output_shape, which ties the file to one size"
+    node.require(result, complaint, filled)
+    return result
 
 
 @converter("DeformConv")

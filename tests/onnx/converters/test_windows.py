@@ -66,3 +66,12 @@ def test_an_average_on_which_engines_disagree_is_refused():
     model = one_node("AveragePool", 19, [np.zeros((1, 1, 6), "f")], count_include_pad=1, **window)
     with refused(dml.GraphDSLError, "engines disagree"):
         dml.from_onnx(model, "reference")
+
+
+@pytest.mark.parametrize("shape", [[1, 1, 2, 2], [1, 1, "H", "W"]], ids=str)
+def test_an_output_shape_that_the_input_cannot_fill_is_an_error(shape):
+    x, w = noise(1, 1, 4, 4), noise(1, 2, 3, 3)
+    model = one_node("ConvTranspose", 11, [x], [w], strides=[2, 2], output_shape=[10, 10])
+    shapes = {model.graph.input[0].name: shape}
+    with pytest.raises(dml.GraphDSLError, match="too small for the output_shape"):
+        dml.from_onnx(model, "reference", shapes=shapes).build()(noise(1, 1, 2, 2))
