@@ -162,7 +162,7 @@ def roi_align(
     if needs := [f"{name}={value}" for name, value in fixed.items() if others[name] != value]:
         raise Inexpressible(f"ONNX's RoiAlign needs {' and '.join(needs)}")
     least, most = minimum_samples_per_output, maximum_samples_per_output
-    if least != (most or 1):
+    if (least > 1) if most is None else (least != most):
         raise Inexpressible("ONNX's RoiAlign takes a fixed number of samples, or has no limits")
     scales = result.draft.store(np.array([spatial_scale_x, spatial_scale_y] * 2, input.dtype))
     corners = with_rank(roi, 2).astype(input.dtype) * scales + (0.5 - input_pixel_offset)
