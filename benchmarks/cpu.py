@@ -62,8 +62,18 @@ def compare(network: Network, threads: int, rounds: int) -> str:
     our_time, peer_time = map(statistics.median, zip(*pairs, strict=True))
     ratios = [theirs / mine for mine, theirs in pairs]
     speed = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-    cells = network.title, threads, f"{our_time:.3g}", f"{peer_time:.3g}", speed, f"{error:.0e}"
+    cells = (
+        network.title,
+        threads,
+        *map(_three_digits, (our_time, peer_time)),
+        speed,
+        f"{error:.0e}",
+    )
     return f"| {' | '.join(map(str, cells))} |"
+
+
+def _three_digits(value: float) -> str:
+    return f"{float(f'{value:.3g}'):g}"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
