@@ -32,7 +32,12 @@ def operators_by_module() -> dict[str, list[Callable[..., Any]]]:
     modules: dict[str, list[Callable[..., Any]]] = {}
     for name in sorted(dml.__all__):
         function = getattr(dml, name)
-        if inspect.isfunction(function) and function.__module__.startswith("graphdsl.ops."):
+        is_alias = getattr(function, "__name__", name) != name
+        if (
+            not is_alias
+            and inspect.isfunction(function)
+            and function.__module__.startswith("graphdsl.ops.")
+        ):
             modules.setdefault(function.__module__, []).append(function)
     return dict(sorted(modules.items()))
 

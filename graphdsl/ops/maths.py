@@ -130,13 +130,13 @@ def erf(input: Tensor) -> Tensor:
 
 @operator
 def atan_yx(a: Tensor, b: Tensor) -> Tensor:
-    """The angle of the point with `y = a` and `x = b`, in -pi..pi: C's `atan2`."""
+    """The angle of the point with `y = a` and `x = b`, in -pi..pi: also called `atan2`."""
     return _of_floats("atan2", a, b)
 
 
 @operator
 def recip(input: Tensor) -> Tensor:
-    """`1 / input`."""
+    """`1 / input`. Also called `reciprocal`."""
     return map_elements(lambda x: 1 / x, input, promote=float_type)
 
 
@@ -187,13 +187,19 @@ def round(input: Tensor, rounding_mode: str = "halves_to_nearest_even") -> Tenso
 
 @operator
 def max(a: Tensor, b: Tensor) -> Tensor:
-    """The larger of each pair, or NaN if either is. Along axes, use `reduce_max`."""
+    """The larger of each pair, or NaN if either is. Along axes, use `reduce_max`.
+
+    Also called `maximum`.
+    """
     return map_elements(lambda x, y: call("maximum", x, y), a, b, promote=common_type)
 
 
 @operator
 def min(a: Tensor, b: Tensor) -> Tensor:
-    """The smaller of each pair, or NaN if either is. Along axes, use `reduce_min`."""
+    """The smaller of each pair, or NaN if either is. Along axes, use `reduce_min`.
+
+    Also called `minimum`.
+    """
     return map_elements(lambda x, y: call("minimum", x, y), a, b, promote=common_type)
 
 
@@ -226,3 +232,7 @@ def clip(input: Tensor, min: Tensor | None = None, max: Tensor | None = None) ->
 def threshold(input: Tensor, min: Tensor) -> Tensor:
     """The input, raised to `min` where it is lower."""
     return map_elements(lambda x, y: call("maximum", x, y), input, min, promote=common_type)
+
+
+# The plain words for what DirectMLX abbreviates.
+atan2, maximum, minimum, reciprocal = atan_yx, max, min, recip
