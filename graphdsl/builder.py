@@ -9,7 +9,7 @@ from graphdsl.graph.arguments import as_array, as_dtype, as_integer, as_list, as
 from graphdsl.graph.descriptions import TensorDesc
 from graphdsl.graph.enums import ExecutionFlags, TensorFlags
 from graphdsl.graph.operator_graph import OperatorGraph, declare_source
-from graphdsl.graph.records import Operator
+from graphdsl.graph.records import Operator, Role
 from graphdsl.ir.shapes import symbols_in
 from graphdsl.ir.tensor import Array, Tensor
 from graphdsl.ops.expression import Expression, scope_of, tensor_of
@@ -114,7 +114,7 @@ class GraphBuilder(GraphScope):
             named[name] = item
         return named
 
-    def _stored(self, name: str, role: str, data: Any, dtype: Any) -> Expression:
+    def _stored(self, name: str, role: Role, data: Any, dtype: Any) -> Expression:
         array = as_array(
             data, f"the {role} {name!r}", None if dtype is None else as_dtype(dtype), copy=True
         )
@@ -155,7 +155,7 @@ class _Scope:
         return self._expressions.setdefault(tensor, Expression(self, tensor))
 
     def declare(
-        self, name: str, role: str, desc: TensorDesc, array: Array | None = None
+        self, name: str, role: Role, desc: TensorDesc, array: Array | None = None
     ) -> Expression:
         declaration = declare_source(name, role, desc, array)
         self.graph.add(declaration)

@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import published_folder
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLES = [
@@ -14,6 +16,8 @@ EXAMPLES = [
 
 @pytest.mark.parametrize("code", EXAMPLES)
 def test_every_complete_example_runs(code):
+    if "published_weights" in code:
+        published_folder()  # Without it, the example would download them.
     exec(code, {})
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from graphdsl.errors import ArgumentError
 from graphdsl.graph.arguments import as_dtype
 from graphdsl.graph.descriptions import TensorDesc, packed_strides, reach
-from graphdsl.graph.records import Declaration, Operator, Requirement, Source
+from graphdsl.graph.records import Declaration, Operator, Requirement, Role, Source
 from graphdsl.ir.index import total, whole
 from graphdsl.ir.primitives import Graph, Map
 from graphdsl.ir.scalar import Load
@@ -119,7 +119,7 @@ class OperatorGraph:
             return declaration.views[tensor]
         return tensor, TensorDesc(tensor.dtype, tensor.shape)
 
-    def sources(self, role: str) -> Iterator[Source]:
+    def sources(self, role: Role) -> Iterator[Source]:
         subjects = (declaration.subject for declaration in self._current.values())
         return (x for x in subjects if isinstance(x, Source) and x.role == role)
 
@@ -167,7 +167,7 @@ class OperatorGraph:
         return found
 
 
-def declare_source(name: str, role: str, desc: TensorDesc, array: Array | None) -> Declaration:
+def declare_source(name: str, role: Role, desc: TensorDesc, array: Array | None) -> Declaration:
     """A source. One with strides is a flat buffer and a view of it."""
     shape, strides, dtype = tuple(desc.sizes), desc.strides, as_dtype(desc.data_type)
     buffer = tensor = Tensor(name, shape, dtype)
@@ -177,5 +177,5 @@ def declare_source(name: str, role: str, desc: TensorDesc, array: Array | None) 
         indices = position(axes_over(shape))
         offset = total(i * whole(stride) for i, stride in zip(indices, strides, strict=True))
         primitives = (Map("", (tensor,), (Load(buffer, (offset,)),)),)
-    source = Source(name, role, desc, buffer, array)  # type: ignore[arg-type]
+    source = Source(name, role, desc, buffer, array)
     return Declaration(source, {name: tensor}, (), primitives, views={tensor: (buffer, desc)})

@@ -9,6 +9,8 @@ from graphdsl.ir.primitives import Primitive
 from graphdsl.ir.shapes import Conditions
 from graphdsl.ir.tensor import Array, Tensor
 
+Role = Literal["input", "weight", "constant"]
+
 
 @dataclass(frozen=True)
 class Operator:
@@ -42,7 +44,7 @@ class Source:
     """A tensor whose data comes from outside the graph."""
 
     name: str
-    role: Literal["input", "weight", "constant"]
+    role: Role
     desc: TensorDesc
     buffer: Tensor
     """The data as it is bound: flat if `desc` has strides."""

@@ -135,6 +135,9 @@ def top_k(
     def value(row: Indices, place: Scalar) -> Scalar:
         return look_up(place, length, lambda i: read(input, _with(row, axis, i)))
 
+    def values_at(places: Tensor) -> Tensor:
+        return map_over(places.shape, input.dtype, lambda at: value(at[:-1], read(places, at)))
+
     # Each round keeps the places of the winners of each heat. Stand-ins have the place NOWHERE.
     places = map_over((*outer, length), INT64, lambda at: number(at[-1], INT64))
     values = map_over(
@@ -142,7 +145,7 @@ def top_k(
     )
     for heat in _heats(length, count):
         places = _winners(values, places, heat, count, falling)
-        values = map_over(places.shape, input.dtype, lambda at: value(at[:-1], read(places, at)))  # noqa: B023
+        values = values_at(places)
     best = _winners(values, places, None, count, falling)
 
     def place(at: Indices) -> Scalar:
