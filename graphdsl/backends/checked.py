@@ -52,10 +52,9 @@ class _CheckedRunner:
         self, call: Call, weights: Any, inputs: Sequence[Any], outputs: Sequence[Any]
     ) -> Sequence[Any]:
         flags = [np.empty((), BOOL) for _ in self._operators]
-        longer = self._calls.setdefault(
-            call, Call(call.sizes, call.outputs + (((), BOOL),) * len(flags))
-        )
-        results = self._inner.run(longer, weights, inputs, [*outputs, *flags])
+        if call not in self._calls:
+            self._calls[call] = Call(call.sizes, call.outputs + (((), BOOL),) * len(flags))
+        results = self._inner.run(self._calls[call], weights, inputs, [*outputs, *flags])
         for operator, strayed in zip(self._operators, flags, strict=True):
             if strayed:
                 raise ArgumentError(f"{operator!r} was given an index outside its input")

@@ -24,16 +24,20 @@ def _ordered(kernel: Kernel) -> Kernel:
         return kernel
     if not isinstance(kernel, ReduceKernel):
         return _arranged(kernel, "axes", kernel.targets()[0])
-    sources = loads(*kernel.operands) or kernel.targets()
-    main = max(sources, key=lambda load: estimate(*extents(load.variables)))
+    main = _main_access(kernel)
     kernel = _arranged(_arranged(kernel, "axes", main), "over", main)
-    sources = loads(*kernel.operands) or kernel.targets()
-    main = max(sources, key=lambda load: estimate(*extents(load.variables)))
+    main = _main_access(kernel)
 
     def merit(axis: Variable) -> tuple[int, bool]:
         return min(estimate(axis.extent), _SHORTEST_VECTOR), likely_step(main.indices[0], axis) == 1
 
     return replace(kernel, along_reduction=merit(kernel.over[-1]) > merit(kernel.axes[-1]))
+
+
+def _main_access(kernel: ReduceKernel) -> Load:
+    """The access that touches the most elements."""
+    sources = loads(*kernel.operands) or kernel.targets()
+    return max(sources, key=lambda load: estimate(*extents(load.variables)))
 
 
 def _arranged(kernel: K, field: str, access: Load) -> K:

@@ -24,6 +24,7 @@ from graphdsl.ops.lowering import (
     per_channel,
     read,
     require,
+    same_shape,
     same_size,
 )
 from graphdsl.ops.operator import operator
@@ -73,9 +74,7 @@ def convolution(
         shape, element = convolve_forward(input, filter, groups, axes)
     if wanted:
         complaint = f"output_sizes is {describe(wanted)}, but the result is {describe(shape)}"
-        same_size(len(wanted), len(shape), complaint)
-        for a, b in zip(wanted, shape, strict=True):
-            same_size(a, b, complaint)
+        same_shape(wanted, shape, complaint)
     shift = bias and per_channel(bias, shape, "bias")
 
     def finished(at: Indices) -> Scalar:

@@ -213,6 +213,12 @@ def same_size(a: Index, b: Index, complaint: str) -> Index:
     return b if isinstance(a, Symbolic) and isinstance(b, int) else a
 
 
+def same_shape(a: Sequence[Index], b: Sequence[Index], complaint: str) -> None:
+    same_size(len(a), len(b), complaint)
+    for size, other in zip(a, b, strict=True):
+        same_size(size, other, complaint)
+
+
 def broadcast(*shapes: Shape) -> Shape:
     """NumPy's rule, in which only a literal 1 stretches."""
     complaint = f"the shapes {' and '.join(map(describe, shapes))} do not broadcast"

@@ -18,6 +18,7 @@ from graphdsl.ops.lowering import (
     read,
     reduce_over,
     require,
+    same_shape,
     same_size,
     update,
 )
@@ -72,7 +73,7 @@ def scatter_elements(
         f"the indices {describe(indices.shape)} and the updates {describe(updates.shape)} must be "
         f"alike, and fit in the input {describe(input.shape)} on every axis but {axis}"
     )
-    _expect_shape(updates, indices.shape, complaint)
+    same_shape(updates.shape, indices.shape, complaint)
     same_size(len(indices.shape), len(input.shape), complaint)
     others = zip(_without(input.shape, axis), _without(indices.shape, axis), strict=True)
     require(complaint, *(limit - size for limit, size in others))
@@ -102,7 +103,7 @@ def scatter_nd(input: Tensor, indices: Tensor, updates: Tensor, reduction: str =
         )
     expected = (*indices.shape[:-1], *input.shape[depth:])
     complaint = f"the updates {describe(updates.shape)} must be {describe(expected)}"
-    _expect_shape(updates, expected, complaint)
+    same_shape(updates.shape, expected, complaint)
 
     def statement(output: Tensor, inner: Indices, step: Indices) -> Scalar:
         position = [(read(indices, (*step, axis)), input.shape[axis]) for axis in range(depth)]
@@ -258,12 +259,6 @@ def _write(
         return look_up(index, size, lambda i: descend((*found, i), is_valid))
 
     return descend((), constant(True, BOOL))
-
-
-def _expect_shape(tensor: Tensor, shape: Sequence[Index], complaint: str) -> None:
-    same_size(len(tensor.shape), len(shape), complaint)
-    for a, b in zip(tensor.shape, shape, strict=True):
-        same_size(a, b, complaint)
 
 
 def _without(values: Sequence[Index], axis: int) -> Indices:

@@ -26,7 +26,7 @@ from graphdsl.ops.lowering import (
     loop,
     map_over,
     read,
-    same_size,
+    same_shape,
 )
 from graphdsl.ops.operator import operator
 
@@ -344,6 +344,5 @@ def _by_side(side: Index, values: Sequence[Scalar]) -> Scalar:
 def _shaped(tensor: Tensor, shape: Sequence[Index], what: str) -> Tensor:
     complaint = f"the {what} {describe(tensor.shape)} must be {describe(shape)}"
     fitted = with_rank(tensor, len(shape), what)
-    for size, expected in zip(fitted.shape, shape, strict=True):
-        same_size(size, expected, complaint)
+    same_shape(fitted.shape, shape, complaint)
     return fitted

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from graphdsl.backends.interface import Backend, KernelInfo, Precision, Runner, is_gpu_array
+from graphdsl.backends.interface import Backend, Call, KernelInfo, Precision, Runner, is_gpu_array
 from graphdsl.display.explain import explain
 from graphdsl.errors import ArgumentError, ArgumentTypeError
 from graphdsl.graph.arguments import as_bool, as_integer
@@ -159,7 +159,7 @@ class Model:
         return [x if buffer is None else buffer for x, buffer in zip(results, buffers, strict=True)]
 
     def _launch(
-        self, call: Any, weights: Any, inputs: list[Any], outputs: list[Any]
+        self, call: Call, weights: Any, inputs: list[Any], outputs: list[Any]
     ) -> Sequence[Any]:
         idle = self._idle
         try:

@@ -7,21 +7,19 @@ from graphdsl.errors import ShapeError
 from graphdsl.graph.operator_graph import Network
 from graphdsl.graph.records import Source
 from graphdsl.ir.index import Index, Step, Symbol, Symbolic, split_terms
-from graphdsl.ir.scalar import walk
-from graphdsl.ir.shapes import describe, evaluate, extents, symbols_in
+from graphdsl.ir.shapes import describe, evaluate, symbols_in
 
 
 def needed_inputs(network: Network) -> tuple[Source, ...]:
     """The inputs that a run reads, and any others that alone give the value of a symbol."""
     graph = network.graph
-    indices = [x for p in graph.primitives for node in walk(*p.values) for x in node.indices]
     sizes = [
-        *(size for primitive in graph.primitives for size in extents(primitive.loops())),
+        *(symbol for primitive in graph.primitives for symbol in primitive.symbols),
         *(size for tensor in graph.inputs for size in tensor.shape),
         *(x for requirement in network.requirements for x in requirement.conditions),
     ]
     needed = {source for source in network.inputs if source.buffer in graph.inputs}
-    unsolved = {x for x in symbols_in(indices + sizes) if not isinstance(x, Step)}
+    unsolved = {x for x in symbols_in(sizes) if not isinstance(x, Step)}
     for source in sorted(network.inputs, key=lambda source: source not in needed):
         if solved := unsolved & {found[0] for x in source.buffer.shape if (found := _linear(x))}:
             needed.add(source)
