@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import graphdsl as dml
-from benchmarks import cpu
+from benchmarks import cpu, timing
 from benchmarks.networks import NETWORKS
 from tests.support import assert_close, onnx_folder, published_folder
 
@@ -33,4 +33,4 @@ def test_an_exported_network_equals_its_onnx_file(name, monkeypatch):
 @pytest.mark.parametrize("wrong", [1.001, np.nan])
 def test_a_wrong_result_is_not_timed(wrong):
     with pytest.raises(dml.GraphDSLError, match="differs"):
-        cpu.check("net", np.full(4, wrong), np.ones(4))
+        timing.check("net", np.full(4, wrong), np.ones(4), "the oracle")
