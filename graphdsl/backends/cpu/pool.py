@@ -10,22 +10,24 @@ from importlib import resources
 
 import numpy as np
 
+from graphdsl.backends.cpu.cores import Cores, allowed, choose, default_threads, held_to
 from graphdsl.backends.cpu.machine import host, load
 from graphdsl.backends.cpu.memory import CACHE_LINES, address, allocate
+from graphdsl.backends.interface import Affinity
 
 _WORD = ctypes.c_int64
 
 
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 class Pool:
-    """Workers start at the first run that can use them, and end when the pool is dropped."""
+    """Workers start at the first run that can use them, and end when the pool is dropped.
 
-    def __init__(self, threads: int) -> None:
-        self.threads = threads
-        self._crew = _Crew(threads)
+    `cores` is where an affinity holds the threads, or None if the system places them.
+    """
+
+    def __init__(self, threads: int | None = None, affinity: Affinity | None = None) -> None:
+        self.cores = choose(affinity)
+        self.threads = threads or default_threads(self.cores or allowed())
+        self._crew = _Crew(self.threads, self.cores)
         weakref.finalize(self, self._crew.dismiss)
 
     def run(self, steps: int, count: int, scratch: int, scratch_bytes: int, shared: bool) -> None:
@@ -33,18 +35,22 @@ class Pool:
         crew = self._crew
         if shared:
             crew.wake()
-        crew.run(crew.address, steps, count, scratch, scratch_bytes)
+        if self.cores is None:
+            crew.run(crew.address, steps, count, scratch, scratch_bytes)
+        else:
+            with held_to(self.cores):  # The caller does its share of the work.
+                crew.run(crew.address, steps, count, scratch, scratch_bytes)
 
 
 class _Crew:
     """What the workers share. They refer to this and not to the pool, which can then be dropped."""
 
-    def __init__(self, threads: int) -> None:
+    def __init__(self, threads: int, cores: Cores | None) -> None:
         source = resources.files(__package__).joinpath("pool.ll").read_text()
         self._library = load(source, host(), "run", "serve")
         self.run = ctypes.CFUNCTYPE(None, *[_WORD] * 5)(self._library.address("run"))
         self._serve = ctypes.CFUNCTYPE(None, _WORD, _WORD)(self._library.address("serve"))
-        self._threads = threads
+        self._threads, self._cores = threads, cores
         self._state = allocate((2 + threads) * CACHE_LINES).view(np.int64)
         self.address = address(self._state)
         self._dismissed = False
@@ -76,7 +82,8 @@ class _Crew:
                 thread.join()
 
     def _hire(self) -> None:
-        with self._hiring:
+        # A thread starts on the cores of the one that starts it, and so is never anywhere else.
+        with self._hiring, held_to(self._cores) if self._cores else contextlib.nullcontext():
             for number in range(1 + len(self._workers), self._threads):
                 gate, name = threading.Lock(), f"graphdsl-{number}"
                 thread = threading.Thread(
