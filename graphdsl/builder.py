@@ -14,8 +14,10 @@ from graphdsl.ir.shapes import symbols_in
 from graphdsl.ir.tensor import Array, Tensor
 from graphdsl.ops.expression import Expression, scope_of, tensor_of
 from graphdsl.ops.lowering import GraphScope
-from graphdsl.runtime.device import Device, as_device, backend_of
+from graphdsl.runtime.device import Device, as_device
+from graphdsl.runtime.engine import Engine
 from graphdsl.runtime.model import Model
+from graphdsl.runtime.profiles import Profile
 
 
 class GraphBuilder(GraphScope):
@@ -33,7 +35,7 @@ class GraphBuilder(GraphScope):
         return self._scope.device
 
     def input(self, name: str, shape: Sequence[Any], dtype: Any = "float32") -> Expression:
-        """A run-time input. Each size is an integer or the name of a symbol."""
+        """A run-time input. Each size is an integer, a symbol like "N" or a formula like "12*N"."""
         return self._scope.declare(as_name(name), "input", TensorDesc(dtype, shape))
 
     def weight(self, name: str, array: Any, dtype: Any = None) -> Expression:
@@ -80,11 +82,13 @@ class GraphBuilder(GraphScope):
         outputs: Sequence[Expression | str] | None = None,
         *,
         precision: str = "float32",
+        profiles: Sequence[Profile] = (),
     ) -> Model:
         """Compile `outputs`, or else the marked ones, for this builder's device.
 
         `precision` is "float32", "tf32" or "float16". It permits rounding inside the model, and
-        never changes the types of inputs and outputs.
+        never changes the types of inputs and outputs. Each of `profiles` gets kernels of its own,
+        and sizes outside them all are refused. With none, any size works.
         """
         flags, choices = as_member(flags, ExecutionFlags, "flags"), get_args(Precision)
         if not isinstance(precision, str) or precision not in choices:
@@ -95,7 +99,7 @@ class GraphBuilder(GraphScope):
         if not chosen:
             raise ArgumentError("there is nothing to build: mark a result with builder.output")
         tensors = {name: tensor_of(x, self._scope) for name, x in chosen.items()}
-        return self._scope.build(tensors, precision)  # type: ignore[arg-type]
+        return self._scope.build(tensors, precision, profiles)  # type: ignore[arg-type]
 
     def _named(self, outputs: Any) -> dict[str, Expression]:
         marked = {
@@ -161,8 +165,12 @@ class _Scope:
         self.graph.add(declaration)
         return self.expression(declaration.results[name])
 
-    def build(self, outputs: Mapping[str, Tensor], precision: Precision) -> Model:
-        return Model(self.graph.extract(outputs), backend_of(self.device), precision)
+    def build(
+        self, outputs: Mapping[str, Tensor], precision: Precision, profiles: Any = ()
+    ) -> Model:
+        network = self.graph.extract(outputs)
+        weights = {x: x.array for x in network.weights if x.array is not None}
+        return Model(Engine(network, self.device, precision, profiles), weights)
 
     def evaluate(self, tensor: Tensor, inputs: Any) -> Any:
         name = self.graph.name_of(tensor)

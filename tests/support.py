@@ -1,6 +1,7 @@
 """What the tests share."""
 
 import os
+import pickle
 from pathlib import Path
 
 import numpy as np
@@ -40,9 +41,14 @@ def build(device, network, *inputs, precision="float32"):
 
 
 def run(device, network, *arrays, precision="float32"):
-    """The results of `network` on `arrays`, in buffers that were poisoned first."""
+    """The results of `network` on `arrays`, in buffers that were poisoned first.
+
+    On the reference they come from a saved copy, which shows that every operator's record is whole.
+    """
     model = build(device, network, *arrays, precision=precision)
     first = model(*arrays)
+    if model.device.name == "reference":
+        model = pickle.loads(pickle.dumps(model))
     buffers = tuple(np.empty_like(x) for x in (first if isinstance(first, tuple) else [first]))
     for buffer in buffers:
         buffer.reshape(-1).view(np.uint8).fill(0xFF)

@@ -3,11 +3,12 @@
 import contextlib
 import hashlib
 import os
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
 import platformdirs
+
+from graphdsl.files import replacing
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
@@ -32,16 +33,8 @@ def cached(source: str, suffix: str, toolchain: str, build: Callable[[], bytes])
     binary = build()
     with contextlib.suppress(OSError):
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        _write_atomically(path, hashlib.sha256(binary).digest() + binary)
-        _write_atomically(path.with_suffix(suffix), source.encode())
+        entries = {".bin": hashlib.sha256(binary).digest() + binary, suffix: source.encode()}
+        for ending, content in entries.items():
+            with replacing(path.with_suffix(ending), durable=False) as file:
+                file.write(content)
     return binary
-
-
-def _write_atomically(path: Path, content: bytes) -> None:
-    handle, name = tempfile.mkstemp(dir=path.parent, suffix=".partial")
-    try:
-        with os.fdopen(handle, "wb") as file:
-            file.write(content)
-        Path(name).replace(path)
-    finally:
-        Path(name).unlink(missing_ok=True)

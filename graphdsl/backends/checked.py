@@ -10,6 +10,7 @@ import numpy as np
 
 from graphdsl.backends.interface import Backend, Call, Precision, Program, Runner
 from graphdsl.errors import ArgumentError
+from graphdsl.ir.evaluation import Sizes
 from graphdsl.ir.primitives import Graph, Map, Reduce
 from graphdsl.ir.reducers import Largest
 from graphdsl.ir.scalar import Guard, Lookup, Scalar, at, call, constant, number, walk
@@ -48,13 +49,21 @@ class _CheckedRunner:
         self._inner, self._operators = inner, operators
         self._calls: weakref.WeakKeyDictionary[Call, Call] = weakref.WeakKeyDictionary()
 
+    def reserve(self, usual: Sizes, largest: Sizes) -> None:
+        self._inner.reserve(usual, largest)
+
     def run(
-        self, call: Call, weights: Any, inputs: Sequence[Any], outputs: Sequence[Any]
+        self,
+        call: Call,
+        weights: Any,
+        inputs: Sequence[Any],
+        outputs: Sequence[Any],
+        stream: Any = None,
     ) -> Sequence[Any]:
         flags = [np.empty((), BOOL) for _ in self._operators]
         if call not in self._calls:
             self._calls[call] = Call(call.sizes, call.outputs + (((), BOOL),) * len(flags))
-        results = self._inner.run(self._calls[call], weights, inputs, [*outputs, *flags])
+        results = self._inner.run(self._calls[call], weights, inputs, [*outputs, *flags], stream)
         for operator, strayed in zip(self._operators, flags, strict=True):
             if strayed:
                 raise ArgumentError(f"{operator!r} was given an index outside its input")

@@ -6,11 +6,12 @@ from typing import Any, Literal, Protocol, TypeAlias
 
 from graphdsl.compiler.pipeline import Compiled
 from graphdsl.compiler.plan import Plan
+from graphdsl.ir.evaluation import Sizes
 from graphdsl.ir.primitives import Graph
-from graphdsl.ir.shapes import Sizes
 from graphdsl.ir.tensor import Array, DType
 
 Precision: TypeAlias = Literal["float32", "tf32", "float16"]
+Affinity: TypeAlias = Literal["performance", "efficiency"]
 
 
 @dataclass(frozen=True)
@@ -36,13 +37,22 @@ class Call:
 class Runner(Protocol):
     """The memory and the queue for one run at a time."""
 
+    def reserve(self, usual: Sizes, largest: Sizes) -> None:
+        """Set memory aside for the `largest` sizes, and have it ready for the `usual` ones."""
+
     def run(
-        self, call: Call, weights: Any, inputs: Sequence[Any], outputs: Sequence[Any]
+        self,
+        call: Call,
+        weights: Any,
+        inputs: Sequence[Any],
+        outputs: Sequence[Any],
+        stream: Any = None,
     ) -> Sequence[Any]:
         """Fill `outputs` and return them.
 
         Host arrays are packed and of the right type. A back end that `takes_gpu_arrays` is also
-        given those, and None for an output that it should allocate on the GPU.
+        given those, and None for an output that it should allocate on the GPU. It alone is given
+        the caller's `stream`, if there is one, to order the run in.
         """
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from graphdsl.compiler.plan import Plan
-from graphdsl.ir.shapes import Sizes, evaluate
+from graphdsl.ir.evaluation import Sizes, evaluate
 from graphdsl.ir.tensor import Tensor
 
 ALIGNMENT = 256

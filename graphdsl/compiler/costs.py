@@ -2,9 +2,10 @@
 
 from graphdsl.compiler.arena import byte_size
 from graphdsl.compiler.plan import ContractKernel, Kernel, ReduceKernel, UpdateKernel
+from graphdsl.ir.evaluation import Sizes, evaluate
 from graphdsl.ir.index import Index, product, substitute, total, variables
 from graphdsl.ir.scalar import Call, Scalar, loads, walk
-from graphdsl.ir.shapes import Sizes, estimate, evaluate, extents
+from graphdsl.ir.shapes import estimate, extents
 
 
 def flops(kernel: Kernel) -> Index:

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field, fields, is_dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
+from graphdsl.ir.evaluation import Sizes, evaluate
 from graphdsl.ir.index import (
     Index,
     Replacements,
@@ -25,7 +26,7 @@ from graphdsl.ir.index import (
 from graphdsl.ir.primitives import Contract, Tile
 from graphdsl.ir.reducers import Reducer
 from graphdsl.ir.scalar import Assignment, Load, Scalar, Slot, loads, rewrite, walk
-from graphdsl.ir.shapes import Conditions, Sizes, evaluate, extents, symbols_in, unproven
+from graphdsl.ir.shapes import Conditions, extents, symbols_in, unproven
 from graphdsl.ir.tensor import DType, Tensor
 
 

@@ -6,7 +6,7 @@ from graphdsl.backends.interface import KernelInfo, Program
 from graphdsl.compiler.arena import place_buffers
 from graphdsl.compiler.costs import bytes_moved, flops
 from graphdsl.compiler.plan import ContractKernel, Kernel, Plan, ReduceKernel
-from graphdsl.ir.shapes import Sizes, evaluate
+from graphdsl.ir.evaluation import Sizes, evaluate
 
 
 def explain(program: Program, heading: str, sizes: Sizes) -> str:

@@ -1,7 +1,7 @@
 """Turns what users pass into the library's own values, or says what is wrong with it."""
 
 import numbers
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from enum import Enum, Flag
 from typing import Any, TypeVar
 
@@ -9,7 +9,8 @@ import numpy as np
 
 from graphdsl.errors import ArgumentError, ArgumentTypeError, ShapeError
 from graphdsl.graph.enums import TensorDataType
-from graphdsl.ir.index import Index, Shape, Symbol, Symbolic
+from graphdsl.graph.size_text import parse_size
+from graphdsl.ir.index import Index, Shape, Symbolic
 from graphdsl.ir.tensor import Array, DType
 
 E = TypeVar("E", bound=Enum)
@@ -50,11 +51,11 @@ def as_array(data: Any, what: str, dtype: DType | None = None, *, copy: bool = F
 
 
 def as_size(value: Any, what: str) -> Index:
-    """An integer or a symbolic size. A string names a symbol."""
+    """An integer or a symbolic size. A string is a symbol's name, or a formula like `12*N`."""
     if isinstance(value, str):
-        if not value.isidentifier():
-            raise ArgumentError(f"{what}: a symbol's name must be an identifier, not {value!r}")
-        return Symbol(value)
+        if isinstance(size := parse_size(value), int):
+            raise ArgumentError(f"{what}: {value!r} names no symbol; give a number as an integer")
+        return size
     return value if isinstance(value, Symbolic) else as_integer(value, what)
 
 
@@ -108,6 +109,12 @@ def as_list(values: Any, what: str) -> list[Any]:
     if not is_list(values):
         raise ArgumentTypeError(f"{what} must be a list, not {values!r}")
     return list(values)
+
+
+def as_mapping(values: Any, what: str) -> Mapping[str, Any]:
+    if not isinstance(values, Mapping):
+        raise ArgumentTypeError(f"{what} must be a dict by name, not {type(values).__name__}")
+    return values
 
 
 def per_axis(values: Any, what: str, count: int, default: int) -> list[int]:

@@ -25,7 +25,15 @@ class Network:
     """Every declared input, whether or not `graph` reads it."""
     weights: tuple[Source, ...]
     outputs: Mapping[str, Tensor]
-    requirements: tuple[Requirement, ...]
+    declarations: tuple[Declaration, ...]
+    """Those of `inputs` and `weights`, and then of the constants and operators that are needed."""
+    further_requirements: tuple[tuple[Tensor, Requirement], ...]
+    """From `OperatorGraph.require`."""
+
+    @property
+    def requirements(self) -> list[Requirement]:
+        own = [requirement for x in self.declarations for requirement in x.requirements]
+        return own + [requirement for _, requirement in self.further_requirements]
 
 
 class OperatorGraph:
@@ -140,10 +148,12 @@ class OperatorGraph:
                 x.buffer: x.array for x in used if x.role == "constant" and x.array is not None
             },
         )
-        requirements = tuple(requirement for x in needed for requirement in x.requirements)
+        replaceable = [self._current[source.name] for source in inputs + weights]
+        needed.sort(key=lambda x: isinstance(x.subject, Operator))
+        declarations = tuple(dict.fromkeys(replaceable + needed))
         results = (tensor for x in needed for tensor in x.results.values())
-        requirements += tuple(x for tensor in results for x in self._further.get(tensor, ()))
-        return Network(graph, inputs, weights, dict(outputs), requirements)
+        further = tuple((tensor, x) for tensor in results for x in self._further.get(tensor, ()))
+        return Network(graph, inputs, weights, dict(outputs), declarations, further)
 
     def _is_current(self, declaration: Declaration) -> bool:
         return self._current[declaration.subject.name] is declaration
@@ -178,4 +188,4 @@ def declare_source(name: str, role: Role, desc: TensorDesc, array: Array | None)
         offset = total(i * whole(stride) for i, stride in zip(indices, strides, strict=True))
         primitives = (Map("", (tensor,), (Load(buffer, (offset,)),)),)
     source = Source(name, role, desc, buffer, array)
-    return Declaration(source, {name: tensor}, (), primitives, views={tensor: (buffer, desc)})
+    return Declaration(source, {name: tensor}, {}, primitives, views={tensor: (buffer, desc)})

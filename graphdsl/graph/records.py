@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from graphdsl.graph.descriptions import TensorDesc
+from graphdsl.ir.index import Index
 from graphdsl.ir.primitives import Primitive
 from graphdsl.ir.shapes import Conditions
-from graphdsl.ir.tensor import Array, Tensor
+from graphdsl.ir.tensor import Array, DType, Tensor
 
 Role = Literal["input", "weight", "constant"]
 
@@ -51,14 +52,27 @@ class Source:
     array: Array | None = None
 
 
+@dataclass(frozen=True)
+class Operand:
+    """A tensor or a size that an operator was given, and the type that it took it as."""
+
+    value: Tensor | Index
+    dtype: DType
+
+
 @dataclass(frozen=True, eq=False)
 class Declaration:
     """A source or an operator, with the primitives that it lowers to."""
 
     subject: Source | Operator
     results: Mapping[str, Tensor]
-    operands: tuple[Tensor, ...] = ()
+    arguments: Mapping[str, Operand | list[Operand]] = field(default_factory=dict)
     primitives: tuple[Primitive, ...] = ()
     requirements: tuple[Requirement, ...] = ()
     views: Mapping[Tensor, tuple[Tensor, TensorDesc]] = field(default_factory=dict)
     """For a result that is a strided view: the buffer under it, and how it lies there."""
+
+    @property
+    def operands(self) -> list[Tensor]:
+        groups = (x if isinstance(x, list) else [x] for x in self.arguments.values())
+        return [x.value for group in groups for x in group if isinstance(x.value, Tensor)]

@@ -98,6 +98,9 @@ class Symbolic(metaclass=Interned):
 class Symbol(Symbolic):
     """A size that is read from the inputs on each run."""
 
+    likely = 128
+    """The value that choices of speed are made for."""
+
     def __init__(self, name: str) -> None:
         super().__init__((), 0, math.inf, name)
         self.name = name
@@ -105,6 +108,14 @@ class Symbol(Symbolic):
 
     def __repr__(self) -> str:
         return self.name
+
+
+class RangedSymbol(Symbol):
+    """A symbol as a profile knows it."""
+
+    def __init__(self, name: str, least: int, likely: int, most: int) -> None:
+        super().__init__(name)
+        self.low, self.likely, self.high = least, likely, most
 
 
 class Step(Symbol):

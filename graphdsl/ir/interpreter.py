@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from graphdsl.ir import index as ix
+from graphdsl.ir.evaluation import Sizes, evaluate
 from graphdsl.ir.functions import CONVERSIONS, FUNCTIONS
 from graphdsl.ir.index import Index, Symbolic, Variable
 from graphdsl.ir.primitives import Concat, Contract, Graph, Loop, Map, Primitive, Reduce, Update
 from graphdsl.ir.scalar import Assignment, Call, Constant, Guard, IndexValue, Load, Lookup, Scalar
-from graphdsl.ir.shapes import Sizes, axes_over, evaluate
+from graphdsl.ir.shapes import axes_over
 from graphdsl.ir.tensor import FLOAT64, Array, Tensor
 
 _INDEX_FUNCTIONS: dict[type, Callable[..., Array]] = {

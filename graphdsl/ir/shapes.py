@@ -1,8 +1,10 @@
 """Shapes, the positions inside them, and conditions on those positions."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import math
+from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
+from graphdsl.ir.evaluation import evaluate
 from graphdsl.ir.index import (
     Index,
     Symbol,
@@ -10,7 +12,6 @@ from graphdsl.ir.index import (
     Variable,
     never_negative,
     product,
-    substitute,
     symbols,
     variables,
     whole,
@@ -18,11 +19,6 @@ from graphdsl.ir.index import (
 
 Conditions: TypeAlias = tuple[Index, ...]
 """Holds where every one of these expressions is zero or more."""
-
-Sizes: TypeAlias = Mapping[Symbolic, int]
-"""The value of each symbol in one run."""
-
-_TYPICAL_SYMBOL = 128
 
 
 def axes_over(shape: Sequence[Index], prefix: str = "i") -> tuple[Variable, ...]:
@@ -76,16 +72,9 @@ def inside(indices: Sequence[Index], shape: Sequence[Index]) -> Conditions:
     return unproven(x for index, size in pairs for x in (index, whole(size) - 1 - index))
 
 
-def evaluate(size: Index, sizes: Sizes) -> int:
-    value = size if isinstance(size, int) else substitute(size, sizes)
-    assert isinstance(value, int), f"{value} has no value"
-    return value
-
-
 def estimate(*sizes: Index) -> int:
     """A likely product of sizes, for choices that affect speed but never the result."""
-    values = (evaluate(size, dict.fromkeys(symbols(size), _TYPICAL_SYMBOL)) for size in sizes)
-    return evaluate(product(max(value, 1) for value in values), {})
+    return math.prod(max(evaluate(size, _likely(size)), 1) for size in sizes)
 
 
 def symbols_in(sizes: Iterable[Index]) -> frozenset[Symbol]:
@@ -101,7 +90,9 @@ def likely_step(index: Index, axis: Variable) -> int:
     if axis not in variables(index):
         return 0
     # Clear of the borders, where padding clamps, and at the start of any power-of-two block.
-    middle: dict[Symbolic, Index] = {x: estimate(x.extent) // 128 * 64 for x in variables(index)}
-    middle |= dict.fromkeys(symbols(index), _TYPICAL_SYMBOL)
-    here, there = (substitute(index, middle | {axis: middle[axis] + step}) for step in (0, 1))
-    return abs(evaluate(there - here, {}))
+    middle = _likely(index) | {x: estimate(x.extent) // 128 * 64 for x in variables(index)}
+    return abs(evaluate(index, middle | {axis: middle[axis] + 1}) - evaluate(index, middle))
+
+
+def _likely(size: Index) -> dict[Symbolic, int]:
+    return {symbol: symbol.likely for symbol in symbols(size)}

@@ -10,6 +10,7 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import ModelProto, SparseTensorProto, TensorProto
 
 from graphdsl.errors import ArgumentError, ArgumentTypeError, UnsupportedError
+from graphdsl.files import identify
 from graphdsl.ir.tensor import Array, DType
 
 _DTYPES: dict[int, DType] = {
@@ -22,18 +23,6 @@ _DTYPES: dict[int, DType] = {
         for bits in (8, 16, 32, 64)
         for name in (f"int{bits}", f"uint{bits}")
     },
-}
-
-_IMPOSTORS = {
-    b"version https://git-lfs": "a Git LFS pointer; fetch the model itself with `git lfs pull`",
-    b"<!doctype html": "an HTML page; download the raw file, not the page that shows it",
-    b"<html": "an HTML page; download the raw file, not the page that shows it",
-    b"<?xml": "an XML document",
-    b"{": "JSON text",
-    b"pk\x03\x04": "a zip archive, perhaps a PyTorch checkpoint",
-    b"\x1f\x8b": "a gzip archive; unpack it first",
-    b"\x89hdf": "an HDF5 file, perhaps a Keras model",
-    b"\x93numpy": "a NumPy array",
 }
 
 
@@ -85,9 +74,7 @@ def _parse(data: bytes, what: str) -> ModelProto:
             return model
     except DecodeError:
         pass
-    start = data[:256].removeprefix(b"\xef\xbb\xbf").lstrip().lower()
-    guesses = (kind for magic, kind in _IMPOSTORS.items() if start.startswith(magic))
-    kind = next(guesses, "damaged, cut short or in another format") if data else "empty"
+    kind = identify(data) or "damaged, cut short or in another format"
     raise ArgumentError(f"{what} is not an ONNX model: it is {kind}")
 
 

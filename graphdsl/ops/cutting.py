@@ -71,7 +71,7 @@ def subscript(input: Tensor, key: Any) -> Tensor:
 
     Bounds on a symbolic axis are not clipped: they must lie inside it when the model runs.
     """
-    items = list(key) if isinstance(key, tuple) else [key]
+    items = list(key) if isinstance(key, tuple | list) else [key]
     spare = len(input.shape) - sum(item is not None and item is not ... for item in items)
     dots = [place for place, item in enumerate(items) if item is ...] or [len(items)]
     if spare < 0 or len(dots) > 1:

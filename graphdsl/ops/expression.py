@@ -77,7 +77,7 @@ class Expression:
         return _declare("cast", self, dtype)
 
     def __getitem__(self, key: Any) -> Expression:
-        return _declare("subscript", self, key)
+        return _declare("subscript", self, key if isinstance(key, tuple) else (key,))
 
     def __neg__(self) -> Expression:
         return _declare("negate", self)

@@ -4,31 +4,24 @@ The public operator takes expressions, numbers and arrays wherever the function 
 `Tensor`. It records the call, and adds its name and the user's line to any error.
 """
 
-import dataclasses
 import functools
 import inspect
-import math
-import numbers
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from enum import Enum
 from pathlib import Path
-from types import EllipsisType
 from typing import Any, overload
-
-import numpy as np
 
 from graphdsl.errors import ArgumentTypeError, GraphDSLError
 from graphdsl.graph.arguments import as_array, as_bool, as_list, as_name
 from graphdsl.graph.descriptions import TensorDesc
 from graphdsl.graph.operator_graph import declare_source
-from graphdsl.graph.records import Declaration, Operator, Requirement
+from graphdsl.graph.records import Declaration, Operand
 from graphdsl.ir.index import Symbolic
-from graphdsl.ir.scalar import cast, number
 from graphdsl.ir.tensor import FLOAT64, INT64, DType, Tensor
 from graphdsl.ops.expression import OPERATORS, Expression, Scope, scope_of, tensor_of
-from graphdsl.ops.lowering import GraphScope, Lowering, current, map_over, read
+from graphdsl.ops.lowering import GraphScope
 from graphdsl.ops.promotion import float_beside, operand_type, size_type
+from graphdsl.ops.recording import Invocation, record
 
 _PACKAGE = str(Path(__file__).parents[1] / "_")[:-1]
 _SHOWN_AS = {
@@ -53,7 +46,7 @@ def operator(lower: Callable[..., Any]) -> Callable[..., Any]:
     def declare(*arguments: Any, name: str | None = None, **keywords: Any) -> Any:
         call = _Call(lower.__name__, signature, name)
         try:
-            return call.declare(lower, arguments, keywords)
+            return call.declare(arguments, keywords)
         except GraphDSLError as error:
             raise type(error)(f"{call}: {error}") from None
 
@@ -69,13 +62,12 @@ class _Call:
         self._kind, self._signature, self._name = kind, signature, name
         self._location = _users_line()
         self._constants: list[Declaration] = []
-        self._operands: list[Tensor] = []
 
     def __str__(self) -> str:
         name = "" if self._name is None else f" {self._name!r}"
         return f"{self._kind}{name} ({self._location})"
 
-    def declare(self, lower: Callable[..., Any], arguments: Any, keywords: Any) -> Any:
+    def declare(self, arguments: Any, keywords: Any) -> Any:
         tensors, attributes = self._sort_arguments(arguments, keywords)
         given = [x for values in tensors.values() for x in values if isinstance(x, Expression)]
         builder = attributes.get("builder")
@@ -91,20 +83,13 @@ class _Call:
         graph = scope.graph
         self._name = graph.fresh_name(self._kind) if self._name is None else as_name(self._name)
         beside = [x.dtype for x in given if not _is_stored_double(x)] or [FLOAT64]
-        lowering = Lowering(graph, self._name)
-        token = current.set(lowering)
-        try:
-            names: dict[str, Any] = {}
-            operands: dict[str, Any] = {}
-            for parameter, values in tensors.items():
-                pairs = [self._operand(scope, parameter, value, beside) for value in values]
-                several = self._signature.parameters[parameter].annotation == Sequence[Tensor]
-                names[parameter] = [name for name, _ in pairs] if several else pairs[0][0]
-                operands[parameter] = [tensor for _, tensor in pairs] if several else pairs[0][1]
-            result = lower(**operands, **attributes)
-        finally:
-            current.reset(token)
-        self._record(lowering, names, attributes, result)
+        operands: dict[str, Operand | list[Operand]] = {}
+        for parameter, values in tensors.items():
+            settled = [self._operand(scope, parameter, value, beside) for value in values]
+            several = self._signature.parameters[parameter].annotation == Sequence[Tensor]
+            operands[parameter] = settled if several else settled[0]
+        call = Invocation(self._kind, self._name, self._location, operands, attributes)
+        result, _ = record(graph, call, self._constants)
         if isinstance(result, Tensor):
             return scope.expression(result)
         if isinstance(result, list):
@@ -134,56 +119,22 @@ class _Call:
                 attributes[parameter] = list(value) if isinstance(value, Iterator) else value
         return tensors, attributes
 
-    def _operand(
-        self, scope: Scope, parameter: str, value: Any, beside: list[DType]
-    ) -> tuple[str, Tensor]:
-        """An operand's name in the record, and its tensor."""
+    def _operand(self, scope: Scope, parameter: str, value: Any, beside: list[DType]) -> Operand:
         if parameter.endswith(("indices", "lengths")):
             beside = [INT64]  # These count things, whatever the type of the data.
         if isinstance(value, Symbolic):
-            dtype = size_type(beside)
-            return f"({value})", map_over((), dtype, lambda _: number(value, dtype))
+            return Operand(value, size_type(beside))
         if isinstance(value, Expression):
             tensor = tensor_of(value, scope)
-            self._operands.append(tensor)
-            if _is_stored_double(value) and (dtype := float_beside(beside)) != FLOAT64:
-                return value.name, map_over(
-                    tensor.shape, dtype, lambda i: cast(read(tensor, i), dtype)
-                )
-            return value.name, tensor
+            return Operand(
+                tensor, float_beside(beside) if _is_stored_double(value) else tensor.dtype
+            )
         array = as_array(value, parameter)
         array = as_array(array, parameter, operand_type(value, array, beside), copy=True)
         name = scope.graph.fresh_name("constant", [x.subject.name for x in self._constants])
         desc = TensorDesc(array.dtype, array.shape)
         self._constants.append(declare_source(name, "constant", desc, array))
-        self._operands.append(self._constants[-1].results[name])
-        return name, self._operands[-1]
-
-    def _record(
-        self, lowering: Lowering, inputs: dict[str, Any], attributes: dict[str, Any], result: Any
-    ) -> None:
-        name = lowering.name
-        results = _named_results(name, result)
-        plain = {key: _as_json(value) for key, value in attributes.items() if key != "builder"}
-        record = Operator(name, self._kind, inputs, plain, tuple(results), self._location)
-        requirements = tuple(
-            Requirement(x.conditions, f"{record}: {x.complaint}") for x in lowering.requirements
-        )
-        operands, primitives = tuple(self._operands), tuple(lowering.primitives)
-        declaration = Declaration(
-            record, results, operands, primitives, requirements, lowering.views
-        )
-        for each in (*self._constants, declaration):
-            lowering.graph.add(each)
-
-
-def _named_results(name: str, result: Any) -> dict[str, Tensor]:
-    """The first result has the operator's name. Others add their field's name or their place."""
-    if isinstance(result, Tensor):
-        return {name: result}
-    labelled = enumerate(result) if isinstance(result, list) else result._asdict().items()
-    present = [(label, tensor) for label, tensor in labelled if tensor]
-    return {f"{name}.{label}" if i else name: x for i, (label, x) in enumerate(present)}
+        return Operand(self._constants[-1].results[name], array.dtype)
 
 
 def _is_stored_double(expression: Expression) -> bool:
@@ -197,31 +148,6 @@ def _users_line() -> str:
     while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
         frame = frame.f_back
     return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
-
-
-def _as_json(value: Any) -> Any:
-    match value:
-        case None | bool() | str():
-            return value
-        case np.bool_():
-            return bool(value)
-        case numbers.Integral():
-            return int(value)
-        case numbers.Real():
-            return float(value) if math.isfinite(value) else {"float": str(float(value))}
-        case Enum():
-            return {type(value).__name__: value.name}
-        case Symbolic():
-            return {"size": str(value)}
-        case slice():
-            return {"slice": _as_json([value.start, value.stop, value.step])}
-        case EllipsisType():
-            return "..."
-        case np.dtype() | type():
-            return np.dtype(value).name
-        case _ if dataclasses.is_dataclass(value):
-            return {type(value).__name__: _as_json(list(vars(value).values()))}
-    return [_as_json(item) for item in as_list(value, "an argument")]
 
 
 def _public_signature(signature: inspect.Signature) -> inspect.Signature:

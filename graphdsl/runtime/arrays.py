@@ -67,6 +67,13 @@ def as_destinations(
     return destinations
 
 
+def is_direct(view: Any, stays_on_gpu: bool) -> bool:
+    """Whether a runner can be given this destination as it is."""
+    if isinstance(view, np.ndarray):
+        return bool(view.flags.c_contiguous and view.flags.aligned)
+    return view is not None or stays_on_gpu
+
+
 def _host_view(buffer: Any, what: str) -> Any:
     if is_gpu_array(buffer) or not hasattr(buffer, "__dlpack__"):
         raise ArgumentTypeError(f"{what} must be an array that this device can write to")

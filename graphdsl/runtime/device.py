@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol, get_args, runtime_checkable
 
 from graphdsl.backends.checked import CheckedBackend
-from graphdsl.backends.interface import Backend
+from graphdsl.backends.interface import Affinity, Backend
 from graphdsl.backends.reference.backend import ReferenceBackend
 from graphdsl.errors import ArgumentError, ArgumentTypeError, DeviceError, GraphDSLError
-from graphdsl.graph.arguments import as_bool, as_integer, as_list
+from graphdsl.graph.arguments import as_bool, as_choice, as_integer, as_list
 from graphdsl.ops.expression import Expression
 from graphdsl.runtime.binding import Binding
-from graphdsl.runtime.model import Model, compute
 
 _NAMES = '"cuda" (or "gpu"), "cuda:1", "cpu", "cuda-sim" or "reference"'
+
+
+@runtime_checkable
+class _Model(Protocol):
+    """What `compute` needs of a model, which in turn knows its device."""
+
+    def _compute(self, bindings: Sequence[Any], expressions: Sequence[Any]) -> list[Any]: ...
 
 
 class Device:
@@ -28,6 +35,7 @@ class Device:
     device that is asked for by name and is missing is an error.
 
     `threads` limits the CPU's threads, which default to every core that the process may use.
+    `affinity` holds them to its "performance" or its "efficiency" cores, where those differ.
     `use_debug_layer` makes a gather index outside its tensor an error, instead of clamping it.
     """
 
@@ -37,9 +45,13 @@ class Device:
         use_debug_layer: bool = False,
         *,
         threads: int | None = None,
+        affinity: Affinity | None = None,
     ) -> None:
         self._debug = as_bool(use_debug_layer, "use_debug_layer")
         self._threads = None if threads is None else as_integer(threads, "threads", 1)
+        if affinity is not None:
+            as_choice(affinity, get_args(Affinity), "affinity")
+        self._affinity = affinity
         if isinstance(use_gpu, str):
             self._open(use_gpu)
         elif use_gpu is not None and not as_bool(use_gpu, "a device that is not a name"):
@@ -63,13 +75,17 @@ class Device:
         return self._name
 
     def compute(
-        self, model: Model, bindings: Sequence[Binding], output_expressions: Sequence[Expression]
+        self, model: _Model, bindings: Sequence[Binding], output_expressions: Sequence[Expression]
     ) -> list[Any]:
         """Run `model` on bindings given in any order, and return these outputs as arrays."""
-        if not isinstance(model, Model):
+        if not isinstance(model, _Model):
             raise ArgumentTypeError(f"expected a Model from builder.build, not {model!r}")
         outputs = as_list(output_expressions, "output_expressions")
-        return compute(model, as_list(bindings, "bindings"), outputs)
+        return model._compute(as_list(bindings, "bindings"), outputs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        reopen = functools.partial(Device, threads=self._threads, affinity=self._affinity)
+        return reopen, (self._full_name, self._debug)
 
     def __str__(self) -> str:
         return f"{self._name} ({self._backend.description})"
@@ -79,6 +95,7 @@ class Device:
 
     def _open(self, given: str) -> None:
         name = re.sub("^gpu(?=:|$)", "cuda", given.strip().lower())
+        self._full_name = name
         self._name, _, index = name.partition(":")
         self._backend: Backend
         # Each back end is imported when it is first used: LLVM and CuPy are slow to load.
@@ -87,7 +104,7 @@ class Device:
         elif name == "cpu":
             from graphdsl.backends.cpu.backend import CpuBackend
 
-            self._backend = CpuBackend(self._threads)
+            self._backend = CpuBackend(self._threads, self._affinity)
         elif name == "cuda-sim" or re.fullmatch(r"cuda(:\d+)?", name):
             from graphdsl.backends.cuda.backend import open_cuda, open_simulator
 

@@ -11,8 +11,7 @@ from graphdsl.graph.arguments import as_array, as_choice, as_dtype, as_integer, 
 from graphdsl.graph.descriptions import TensorDesc
 from graphdsl.onnx.importing import from_onnx
 from graphdsl.runtime.device import Device
-from graphdsl.runtime.engine import Engine
-from graphdsl.runtime.model import Model, engine_of, load
+from graphdsl.runtime.model import Model, load
 from graphdsl.runtime.numbering import known_shape
 from graphdsl.runtime.profiles import Profile
 from graphdsl.tools.flat import full_shapes
@@ -67,7 +66,7 @@ class Session:
         threads = as_integer(threads, "threads", 1)
         if self._model and self._model.device.name == "cpu" and threads != self._threads:
             device = Device("cpu", threads=threads, affinity=self._affinity)
-            self._model = _moved(self._model, device)
+            self._model = self._model.to(device)
         self._threads = threads
 
     def load(self, boltModelPath: str | os.PathLike[str], affinity: str = "CPU") -> None:
@@ -122,14 +121,6 @@ class Session:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-
-def _moved(model: Model, device: Device) -> Model:
-    """The same model with its current weights. Its file may have changed or gone by now."""
-    old = engine_of(model)
-    profiles, fixed = model.profiles, old.signature.fixed
-    old.expect_open()
-    return Model(Engine(old.network, device, old.precision, profiles, fixed), old.arrays)
 
 
 def _as_input(name: str, data: Any, desc: TensorDesc) -> Any:

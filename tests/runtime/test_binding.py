@@ -104,7 +104,7 @@ def test_a_binding_and_tensor_data_are_copies():
 
 def test_an_owned_tensor_is_prepared_again_only_for_a_new_binding(device, monkeypatch):
     scaler, prepared = Scaler(device), []
-    program = type(scaler.model._program)
+    program = type(scaler.model._engine.programs[0])
     prepare = program.prepare
     monkeypatch.setattr(program, "prepare", lambda *given: prepared.append(1) or prepare(*given))
     first, second = dml.Binding(scaler.weight, [2, 3]), dml.Binding(scaler.weight, [4, 5])

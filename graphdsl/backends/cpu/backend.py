@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from graphdsl.backends.cpu.executable import CpuRunner, Executable
 from graphdsl.backends.cpu.machine import Machine, host
 from graphdsl.backends.cpu.memory import allocate
-from graphdsl.backends.cpu.pool import Pool, usable_cores
+from graphdsl.backends.cpu.pool import Pool
 from graphdsl.backends.cpu.tiling import CpuTarget
-from graphdsl.backends.interface import Call, Precision, describe_kernels
+from graphdsl.backends.interface import Affinity, Call, Precision, describe_kernels
 from graphdsl.compiler.arena import byte_size
 from graphdsl.compiler.pipeline import compile_graph
 from graphdsl.ir.primitives import Graph
@@ -17,9 +17,14 @@ from graphdsl.ir.tensor import Array
 class CpuBackend:
     takes_gpu_arrays = False
 
-    def __init__(self, threads: int | None = None, machine: Machine | None = None) -> None:
+    def __init__(
+        self,
+        threads: int | None = None,
+        affinity: Affinity | None = None,
+        machine: Machine | None = None,
+    ) -> None:
         self._machine = machine or host()
-        self._pool = Pool(threads or usable_cores())
+        self._pool = Pool(threads, affinity)
         plural = "s" * (self._pool.threads > 1)
         self.description = f"{self._machine.cpu}, {self._pool.threads} thread{plural}"
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import mmap
 import weakref
 from collections.abc import Sequence
 
@@ -12,9 +13,9 @@ from graphdsl.backends.cpu.memory import CACHE_LINES, address, allocate
 from graphdsl.backends.cpu.pool import Pool
 from graphdsl.backends.cpu.streaming import map_code, reduce_code, update_code
 from graphdsl.backends.interface import Call
-from graphdsl.compiler.arena import place_buffers
+from graphdsl.compiler.arena import Arena, place_buffers
 from graphdsl.compiler.plan import ContractKernel, Kernel, Plan, ReduceKernel, UpdateKernel
-from graphdsl.ir.shapes import evaluate
+from graphdsl.ir.evaluation import Sizes, evaluate
 from graphdsl.ir.tensor import Array, Tensor
 
 _GRAIN_CYCLES = 6000
@@ -44,7 +45,14 @@ class CpuRunner:
     def __init__(self, executable: Executable, pool: Pool) -> None:
         self._executable, self._pool = executable, pool
         self._memory = allocate(0)
+        self._weights: Sequence[Array] = ()
+        self._weight_addresses: dict[Tensor, int] = {}
         self._jobs: weakref.WeakKeyDictionary[Call, _Job] = weakref.WeakKeyDictionary()
+
+    def reserve(self, usual: Sizes, largest: Sizes) -> None:
+        """The system gives a page only when it is first written, which would slow a run."""
+        self._lay_out(largest)
+        self._memory[: self._lay_out(usual)[2] : mmap.PAGESIZE] = 0
 
     def run(
         self,
@@ -52,25 +60,34 @@ class CpuRunner:
         weights: Sequence[Array],
         inputs: Sequence[Array],
         outputs: Sequence[Array],
+        stream: None = None,
     ) -> Sequence[Array]:
+        if weights is not self._weights:
+            self._jobs.clear()
+            buffers = self._executable.plan.weights
+            self._weight_addresses = dict(zip(buffers, map(address, weights), strict=True))
+            self._weights = weights
         job = self._jobs.get(call) or self._prepare(call)
-        if job.weights is not weights:
-            job.point(job.weight_slots, weights)
-            job.weights = weights
         job.point(job.input_slots, inputs)
         job.point(job.output_slots, outputs)
         self._pool.run(*job.request)
         return outputs
 
-    def _prepare(self, call: Call) -> "_Job":
-        arena = place_buffers(self._executable.plan, call.sizes)
-        scratch = max((evaluate(x.scratch, call.sizes) for x in self._executable.codes), default=0)
+    def _lay_out(self, sizes: Sizes) -> tuple[Arena, int, int]:
+        """The arena, each thread's scratch bytes, and the bytes of all that, which then exist."""
+        arena = place_buffers(self._executable.plan, sizes)
+        scratch = max((evaluate(x.scratch, sizes) for x in self._executable.codes), default=0)
         scratch = -(-scratch // CACHE_LINES) * CACHE_LINES
         if (needed := arena.size + scratch * self._pool.threads) > self._memory.size:
             self._jobs.clear()
             self._memory = allocate(needed)
+        return arena, scratch, needed
+
+    def _prepare(self, call: Call) -> "_Job":
+        arena, scratch, _ = self._lay_out(call.sizes)
         base = address(self._memory)
         addresses = {buffer: base + offset for buffer, offset in arena.offsets.items()}
+        addresses |= self._weight_addresses
         job = _Job(
             self._executable, call, addresses, base + arena.size, scratch, self._pool.threads
         )
@@ -102,11 +119,9 @@ class _Job:
                 words.append(addresses.get(buffer, 0))
             words.extend(sizes[symbol] for symbol in kernel.symbols)
         self._arguments = (ctypes.c_int64 * len(words))(*words)
-        self.input_slots, self.weight_slots, self.output_slots = (
-            [slots.get(buffer, []) for buffer in group]
-            for group in (plan.inputs, plan.weights, plan.outputs)
+        self.input_slots, self.output_slots = (
+            [slots.get(buffer, []) for buffer in group] for group in (plan.inputs, plan.outputs)
         )
-        self.weights: Sequence[Array] | None = None
 
         steps = []
         for number, start in starts:

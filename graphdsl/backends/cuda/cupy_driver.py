@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from graphdsl.backends.cuda.driver import Card, KernelText, Launch, Memory
+from graphdsl.backends.cuda.driver import Card, KernelText, Launch, Memory, stream_handle
 from graphdsl.errors import ArgumentTypeError, DeviceError, OutOfMemoryError
 
 _INSTALL_ADVICE = (
@@ -48,6 +48,16 @@ class _Memory:
 class _Function:
     text: KernelText
     kernel: Any
+
+
+@dataclass(frozen=True)
+class _Handle:
+    """A raw stream, in the form that CuPy takes another library's."""
+
+    address: int
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.address
 
 
 class CupyDriver:
@@ -136,7 +146,7 @@ class CupyStream:
             else:
                 staging = self._cupy.cuda.alloc_pinned_memory(array.nbytes)
                 ctypes.memmove(staging.ptr, array.ctypes.data, array.nbytes)
-                self._keep(staging)
+                self.keep(staging)
                 self._copy(address, staging.ptr, array.nbytes)
 
     def download(self, array: NDArray[Any], address: int) -> None:
@@ -179,10 +189,10 @@ class CupyStream:
                     packed = source.copy(order="C")
                 self._wait_for_caller()
             if source.device.id == self._driver.index:
-                self._keep(source, packed)
+                self.keep(source, packed)
                 return _Memory(packed.data)
             local = self._driver.allocate(packed.nbytes)
-            self._keep(source, packed, local)
+            self.keep(source, packed, local)
             self._copy(local.address, packed.data.ptr, packed.nbytes)
             return local
 
@@ -194,7 +204,7 @@ class CupyStream:
                 contiguous = target.flags.c_contiguous
                 packed = target if contiguous else cupy.empty(target.shape, target.dtype)
                 self._wait_for_caller()
-            self._keep(target, packed)
+            self.keep(target, packed)
             self._copy(packed.data.ptr, address, packed.nbytes)
             if not contiguous:
                 copied = self._stream.record()
@@ -203,6 +213,22 @@ class CupyStream:
                     cupy.cuda.get_current_stream().wait_event(copied)
                     cupy.copyto(target, packed)
                     self._wait_for_caller()
+
+    def keep(self, *objects: object) -> None:
+        if len(self._in_use) >= _MOST_OBJECTS_IN_USE:
+            _drain(self._stream, self._in_use)
+        self._in_use.extend(objects)
+
+    @contextlib.contextmanager
+    def inside(self, callers: Any) -> Iterator[None]:
+        """It becomes CuPy's current stream, which is the one that DLPack tells producers about."""
+        handle = _Handle(stream_handle(callers))
+        with self._driver.current(), self._cupy.cuda.Stream.from_external(handle) as outer:
+            self._wait_for_caller()
+            try:
+                yield
+            finally:
+                outer.wait_event(self._stream.record())
 
     def synchronize(self) -> None:
         with self._driver.current():
@@ -215,11 +241,6 @@ class CupyStream:
 
     def _wait_for_caller(self) -> None:
         self._stream.wait_event(self._cupy.cuda.get_current_stream().record())
-
-    def _keep(self, *objects: object) -> None:
-        if len(self._in_use) >= _MOST_OBJECTS_IN_USE:
-            _drain(self._stream, self._in_use)
-        self._in_use.extend(objects)
 
 
 def _enqueue(stream: Any, launches: Sequence[Launch]) -> None:

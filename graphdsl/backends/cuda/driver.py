@@ -1,10 +1,13 @@
 """What the CUDA back end needs from a GPU. CuPy and the simulator each provide it."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from numpy.typing import DTypeLike, NDArray
+
+from graphdsl.errors import ArgumentTypeError
 
 
 @dataclass(frozen=True)
@@ -74,8 +77,24 @@ class Stream(Protocol):
     def copy_into(self, array: Any, address: int) -> None:
         """Queue a copy of packed device memory into a GPU array (DLPack) of any strides."""
 
+    def keep(self, *objects: object) -> None:
+        """Hold these until the work queued so far is done."""
+
+    def inside(self, callers: Any) -> AbstractContextManager[None]:
+        """What the block queues follows the work in the caller's stream, and precedes its next."""
+
     def synchronize(self) -> None:
         """Wait for everything queued."""
+
+
+def stream_handle(stream: Any) -> int:
+    """The `cudaStream_t` of a CuPy, PyTorch or cuda-python stream, or that number itself."""
+    if protocol := getattr(stream, "__cuda_stream__", None):
+        stream = (protocol() if callable(protocol) else protocol)[1]
+    handle = getattr(stream, "ptr", getattr(stream, "cuda_stream", stream))
+    if not isinstance(handle, int) or isinstance(handle, bool) or handle < 0:
+        raise ArgumentTypeError(f"stream must be a CUDA stream or its handle, not {stream!r}")
+    return handle
 
 
 class Driver(Protocol):

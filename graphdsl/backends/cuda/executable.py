@@ -14,7 +14,7 @@ from graphdsl.backends.cuda.streaming import map_code, reduce_code, update_code
 from graphdsl.backends.interface import Call
 from graphdsl.compiler.arena import byte_size, place_buffers
 from graphdsl.compiler.plan import ContractKernel, Kernel, Plan, ReduceKernel, UpdateKernel
-from graphdsl.ir.shapes import evaluate
+from graphdsl.ir.evaluation import Sizes, evaluate
 from graphdsl.ir.tensor import Tensor
 
 
@@ -59,10 +59,60 @@ class CudaRunner:
         self._stream = self._driver.create_stream()
         self._table = self._driver.allocate(8 * len(executable.movable))
         self._addresses: list[int] = []
+        self._weights: Sequence[Memory] = ()
         self._blocks: dict[Tensor | None, tuple[Memory, int]] = {}
         self._jobs: weakref.WeakKeyDictionary[Call, _Job] = weakref.WeakKeyDictionary()
 
+    def reserve(self, usual: Sizes, largest: Sizes) -> None:
+        if not self._isolated:
+            self._block(None, place_buffers(self._executable.plan, largest).size)
+            for buffer in self._executable.movable:
+                self._block(buffer, byte_size(buffer, largest))
+
     def run(
+        self,
+        call: Call,
+        weights: Sequence[Memory],
+        inputs: Sequence[Any],
+        outputs: Sequence[Any],
+        stream: Any = None,
+    ) -> Sequence[Any]:
+        if stream is None:
+            delivered = self._enqueue(call, weights, inputs, outputs)
+        else:
+            with self._stream.inside(stream):
+                delivered = self._enqueue(call, weights, inputs, outputs)
+        # Memory that the caller did not supply is unknown to the caller's stream and allocator.
+        if stream is None or any(array is None for array in outputs):
+            self._stream.synchronize()
+        return delivered
+
+    def launch(self, call: Call, weights: Sequence[Memory], movable: Sequence[Memory]) -> None:
+        """Queue a run, given the memory of the plan's inputs and then of its outputs."""
+        if (addresses := [memory.address for memory in movable]) != self._addresses:
+            self._stream.upload(self._table.address, np.array(addresses, np.int64))
+            self._addresses = addresses
+        if weights is not self._weights:
+            self._jobs.clear()
+            self._weights = weights
+        job = self._jobs.get(call)
+        if job is None:
+            job = self._jobs[call] = self._prepare(call, weights)
+            self._stream.launch(job.launches)
+        elif job.launches:
+            job.replay = job.replay or self._stream.capture(job.launches)
+            job.replay()
+        self._stream.keep(job, self._table, *movable)
+
+    def upload(self, array: Any) -> Memory:
+        memory = self._driver.allocate(array.nbytes)
+        self._stream.upload(memory.address, array)
+        return memory
+
+    def synchronize(self) -> None:
+        self._stream.synchronize()
+
+    def _enqueue(
         self, call: Call, weights: Sequence[Memory], inputs: Sequence[Any], outputs: Sequence[Any]
     ) -> Sequence[Any]:
         plan, stream = self._executable.plan, self._stream
@@ -83,29 +133,7 @@ class CudaRunner:
             delivered.append(
                 self._driver.as_array(memory, shape, dtype) if array is None else array
             )
-        stream.synchronize()
         return delivered
-
-    def launch(self, call: Call, weights: Sequence[Memory], movable: Sequence[Memory]) -> None:
-        """Queue a run, given the memory of the plan's inputs and then of its outputs."""
-        if (addresses := [memory.address for memory in movable]) != self._addresses:
-            self._stream.upload(self._table.address, np.array(addresses, np.int64))
-            self._addresses = addresses
-        job = self._jobs.get(call)
-        if job is None or job.weights is not weights:
-            job = self._jobs[call] = self._prepare(call, weights)
-            self._stream.launch(job.launches)
-        elif job.launches:
-            job.replay = job.replay or self._stream.capture(job.launches)
-            job.replay()
-
-    def upload(self, array: Any) -> Memory:
-        memory = self._driver.allocate(array.nbytes)
-        self._stream.upload(memory.address, array)
-        return memory
-
-    def synchronize(self) -> None:
-        self._stream.synchronize()
 
     def _bring(self, call: Call, buffer: Tensor, array: Any) -> Memory:
         if not isinstance(array, np.ndarray):

@@ -46,7 +46,7 @@ class Hooks:
             {symbol: f"size{number}" for number, symbol in enumerate(kernel.symbols)}
         )
         self._lines: list[str] = []
-        self._largest = max(ix.high(buffer.shape[0]) for buffer in kernel.buffers)
+        self._largest = max(map(ix.high, [*(x.shape[0] for x in kernel.buffers), *kernel.symbols]))
 
     def add(self, line: str) -> None:
         self._lines.append(line)
@@ -92,8 +92,8 @@ class Hooks:
         for name in (self._names[symbol] for symbol in kernel.symbols):
             members.append(f"Index {name};")
             parameters.append(f"long long {name}")
-            arguments.append(name)
-        index = "int" if self._largest <= _LARGEST_INT and not kernel.symbols else "long long"
+            arguments.append(f"Hooks::Index({name})")
+        index = "int" if self._largest <= _LARGEST_INT else "long long"
         body = [
             f"using Index = {index};",
             f"static constexpr int THREADS = {threads};",

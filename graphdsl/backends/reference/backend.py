@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from graphdsl.backends.interface import Call, KernelInfo, Precision
+from graphdsl.ir.evaluation import Sizes
 from graphdsl.ir.interpreter import interpret
 from graphdsl.ir.primitives import Graph
 from graphdsl.ir.tensor import Array
@@ -39,12 +40,16 @@ class ReferenceProgram:
     def create_runner(self) -> "ReferenceProgram":
         return self
 
+    def reserve(self, usual: Sizes, largest: Sizes) -> None:
+        """It has no arena."""
+
     def run(
         self,
         call: Call,
         weights: Sequence[Array],
         inputs: Sequence[Array],
         outputs: Sequence[Array],
+        stream: None = None,
     ) -> Sequence[Array]:
         graph = self._graph
         sources = dict(zip(graph.inputs + graph.weights, [*inputs, *weights], strict=True))

@@ -6,11 +6,11 @@ overflows or cancels. Those that have neither fault, such as HardSwish, are expa
 
 from collections.abc import Callable
 
-import graphdsl as dml
 from graphdsl.graph.arguments import as_axis, as_choice
 from graphdsl.ir.index import product
 from graphdsl.onnx.node import Node
 from graphdsl.onnx.registry import converter
+from graphdsl.ops import library as dml
 from graphdsl.ops.expression import Expression
 
 # Each operator, and the attributes that are its parameters.

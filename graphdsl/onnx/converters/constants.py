@@ -4,12 +4,12 @@ import math
 
 import numpy as np
 
-import graphdsl as dml
 from graphdsl.errors import ArgumentError, ShapeError
 from graphdsl.ir.index import ceil_divide, maximum, product
 from graphdsl.ir.shapes import describe
 from graphdsl.onnx.node import Node
 from graphdsl.onnx.registry import converter
+from graphdsl.ops import library as dml
 from graphdsl.ops.expression import Expression
 
 

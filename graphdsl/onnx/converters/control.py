@@ -3,12 +3,12 @@
 import itertools
 from typing import Any
 
-import graphdsl as dml
 from graphdsl.errors import ArgumentError, ShapeError
 from graphdsl.graph.arguments import as_axis
 from graphdsl.onnx.folding import NotKnownError
 from graphdsl.onnx.node import Node
 from graphdsl.onnx.registry import converter
+from graphdsl.ops import library as dml
 from graphdsl.ops.expression import Expression
 
 MOST_ROUNDS = 256

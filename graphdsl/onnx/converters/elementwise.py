@@ -3,12 +3,12 @@
 import functools
 from collections.abc import Callable
 
-import graphdsl as dml
 from graphdsl.errors import ArgumentTypeError
 from graphdsl.graph.arguments import as_choice
 from graphdsl.ir.tensor import FLOAT64
 from graphdsl.onnx.node import Node
 from graphdsl.onnx.registry import converter
+from graphdsl.ops import library as dml
 from graphdsl.ops.expression import Expression
 
 _DIRECT: dict[str, Callable[..., Expression]] = {

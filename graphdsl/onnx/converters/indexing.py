@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-import graphdsl as dml
 from graphdsl.errors import ArgumentError, ShapeError
 from graphdsl.graph.arguments import as_axes, as_axis, as_choice
 from graphdsl.ir.index import Index, high
 from graphdsl.onnx.folding import NotKnownError
 from graphdsl.onnx.node import Node
 from graphdsl.onnx.registry import converter
+from graphdsl.ops import library as dml
 from graphdsl.ops.expression import Expression
 
 _PADDING_MODES = {

@@ -1,8 +1,8 @@
 """Converters for matrix products."""
 
-import graphdsl as dml
 from graphdsl.onnx.node import Node
 from graphdsl.onnx.registry import converter
+from graphdsl.ops import library as dml
 from graphdsl.ops.expression import Expression
 
 

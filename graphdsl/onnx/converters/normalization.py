@@ -4,11 +4,11 @@ ONNX's functions for layer and group normalisation find the variance as `E[x^2] 
 cancels, so those two are not expanded.
 """
 
-import graphdsl as dml
 from graphdsl.graph.arguments import as_axis
 from graphdsl.ir.tensor import computed_as
 from graphdsl.onnx.node import Node
 from graphdsl.onnx.registry import converter
+from graphdsl.ops import library as dml
 from graphdsl.ops.expression import Expression
 
 

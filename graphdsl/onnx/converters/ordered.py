@@ -1,9 +1,9 @@
 """Converters for running sums and products, scatters and top-k."""
 
-import graphdsl as dml
 from graphdsl.graph.arguments import as_axis
 from graphdsl.onnx.node import Node
 from graphdsl.onnx.registry import converter
+from graphdsl.ops import library as dml
 from graphdsl.ops.expression import Expression
 
 

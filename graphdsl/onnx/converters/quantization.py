@@ -2,10 +2,10 @@
 
 from typing import Any
 
-import graphdsl as dml
 from graphdsl.onnx.converters.windows import window_options
 from graphdsl.onnx.node import Node
 from graphdsl.onnx.registry import converter
+from graphdsl.ops import library as dml
 from graphdsl.ops.expression import Expression
 
 

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-import graphdsl as dml
 from graphdsl.graph.arguments import as_choice
 from graphdsl.graph.enums import OperatorType, RecurrentNetworkDirection
 from graphdsl.onnx.node import Node
 from graphdsl.onnx.registry import converter
+from graphdsl.ops import library as dml
 from graphdsl.ops.expression import Expression
 
 _DIRECTIONS = {

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import graphdsl as dml
 from graphdsl.graph.records import Operator
 from graphdsl.ir.tensor import FLOAT64
 from graphdsl.onnx.node import Node
 from graphdsl.onnx.registry import converter
+from graphdsl.ops import library as dml
 from graphdsl.ops.expression import Expression, scope_of, tensor_of
 
 _EXACT_ON_INTEGERS: dict[str, Callable[..., Expression]] = {

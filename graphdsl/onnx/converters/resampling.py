@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-import graphdsl as dml
 from graphdsl.errors import ArgumentError, ShapeError
 from graphdsl.graph.arguments import as_axes, as_choice
 from graphdsl.ir.index import Index
 from graphdsl.onnx.node import Node
 from graphdsl.onnx.registry import converter
+from graphdsl.ops import library as dml
 from graphdsl.ops.expression import Expression
 from graphdsl.ops.resampling import as_fraction
 

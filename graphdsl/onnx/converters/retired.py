@@ -1,10 +1,10 @@
 """Operators that ONNX once had as experiments. Files from Core ML and Windows ML still use them."""
 
-import graphdsl as dml
 from graphdsl.errors import ShapeError
 from graphdsl.ir.shapes import describe
 from graphdsl.onnx.node import Node
 from graphdsl.onnx.registry import converter
+from graphdsl.ops import library as dml
 from graphdsl.ops.expression import Expression
 
 

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-import graphdsl as dml
 from graphdsl.errors import ArgumentError, ArgumentTypeError
 from graphdsl.graph.arguments import as_axis
 from graphdsl.onnx.converters.control import stack
 from graphdsl.onnx.folding import NotKnownError
 from graphdsl.onnx.node import Node
 from graphdsl.onnx.registry import converter
+from graphdsl.ops import library as dml
 from graphdsl.ops.expression import Expression
 
 

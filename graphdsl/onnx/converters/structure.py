@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import graphdsl as dml
 from graphdsl.errors import ShapeError
 from graphdsl.graph.arguments import as_axes, as_axis
 from graphdsl.ir.index import Index, ceil_divide, high, low, maximum, minimum, product
@@ -10,6 +9,7 @@ from graphdsl.ir.shapes import describe
 from graphdsl.onnx.folding import NotKnownError
 from graphdsl.onnx.node import Node
 from graphdsl.onnx.registry import converter
+from graphdsl.ops import library as dml
 from graphdsl.ops.expression import Expression
 
 _ENDLESS = 2**31 - 1

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-import graphdsl as dml
 from graphdsl.errors import ShapeError
 from graphdsl.graph.arguments import as_choice, as_integer, per_axis
 from graphdsl.ir.index import Index, maximum, product
 from graphdsl.ir.shapes import describe
 from graphdsl.onnx.node import Node
 from graphdsl.onnx.registry import converter
+from graphdsl.ops import library as dml
 from graphdsl.ops.expression import Expression
 from graphdsl.ops.sliding import Slide
 

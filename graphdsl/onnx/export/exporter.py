@@ -9,10 +9,11 @@ from onnx import helper
 
 from graphdsl.builder import GraphBuilder
 from graphdsl.errors import ArgumentError, UnsupportedError
+from graphdsl.graph.attributes import from_json
 from graphdsl.graph.records import Operator, Source
+from graphdsl.graph.size_text import parse_size
 from graphdsl.ir.index import Symbol
 from graphdsl.ir.tensor import FLOAT64, DType, Tensor
-from graphdsl.onnx.export.arguments import from_json, parse_size
 from graphdsl.onnx.export.draft import Draft, Inexpressible, Value, element_type
 from graphdsl.onnx.export.registry import WRITERS, Result
 from graphdsl.onnx.export.writers.activations import activate

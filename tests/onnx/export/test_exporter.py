@@ -6,8 +6,8 @@ import onnx
 import pytest
 
 import graphdsl as dml
+from graphdsl.graph.size_text import parse_size
 from graphdsl.ir.index import Symbol, maximum, minimum
-from graphdsl.onnx.export.arguments import parse_size
 from models import mnist, mobilenet, resnet, squeezenet, style_transfer, super_resolution
 from tests.models.networks import random_weights, run_onnx
 from tests.onnx.export.checks import check_export, declare, feed, open_session

@@ -1,17 +1,18 @@
 """The simulator as a `Driver`. Its streams queue nothing: all work is done at once."""
 
+import contextlib
 import ctypes
 import functools
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from graphdsl.backends.cuda.driver import Card, KernelText, Launch, Memory
+from graphdsl.backends.cuda.driver import Card, KernelText, Launch, Memory, stream_handle
 from graphdsl.backends.cuda.simulator.array import SimulatedArray
 from graphdsl.backends.cuda.simulator.launcher import SimulatedFunction, run_checked
 from graphdsl.backends.cuda.simulator.memory import ALIGNMENT, Allocation, device_bytes, device_lock
@@ -59,6 +60,14 @@ class SimulatedStream:
         target = _expect_simulated(array).elements
         with device_lock:
             target[...] = _device_view(address, target)
+
+    def keep(self, *objects: object) -> None:
+        pass
+
+    @contextlib.contextmanager
+    def inside(self, callers: Any) -> Iterator[None]:
+        stream_handle(callers)
+        yield
 
     def synchronize(self) -> None:
         pass

@@ -83,8 +83,8 @@ def slice(
 @writer
 def subscript(result: Result, input: Value, key: Any) -> Value:
     items = key if isinstance(key, list) else [key]
-    spare = input.rank - sum(item not in (None, "...") for item in items)
-    dots = items.index("...") if "..." in items else len(items)
+    spare = input.rank - sum(item not in (None, ...) for item in items)
+    dots = items.index(...) if ... in items else len(items)
     items = [*items[:dots], *[builtins.slice(None)] * spare, *items[dots + 1 :]]
     counts, runs = iter(result.shape), list[tuple[Index, int, Index]]()
     for item in items:

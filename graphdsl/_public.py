@@ -1,0 +1,54 @@
+"""The public names."""
+
+from graphdsl.builder import GraphBuilder, input_tensor
+from graphdsl.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    DeviceError,
+    GraphDSLError,
+    KernelFaultError,
+    MissingDependencyError,
+    OutOfMemoryError,
+    ShapeError,
+    UnsupportedError,
+)
+from graphdsl.graph.enums import unambiguous_members
+from graphdsl.onnx.export import to_onnx
+from graphdsl.onnx.importing import from_onnx, include_onnx
+from graphdsl.ops import library
+from graphdsl.ops.library import *  # noqa: F403
+from graphdsl.runtime.binding import Binding, TensorData
+from graphdsl.runtime.context import Context
+from graphdsl.runtime.device import Device
+from graphdsl.runtime.model import Model, load
+from graphdsl.runtime.profiles import Profile
+from graphdsl.tools.session import Session
+
+__all__ = [
+    "ArgumentError",
+    "ArgumentTypeError",
+    "Binding",
+    "Context",
+    "Device",
+    "DeviceError",
+    "GraphBuilder",
+    "GraphDSLError",
+    "KernelFaultError",
+    "MissingDependencyError",
+    "Model",
+    "OutOfMemoryError",
+    "Profile",
+    "Session",
+    "ShapeError",
+    "TensorData",
+    "UnsupportedError",
+    "from_onnx",
+    "include_onnx",
+    "input_tensor",
+    "load",
+    "to_onnx",
+]
+__all__ += library.__all__
+
+# PyDirectML also exports each member of an enumeration by itself, as in `dml.FLOAT32`.
+NAMES = {**unambiguous_members(), **{name: globals()[name] for name in __all__}}

@@ -1,0 +1,91 @@
+"""The file of a saved model: a zip archive of its manifest and its arrays, all uncompressed."""
+
+import json
+import math
+import zipfile
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from graphdsl.errors import ArgumentError, GraphDSLError, OutOfMemoryError, UnsupportedError
+from graphdsl.files import identify, replacing
+from graphdsl.ir.evaluation import evaluate
+from graphdsl.ir.tensor import Array, Tensor
+from graphdsl.runtime.manifest import Saved, describe, restore
+
+VERSION = 1
+_FORMAT = "graphdsl model"
+_MANIFEST = "model.json"
+
+
+def save(saved: Saved, path: Path) -> None:
+    try:
+        with replacing(path) as file:
+            write(saved, file)
+    except (OSError, ValueError) as error:
+        raise ArgumentError(f"cannot write {path}: {getattr(error, 'strerror', error)}") from None
+
+
+def load(path: Path) -> Saved:
+    try:
+        file = path.open("rb")
+    except (OSError, ValueError) as error:
+        raise ArgumentError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
+    with file:
+        return read(file, str(path))
+
+
+def write(saved: Saved, file: BinaryIO) -> None:
+    """Members carry no date, so the same model always gives the same bytes."""
+    manifest, arrays = describe(saved)
+    text = json.dumps({"format": _FORMAT, "version": VERSION, **manifest}, allow_nan=False)
+    with zipfile.ZipFile(file, "w") as archive:
+        archive.writestr(zipfile.ZipInfo(_MANIFEST), text)
+        for number, array in enumerate(arrays):
+            data = np.ascontiguousarray(array, array.dtype.newbyteorder("<")).reshape(-1)
+            archive.writestr(zipfile.ZipInfo(f"arrays/{number}"), data.view(np.uint8).data)
+
+
+def read(file: BinaryIO, what: str) -> Saved:
+    start = file.read(256)
+    if not start.startswith(b"PK"):
+        kind = identify(start) or "something else. If it is ONNX, read it with dml.from_onnx"
+        raise ArgumentError(f"{what} is not a saved model: it is {kind}")
+    try:
+        with zipfile.ZipFile(file) as archive:
+            if _MANIFEST in archive.namelist():
+                return _unpack(archive)
+    except UnsupportedError as error:
+        raise UnsupportedError(f"{what}: {error}") from None
+    except MemoryError:
+        raise OutOfMemoryError(f"there is no room to load {what}") from None
+    except Exception as error:  # Any part of the file may be missing or of the wrong kind.
+        why = error if isinstance(error, GraphDSLError | zipfile.BadZipFile) else repr(error)
+        raise ArgumentError(f"{what} is damaged or cut short: {why}") from None
+    raise ArgumentError(f"{what} is not a saved model: it is a zip archive with no {_MANIFEST}")
+
+
+def _unpack(archive: zipfile.ZipFile) -> Saved:
+    def member(name: str) -> bytes:
+        """Never larger than the file itself. Reading it verifies its checksum."""
+        if archive.getinfo(name).compress_type != zipfile.ZIP_STORED:
+            raise ArgumentError(f"{name} is compressed")
+        return archive.read(name)
+
+    def read_array(number: int, tensor: Tensor) -> Array:
+        data, shape = member(f"arrays/{number}"), [evaluate(size, {}) for size in tensor.shape]
+        if len(data) != math.prod(shape) * tensor.dtype.itemsize:
+            raise ArgumentError(f"there are {len(data)} bytes for {tensor}")
+        stored = np.uint8 if tensor.dtype.kind == "b" else tensor.dtype.newbyteorder("<")
+        return np.frombuffer(data, stored).astype(tensor.dtype, copy=False).reshape(shape)
+
+    manifest = json.loads(member(_MANIFEST))
+    if manifest["format"] != _FORMAT or manifest["version"] < 1:
+        raise ArgumentError(f"{_MANIFEST} is not that of a model")
+    if manifest["version"] > VERSION:
+        raise UnsupportedError(
+            f"its format is version {manifest['version']}, and this graphdsl reads up to version "
+            f"{VERSION}. Upgrade graphdsl to load it."
+        )
+    return restore(manifest, read_array)

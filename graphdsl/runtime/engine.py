@@ -1,0 +1,193 @@
+"""What a model and its contexts share: a program for each profile, and the current weights."""
+
+import functools
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from graphdsl.backends.interface import Call, Precision, Runner, is_gpu_array
+from graphdsl.errors import ArgumentError, ArgumentTypeError
+from graphdsl.graph.arguments import as_mapping
+from graphdsl.graph.operator_graph import Network
+from graphdsl.graph.records import Source
+from graphdsl.ir.evaluation import Sizes, Solution, evaluate
+from graphdsl.ir.index import Symbolic
+from graphdsl.ir.specialization import specialize
+from graphdsl.ir.tensor import Array
+from graphdsl.runtime.arrays import allocate, as_destinations, as_input, by_position, is_direct
+from graphdsl.runtime.device import Device, backend_of
+from graphdsl.runtime.profiles import Ranges, nearest, resolve
+from graphdsl.runtime.signature import Signature
+
+_REMEMBERED_SHAPES = 64
+_MOST_IDLE_RUNNERS = 8
+
+Idle = Mapping[int, list[Runner]]
+"""The runners that nobody is using, by profile."""
+
+
+class Engine:
+    def __init__(
+        self,
+        network: Network,
+        device: Device,
+        precision: Precision,
+        profiles: Any = (),
+        fixed: Sizes | None = None,
+    ) -> None:
+        self.network, self.device, self.precision = network, device, precision
+        self.signature = signature = Signature(network, fixed or {})
+        signature.check(signature.fixed)
+        self.declared_profiles = resolve(profiles, network, signature)
+        self.profiles = self.declared_profiles or (Ranges({}),)
+        backend = backend_of(device)
+        self.programs = [
+            backend.compile(
+                specialize(network.graph, {**signature.fixed, **ranges.replacements()}), precision
+            )
+            for ranges in self.profiles
+        ]
+        self.lock = threading.RLock()
+        self.arrays: Mapping[Source, Array] = {}
+        self._prepared: Sequence[Any] | None = None
+        self._closed = False
+        self._takes_gpu_arrays = backend.takes_gpu_arrays
+        self._read = [
+            i for i, x in enumerate(signature.sources) if x.buffer in network.graph.inputs
+        ]
+        # The cache must not refer to the engine, or a dropped model would wait for the collector.
+        self._solve = functools.lru_cache(_REMEMBERED_SHAPES)(
+            functools.partial(_solve, signature, self.profiles)
+        )
+
+    def replace_weights(self, changes: Mapping[Source, Array]) -> None:
+        """Runs read `_prepared` once, so each sees all of the old weights or all of the new."""
+        with self.lock:
+            self.expect_open()
+            for array in changes.values():
+                array.flags.writeable = False
+            arrays = {**self.arrays, **changes}
+            by_buffer = {source.buffer: array for source, array in arrays.items()}
+            if all(buffer in by_buffer for buffer in self.network.graph.weights):
+                needed = [by_buffer[buffer] for buffer in self.network.graph.weights]
+                self._prepared = [program.prepare(needed) for program in self.programs]
+            self.arrays = arrays
+
+    def create_runner(self, profile: int) -> Runner:
+        runner, ranges = self.programs[profile].create_runner(), self.profiles[profile]
+        if self.declared_profiles:
+            runner.reserve(*(as_compiled(ranges, ranges.corner(x)) for x in ("opt", "max")))
+        return runner
+
+    def call(
+        self,
+        inputs: Sequence[Any],
+        out: Any,
+        idle: Idle,
+        only: int | None = None,
+        stream: Any = None,
+    ) -> Any:
+        """From inputs by position, to the output or a tuple of several."""
+        needed, declared = self.signature.sources, self.network.inputs
+        if len(inputs) != len(needed):
+            if len(inputs) != len(declared):
+                names = list(self.signature.inputs)
+                raise ArgumentTypeError(
+                    f"the model takes the inputs {names}, but got {len(inputs)}"
+                )
+            inputs = [x for x, source in zip(inputs, declared, strict=True) if source in needed]
+        results = self._execute(inputs, out, idle, only, stream)
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def run(
+        self, inputs: Any, out: Any, idle: Idle, only: int | None = None, stream: Any = None
+    ) -> dict[str, Any]:
+        """From inputs by name, to outputs by name."""
+        given = {} if inputs is None else as_mapping(inputs, "inputs")
+        refuse_unknown(given, self.network.inputs, "input")
+        if missing := [name for name in self.signature.inputs if name not in given]:
+            raise ArgumentError(f"there is no data for the inputs {missing}")
+        ordered = [given[name] for name in self.signature.inputs]
+        results = self._execute(ordered, out, idle, only, stream)
+        return dict(zip(self.signature.outputs, results, strict=True))
+
+    def close(self) -> None:
+        with self.lock:
+            self._closed, self._prepared, self.arrays = True, None, {}
+
+    def expect_open(self) -> None:
+        if self._closed:
+            raise ArgumentError("the model has been closed")
+
+    def _execute(
+        self, given: Sequence[Any], out: Any, idle: Idle, only: int | None, stream: Any
+    ) -> Sequence[Any]:
+        prepared, gpu = self._prepared or self._refuse_to_run(), self._takes_gpu_arrays
+        if stream is not None and not gpu:
+            raise ArgumentError(f"stream= needs a CUDA device, but this is {self.device}")
+        inputs = [as_input(s, x, gpu) for s, x in zip(self.signature.sources, given, strict=True)]
+        profile, call = self._solve(tuple([tuple(array.shape) for array in inputs]), only)
+        stays_on_gpu = gpu and any(map(is_gpu_array, inputs))
+        if out is None:
+            outputs = [None if stays_on_gpu else allocate(*output) for output in call.outputs]
+        else:
+            names = list(self.signature.outputs)
+            buffers = by_position(out, names)
+            views = as_destinations(buffers, names, call, inputs, gpu)
+            outputs = [
+                view if is_direct(view, stays_on_gpu) else allocate(*output)
+                for view, output in zip(views, call.outputs, strict=True)
+            ]
+
+        runners = idle[profile]
+        try:
+            runner = runners.pop()
+        except IndexError:
+            runner = self.create_runner(profile)
+        read = [inputs[place] for place in self._read]
+        results = runner.run(call, prepared[profile], read, outputs, stream)
+        if len(runners) < _MOST_IDLE_RUNNERS and not self._closed:
+            runners.append(runner)
+
+        if out is None:
+            return results
+        for view, output in zip(views, outputs, strict=True):
+            if view is not None and view is not output:
+                view[...] = output
+        return [x if buffer is None else buffer for x, buffer in zip(results, buffers, strict=True)]
+
+    def _refuse_to_run(self) -> Sequence[Any]:
+        self.expect_open()
+        used, weights = set(self.network.graph.weights), self.network.weights
+        missing = [x.name for x in weights if x.buffer in used and x not in self.arrays]
+        raise ArgumentError(f"there is no data for the weights {missing}; bind them first")
+
+
+def as_compiled(ranges: Ranges, sizes: Sizes) -> Solution:
+    """Sizes in terms of the symbols that a profile's kernels were compiled with."""
+    renamed: dict[Any, Any] = ranges.replacements()
+    pairs = ((renamed.get(symbol, symbol), size) for symbol, size in sizes.items())
+    return Solution({symbol: size for symbol, size in pairs if isinstance(symbol, Symbolic)})
+
+
+def refuse_unknown(given: Mapping[str, Any], sources: Sequence[Source], role: str) -> None:
+    names = [source.name for source in sources]
+    if unknown := list(given.keys() - names):
+        listed = ", ".join(map(repr, names[:8])) + ", ..." * (len(names) > 8)
+        raise ArgumentError(f"the model has no {role} {unknown[0]!r}; it has {listed or 'none'}")
+
+
+def _solve(
+    signature: Signature,
+    profiles: Sequence[Ranges],
+    shapes: Sequence[tuple[int, ...]],
+    only: int | None,
+) -> tuple[int, Call]:
+    sizes = signature.solve(dict(zip(signature.inputs, shapes, strict=True)))
+    profile = nearest(profiles, sizes, only)
+    signature.check(sizes)
+    outputs = tuple(
+        (tuple(evaluate(size, sizes) for size in desc.sizes), dtype)
+        for desc, dtype in zip(signature.outputs.values(), signature.output_types, strict=True)
+    )
+    return profile, Call(as_compiled(profiles[profile], sizes), outputs)

@@ -1,0 +1,147 @@
+"""Optimisation profiles: the ranges of sizes that a model is compiled for."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from graphdsl.errors import ArgumentError, ArgumentTypeError, ShapeError
+from graphdsl.graph.arguments import as_integer, as_list, as_name, is_list
+from graphdsl.graph.operator_graph import Network
+from graphdsl.ir.evaluation import Sizes, Solution
+from graphdsl.ir.index import Index, RangedSymbol, Symbol, Symbolic
+from graphdsl.ir.shapes import symbols_in
+from graphdsl.runtime.signature import Signature, describe_sizes
+
+_CORNERS = ("min", "opt", "max")
+
+
+class Profile:
+    """The least, the usual and the greatest sizes that one set of kernels must serve.
+
+        Profile(N=(1, 8, 32), H=224)                      # by symbol; one number fixes it
+        Profile({"image": [(1, 3, 224, 224), (8, 3, 224, 224), (32, 3, 224, 224)]})  # by input
+
+    The two forms may be mixed, and between them must give every symbol of the model.
+    """
+
+    def __init__(self, shapes: Mapping[str, Any] | None = None, /, **symbols: Any) -> None:
+        if shapes is not None and not isinstance(shapes, Mapping):
+            raise ArgumentTypeError(f"a profile takes a dict by input, or symbols, not {shapes!r}")
+        self._symbols: dict[str, tuple[int, ...]] = {}
+        self._shapes: dict[str, list[tuple[int, ...]]] = {}
+        for name, given in [*(shapes or {}).items(), *symbols.items()]:
+            what = f"the profile's {as_name(name)!r}"
+            corners = as_list(given, what) if is_list(given) else [given] * 3
+            if len(corners) != 3:
+                raise ArgumentError(f"{what} must be (min, opt, max), not {given!r}")
+            is_shape = all(map(is_list, corners))
+            rows = [
+                tuple(as_integer(size, what, 0) for size in (corner if is_shape else [corner]))
+                for corner in corners
+            ]
+            is_ragged = len(set(map(len, rows))) > 1
+            if is_ragged or any(not a <= b <= c for a, b, c in zip(*rows, strict=True)):
+                raise ArgumentError(f"{what} must have min <= opt <= max, but is {given!r}")
+            if is_shape:
+                self._shapes[name] = rows
+            else:
+                self._symbols[name] = tuple(size for (size,) in rows)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Profile) and vars(self) == vars(other)
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self._symbols.items()))
+
+    def __repr__(self) -> str:
+        shapes = [repr(self._shapes)] * bool(self._shapes)
+        return f"Profile({', '.join([*shapes, *(f'{k}={v}' for k, v in self._symbols.items())])})"
+
+
+class Range(NamedTuple):
+    min: int
+    opt: int
+    max: int
+
+
+@dataclass(frozen=True)
+class Ranges:
+    """A profile as it applies to one model. With no symbols in it, it holds any sizes."""
+
+    of: Mapping[Symbol, Range]
+
+    def corner(self, name: str) -> dict[Symbolic, int]:
+        """The sizes at "min", "opt" or "max"."""
+        return {symbol: getattr(limits, name) for symbol, limits in self.of.items()}
+
+    def holds(self, sizes: Sizes) -> bool:
+        return all(x.min <= sizes.get(symbol, x.opt) <= x.max for symbol, x in self.of.items())
+
+    def distance(self, sizes: Sizes) -> int:
+        return sum(abs(sizes.get(symbol, x.opt) - x.opt) for symbol, x in self.of.items())
+
+    def replacements(self) -> dict[Symbol, Index]:
+        """What the compiler sees in place of each symbol."""
+        return {
+            symbol: x.opt if x.min == x.max else RangedSymbol(symbol.name, *x)
+            for symbol, x in self.of.items()
+        }
+
+    def without(self, sizes: Sizes) -> "Ranges":
+        return Ranges({symbol: x for symbol, x in self.of.items() if symbol not in sizes})
+
+    def as_profile(self) -> Profile:
+        return Profile({symbol.name: limits for symbol, limits in self.of.items()})
+
+    def __str__(self) -> str:
+        return ", ".join(
+            f"{symbol} = {x.opt}" if x.min == x.max else f"{symbol} from {x.min} to {x.max}"
+            for symbol, x in self.of.items()
+        )
+
+
+def resolve(profiles: Any, network: Network, signature: Signature) -> tuple[Ranges, ...]:
+    """The `profiles=` argument, with each one checked at its three corners."""
+    listed = [profiles] if isinstance(profiles, Profile) else profiles
+    resolved = []
+    for number, profile in enumerate(() if listed is None else as_list(listed, "profiles")):
+        if not isinstance(profile, Profile):
+            raise ArgumentTypeError(f"profiles must be a list of dml.Profile, not {profiles!r}")
+        try:
+            resolved.append(_resolve(profile, network, signature))
+        except ArgumentError as error:
+            raise type(error)(f"profile {number}: {error}") from None
+    return tuple(resolved)
+
+
+def nearest(profiles: Sequence[Ranges], sizes: Sizes, only: int | None = None) -> int:
+    """Of the profiles that hold these sizes, the one with the nearest opt."""
+    numbers = range(len(profiles)) if only is None else [only]
+    if holding := [number for number in numbers if profiles[number].holds(sizes)]:
+        return min(holding, key=lambda number: profiles[number].distance(sizes))
+    ranges = "; ".join(f"profile {number} has {profiles[number]}" for number in numbers)
+    where = "every profile" if only is None else "this context's profile"
+    raise ShapeError(f"{describe_sizes(sizes)} is outside {where}: {ranges}")
+
+
+def _resolve(profile: Profile, network: Network, signature: Signature) -> Ranges:
+    # A profile may describe inputs that the outputs being built happen not to need.
+    inputs = [source.name for source in network.inputs]
+    symbols = sorted(x.name for x in symbols_in(n for x in network.inputs for n in x.desc.sizes))
+    if unknown := [name for name in profile._shapes if name not in inputs]:
+        raise ArgumentError(f"the model's inputs are {inputs}, and not {unknown}")
+    if unknown := [name for name in profile._symbols if name not in symbols]:
+        raise ArgumentError(f"the model's symbols are {symbols}, and not {unknown}")
+
+    corners = []
+    for place, corner in enumerate(_CORNERS):
+        shapes = {name: x[place] for name, x in profile._shapes.items() if name in signature.inputs}
+        sizes = dict(signature.solve(signature.as_buffers(shapes)))
+        for name, limits in profile._symbols.items():
+            if (found := sizes.setdefault(Symbol(name), limits[place])) != limits[place]:
+                raise ShapeError(f"its shapes make the {corner} of {name} {found}, not {limits}")
+        if missing := [symbol.name for symbol in signature.symbols if symbol not in sizes]:
+            raise ArgumentError(f"it gives no range for {', '.join(missing)}")
+        signature.check(Solution({**sizes, **signature.fixed}))
+        corners.append(sizes)
+    return Ranges({x: Range(*sorted(sizes[x] for sizes in corners)) for x in signature.symbols})

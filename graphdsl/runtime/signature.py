@@ -1,0 +1,141 @@
+"""A model's inputs and outputs: solves its symbols from shapes, and checks what depends on them."""
+
+from collections.abc import Mapping, Sequence
+
+from graphdsl.errors import ArgumentError, ShapeError
+from graphdsl.graph.arguments import as_integer
+from graphdsl.graph.descriptions import TensorDesc
+from graphdsl.graph.operator_graph import Network
+from graphdsl.graph.records import Source
+from graphdsl.ir.evaluation import Sizes, Solution, evaluate
+from graphdsl.ir.index import Index, Shape, Step, Symbol, Symbolic, split_terms, substitute
+from graphdsl.ir.shapes import describe, symbols_in
+
+Shapes = Mapping[str, Sequence[int]]
+
+
+class Signature:
+    """`fixed` holds the symbols that `Model.specialize` has made into numbers."""
+
+    def __init__(self, network: Network, fixed: Sizes) -> None:
+        self.fixed = fixed
+        self.sources = _needed_inputs(network)
+        self.inputs = {x.name: self._described(x.desc) for x in self.sources}
+        self.outputs = {
+            name: self._described(TensorDesc(x.dtype, x.shape))
+            for name, x in network.outputs.items()
+        }
+        self.output_types = [x.dtype for x in network.outputs.values()]
+        self.buffers = {x.name: self._shape(x.buffer.shape) for x in self.sources}
+        """The shape of each input's array, which is flat if the input has strides."""
+        self.symbols = tuple(dict.fromkeys(s for x in self.buffers.values() for s in _solved_by(x)))
+        self._complaints: dict[Index, str] = {}
+        for requirement in network.requirements:
+            for condition in requirement.conditions:
+                self._complaints.setdefault(condition, requirement.complaint)
+
+    def solve(self, shapes: Shapes) -> Solution:
+        """The symbols that these inputs give, which need not be all of the inputs."""
+        sizes: dict[Symbolic, int] = {}
+        givers: dict[Symbolic, str] = {}
+
+        def given(name: str) -> str:
+            return f"{name!r} is {describe(shapes[name])}"
+
+        def refusal(name: str, why: str = "") -> ShapeError:
+            declared = describe(self.buffers[name])
+            return ShapeError(f"the input {given(name)}, but must be {declared}{why}")
+
+        for name, shape in shapes.items():
+            if len(shape) != len(self.buffers[name]):
+                raise refusal(name)
+            for declared, actual in zip(self.buffers[name], shape, strict=True):
+                if (found := _linear(declared)) and found[0] not in sizes:
+                    symbol, scale, offset = found
+                    sizes[symbol], givers[symbol] = max((actual - offset) // scale, 0), name
+        solution = Solution({**sizes, **self.fixed})
+        for name, shape in shapes.items():
+            for declared, actual in zip(self.buffers[name], shape, strict=True):
+                used = symbols_in([declared])
+                if used <= sizes.keys() and evaluate(declared, solution) != actual:
+                    others = sorted((x for x in used if givers[x] != name), key=str)
+                    reasons = (f", with {x} = {sizes[x]} since {given(givers[x])}" for x in others)
+                    raise refusal(name, "".join(reasons))
+        return solution
+
+    def as_buffers(self, shapes: Shapes) -> Shapes:
+        """Shapes of tensors as `solve` takes them. One with strides has nothing to solve."""
+        for name, shape in shapes.items():
+            if (desc := self.inputs[name]).strides is not None and list(shape) != desc.sizes:
+                raise ShapeError(f"the input {name!r} is {desc.sizes}, not {describe(shape)}")
+        return {name: x for name, x in shapes.items() if self.inputs[name].strides is None}
+
+    def check(self, sizes: Sizes) -> None:
+        """Raise for the first condition that fails, of those that these symbols decide."""
+        for condition, complaint in self._complaints.items():
+            is_decided = isinstance(condition, int) or condition.symbols <= sizes.keys()
+            if is_decided and evaluate(condition, sizes) < 0:
+                raise ShapeError(f"{complaint}, when {describe_sizes(sizes)}")
+
+    def named(self, values: Mapping[str, object]) -> dict[Symbolic, int]:
+        """Keyword arguments like `N=8` as sizes."""
+        known = [symbol.name for symbol in self.symbols]
+        if unknown := [name for name in values if name not in known]:
+            raise ArgumentError(f"the model's symbols are {known}, and not {unknown}")
+        return {Symbol(name): as_integer(value, name, 0) for name, value in values.items()}
+
+    def __str__(self) -> str:
+        sides = (
+            ", ".join(f"{name}{describe(desc.sizes)}" for name, desc in side.items())
+            for side in (self.inputs, self.outputs)
+        )
+        return " -> ".join(sides)
+
+    def _shape(self, shape: Sequence[Index]) -> Shape:
+        return tuple(substitute(size, self.fixed) for size in shape)
+
+    def _described(self, desc: TensorDesc) -> TensorDesc:
+        if symbols_in(desc.sizes).isdisjoint(self.fixed):
+            return desc
+        # A size comes out negative only where a condition fails, which `check` then reports.
+        sizes = [max(x, 0) if isinstance(x, int) else x for x in self._shape(desc.sizes)]
+        return TensorDesc(desc.data_type, sizes)
+
+
+def describe_sizes(sizes: Sizes) -> str:
+    return ", ".join(f"{symbol} = {size}" for symbol, size in sizes.items())
+
+
+def _needed_inputs(network: Network) -> tuple[Source, ...]:
+    """The inputs that a run reads, and any others that alone give the value of a symbol."""
+    graph = network.graph
+    sizes = [
+        *(symbol for primitive in graph.primitives for symbol in primitive.symbols),
+        *(size for tensor in graph.inputs for size in tensor.shape),
+        *(x for requirement in network.requirements for x in requirement.conditions),
+    ]
+    needed = {source for source in network.inputs if source.buffer in graph.inputs}
+    unsolved = {x for x in symbols_in(sizes) if not isinstance(x, Step)}
+    for source in sorted(network.inputs, key=lambda source: source not in needed):
+        if solved := unsolved.intersection(_solved_by(source.buffer.shape)):
+            needed.add(source)
+            unsolved -= solved
+    if unsolved:
+        names = ", ".join(sorted(symbol.name for symbol in unsolved))
+        raise ShapeError(
+            f"no input gives the size {names}: a symbol S must appear as S or a*S + b in an axis "
+            "of an input"
+        )
+    return tuple(source for source in network.inputs if source in needed)
+
+
+def _solved_by(shape: Shape) -> list[Symbol]:
+    return [found[0] for size in shape if (found := _linear(size))]
+
+
+def _linear(size: Index) -> tuple[Symbol, int, int] | None:
+    """`(S, a, b)` if `size` is `a * S + b`."""
+    terms, constant = split_terms(size)
+    if len(terms) == 1 and isinstance(symbol := next(iter(terms)), Symbol):
+        return symbol, terms[symbol], constant
+    return None
