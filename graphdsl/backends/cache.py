@@ -3,7 +3,9 @@
 import contextlib
 import hashlib
 import os
+import secrets
 from collections.abc import Callable
+from importlib import resources
 from pathlib import Path
 
 import platformdirs
@@ -18,19 +20,31 @@ def cache_folder() -> Path:
     return Path(os.environ.get("GRAPHDSL_CACHE") or platformdirs.user_cache_dir("graphdsl"))
 
 
-def cached(source: str, suffix: str, toolchain: str, build: Callable[[], bytes]) -> bytes:
-    """The binary for `source`, from the cache or else from `build`.
+def digest_of_sources(*packages: str) -> str:
+    """Part of the key of whatever these packages generate, so that no edit leaves it stale."""
+    files = [x for name in packages for x in resources.files(name).iterdir() if x.is_file()]
+    contents = sorted(file.read_bytes() for file in files)
+    # A frozen application has no sources, and then never trusts an earlier process's work.
+    return (
+        hashlib.sha256(b"".join(contents)).hexdigest()
+        if len(files) > len(packages)
+        else secrets.token_hex()
+    )
 
-    `toolchain` describes everything else that affects the binary. The source is kept beside it,
-    under `suffix`, for people to read.
+
+def cached(key: str, suffix: str, write: Callable[[], str], build: Callable[[str], bytes]) -> bytes:
+    """A binary from the cache, or else `build(write())`.
+
+    `key` describes everything that affects the binary. The source is kept beside it, under
+    `suffix`, for people to read.
     """
-    key = hashlib.sha256(f"{toolchain}\0{source}".encode()).hexdigest()[:32]
-    path = cache_folder() / "kernels" / f"{key}.bin"
+    name = hashlib.sha256(key.encode()).hexdigest()[:32]
+    path = cache_folder() / "kernels" / f"{name}.bin"
     with contextlib.suppress(OSError):
         entry = path.read_bytes()
         if hashlib.sha256(entry[_DIGEST_BYTES:]).digest() == entry[:_DIGEST_BYTES]:
             return entry[_DIGEST_BYTES:]
-    binary = build()
+    binary = build(source := write())
     with contextlib.suppress(OSError):
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         entries = {".bin": hashlib.sha256(binary).digest() + binary, suffix: source.encode()}

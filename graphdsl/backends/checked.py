@@ -49,8 +49,8 @@ class _CheckedRunner:
         self._inner, self._operators = inner, operators
         self._calls: weakref.WeakKeyDictionary[Call, Call] = weakref.WeakKeyDictionary()
 
-    def reserve(self, usual: Sizes, largest: Sizes) -> None:
-        self._inner.reserve(usual, largest)
+    def reserve(self, largest: Sizes) -> None:
+        self._inner.reserve(largest)
 
     def run(
         self,

@@ -1,7 +1,8 @@
 """What the runtime asks of a back end."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal, Protocol, TypeAlias
 
 from graphdsl.compiler.pipeline import Compiled
@@ -21,8 +22,12 @@ class KernelInfo:
     name: str
     operators: tuple[str, ...]
     """The names of the operators that were fused into it."""
-    source: str = field(repr=False)
-    """Self-contained CUDA C++ or LLVM IR."""
+    _write: Callable[[], str] = field(repr=False, compare=False)
+
+    @cached_property
+    def source(self) -> str:
+        """Self-contained CUDA C++ or LLVM IR."""
+        return self._write()
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,8 +42,8 @@ class Call:
 class Runner(Protocol):
     """The memory and the queue for one run at a time."""
 
-    def reserve(self, usual: Sizes, largest: Sizes) -> None:
-        """Set memory aside for the `largest` sizes, and have it ready for the `usual` ones."""
+    def reserve(self, largest: Sizes) -> None:
+        """Set memory aside for runs at up to these sizes."""
 
     def run(
         self,
@@ -82,10 +87,10 @@ class Backend(Protocol):
     def compile(self, graph: Graph, precision: Precision) -> Program: ...
 
 
-def describe_kernels(plan: Plan, sources: Sequence[str]) -> tuple[KernelInfo, ...]:
+def describe_kernels(plan: Plan, writers: Sequence[Callable[[], str]]) -> tuple[KernelInfo, ...]:
     return tuple(
-        KernelInfo(f"{kernel.kind}_{number}", kernel.operators, source)
-        for number, (kernel, source) in enumerate(zip(plan.kernels, sources, strict=True))
+        KernelInfo(f"{kernel.kind}_{number}", kernel.operators, write)
+        for number, (kernel, write) in enumerate(zip(plan.kernels, writers, strict=True))
     )
 
 

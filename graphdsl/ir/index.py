@@ -59,7 +59,7 @@ class Symbolic(metaclass=Interned):
 
     @_operator
     def __add__(self, other: Index) -> Index:
-        return total([self, other])
+        return self if other == 0 else total([self, other])
 
     @_operator
     def __sub__(self, other: Index) -> Index:

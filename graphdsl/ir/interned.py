@@ -11,7 +11,10 @@ _lock = threading.RLock()
 
 
 class Interned(type):
-    """A metaclass whose classes return the same instance for the same positional arguments."""
+    """A metaclass whose classes return the same instance for the same positional arguments.
+
+    An instance keeps those as `arguments`.
+    """
 
     def __call__(cls: type[T], *arguments: Any) -> T:
         key = (cls, *arguments)
@@ -19,4 +22,5 @@ class Interned(type):
             instance: T | None = _instances.get(key)
             if instance is None:
                 instance = _instances[key] = type.__call__(cls, *arguments)
+                vars(instance)["arguments"] = arguments
         return instance

@@ -76,7 +76,7 @@ class Engine:
     def create_runner(self, profile: int) -> Runner:
         runner, ranges = self.programs[profile].create_runner(), self.profiles[profile]
         if self.declared_profiles:
-            runner.reserve(*(as_compiled(ranges, ranges.corner(x)) for x in ("opt", "max")))
+            runner.reserve(as_compiled(ranges, ranges.corner("max")))
         return runner
 
     def call(

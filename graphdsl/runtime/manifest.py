@@ -1,4 +1,4 @@
-"""A model as JSON and a list of arrays, and back. docs/format.md describes the JSON."""
+"""A model as JSON and a list of arrays, and back. docs/saving.md describes the JSON."""
 
 import inspect
 from collections.abc import Callable, Mapping

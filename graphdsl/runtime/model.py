@@ -36,7 +36,7 @@ class Model(BindingQueries):
     def __init__(self, engine: Engine, weights: Mapping[Source, Array]) -> None:
         super().__init__(engine)
         engine.replace_weights(weights)
-        # A profile promises that no run waits for memory, and that includes the first.
+        # With a profile, a lack of memory shows now and not in the first run.
         is_ready = bool(engine.declared_profiles)
         self._idle = {
             profile: [engine.create_runner(profile)] if is_ready else []

@@ -54,7 +54,7 @@ def test_a_file_of_version_1_still_opens(device):
         for name, result in results.items():
             assert_close(result, arrays[name])
     assert model.profiles == (dml.Profile(N=(1, 2, 4)), dml.Profile(N=(5, 8, 8)))
-    assert list(model.weights) == ["filters", "doubles", "owned"]
+    assert model.weights.keys() == {"filters", "doubles", "input_2"}
 
 
 def test_saving_what_was_loaded_gives_the_same_bytes(path):

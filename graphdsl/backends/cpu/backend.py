@@ -39,7 +39,7 @@ class CpuProgram:
         self._pool = pool
         self._binding = Executable(self.compiled.binding, machine)
         self._running = Executable(self.compiled.running, machine)
-        self.kernels = describe_kernels(self._running.plan, [x.source for x in self._running.codes])
+        self.kernels = describe_kernels(self._running.plan, [x.write for x in self._running.codes])
 
     def prepare(self, weights: Sequence[Array]) -> tuple[Array, ...]:
         given = (*weights, *self.compiled.constants)

@@ -27,7 +27,11 @@ _UNROLL = 4
 
 
 def contract_code(kernel: ContractKernel, machine: Machine) -> KernelCode:
-    return _Template(kernel, machine).generate()
+    template, contract, tile = _Template(kernel, machine), kernel.contract, kernel.tile
+    products = estimate(tile.rows * tile.columns, *extents(contract.taps), tile.depth)
+    cycles = products * tile.channels // (2 * machine.lanes) + tile.rows * tile.columns * 4
+    items, scratch = volume(extents(template.axes)), 4 * (template.staged_at + template.staged_size)
+    return KernelCode(lambda: _Template(kernel, machine).write(), items, cycles, scratch)
 
 
 class _Template:
@@ -54,14 +58,15 @@ class _Template:
         self.sums_at, self.staged_at = 2 * capacity, (2 + tile.channels) * capacity
         self.staged_size = 0 if self.in_place else down.span(tile.rows) * self.strides[0]
 
-    def generate(self) -> KernelCode:
-        emitter, contract, tile = self.emitter, self.contract, self.tile
         # Groups and phases share their pixels' cache lines, so they go inside the tiles.
         shared = len(contract.outer) if contract.is_pointwise else 1
         outer, inner = contract.outer[:shared], contract.outer[shared:]
-        axes = (*outer, self.tile_y, self.tile_x, *inner, self.block)
+        self.axes = (*outer, self.tile_y, self.tile_x, *inner, self.block)
+
+    def write(self) -> str:
+        emitter = self.emitter
         is_staged = self.code.variable(literal(False, "i1"))
-        for _ in each_item(emitter, axes):
+        for _ in each_item(emitter, self.axes):
             block = emitter.index(self.block.index)
             same_tile = self.code.binary("icmp ne", block, integer(0))
             reusable = self.code.binary("and", is_staged.get(), same_tile)
@@ -72,10 +77,7 @@ class _Template:
                     self._stage()
             self._multiply()
             self._finish()
-        products = estimate(tile.rows * tile.columns, *extents(contract.taps), tile.depth)
-        cycles = products * tile.channels // (2 * self.machine.lanes) + tile.rows * tile.columns * 4
-        scratch = 4 * (self.staged_at + self.staged_size)
-        return KernelCode(self.code.text(), volume(extents(axes)), cycles, scratch)
+        return self.code.text()
 
     def _strides_in_place(self) -> tuple[Index, Index] | None:
         """The input's row and column strides, if the multiplication can read it where it is."""

@@ -2,10 +2,10 @@
 
 import ctypes
 import itertools
-import mmap
 import weakref
 from collections.abc import Sequence
 
+from graphdsl.backends.cache import digest_of_sources
 from graphdsl.backends.cpu.contraction import contract_code
 from graphdsl.backends.cpu.loops import KernelCode
 from graphdsl.backends.cpu.machine import Machine, load
@@ -14,12 +14,14 @@ from graphdsl.backends.cpu.pool import Pool
 from graphdsl.backends.cpu.streaming import map_code, reduce_code, update_code
 from graphdsl.backends.interface import Call
 from graphdsl.compiler.arena import Arena, place_buffers
+from graphdsl.compiler.fingerprint import fingerprint
 from graphdsl.compiler.plan import ContractKernel, Kernel, Plan, ReduceKernel, UpdateKernel
 from graphdsl.ir.evaluation import Sizes, evaluate
 from graphdsl.ir.tensor import Array, Tensor
 
 _GRAIN_CYCLES = 6000
 """Less work than this is not worth handing to another thread."""
+_GENERATORS = digest_of_sources("graphdsl.ir", "graphdsl.compiler", "graphdsl.backends.cpu")
 
 
 def generate(kernel: Kernel, machine: Machine) -> KernelCode:
@@ -36,7 +38,10 @@ class Executable:
     def __init__(self, plan: Plan, machine: Machine) -> None:
         self.plan = plan
         self.codes = [generate(kernel, machine) for kernel in plan.kernels]
-        self.libraries = [load(code.source, machine, "kernel") for code in self.codes]
+        self.libraries = [
+            load(_GENERATORS + fingerprint(kernel), code.write, machine, "kernel")
+            for kernel, code in zip(plan.kernels, self.codes, strict=True)
+        ]
 
 
 class CpuRunner:
@@ -49,10 +54,8 @@ class CpuRunner:
         self._weight_addresses: dict[Tensor, int] = {}
         self._jobs: weakref.WeakKeyDictionary[Call, _Job] = weakref.WeakKeyDictionary()
 
-    def reserve(self, usual: Sizes, largest: Sizes) -> None:
-        """The system gives a page only when it is first written, which would slow a run."""
+    def reserve(self, largest: Sizes) -> None:
         self._lay_out(largest)
-        self._memory[: self._lay_out(usual)[2] : mmap.PAGESIZE] = 0
 
     def run(
         self,
@@ -73,18 +76,18 @@ class CpuRunner:
         self._pool.run(*job.request)
         return outputs
 
-    def _lay_out(self, sizes: Sizes) -> tuple[Arena, int, int]:
-        """The arena, each thread's scratch bytes, and the bytes of all that, which then exist."""
+    def _lay_out(self, sizes: Sizes) -> tuple[Arena, int]:
+        """The arena and each thread's scratch bytes, for which there is then room."""
         arena = place_buffers(self._executable.plan, sizes)
         scratch = max((evaluate(x.scratch, sizes) for x in self._executable.codes), default=0)
         scratch = -(-scratch // CACHE_LINES) * CACHE_LINES
         if (needed := arena.size + scratch * self._pool.threads) > self._memory.size:
             self._jobs.clear()
             self._memory = allocate(needed)
-        return arena, scratch, needed
+        return arena, scratch
 
     def _prepare(self, call: Call) -> "_Job":
-        arena, scratch, _ = self._lay_out(call.sizes)
+        arena, scratch = self._lay_out(call.sizes)
         base = address(self._memory)
         addresses = {buffer: base + offset for buffer, offset in arena.offsets.items()}
         addresses |= self._weight_addresses

@@ -1,6 +1,6 @@
 """Loop nests for the templates. Each generator yields once for every copy of the body it needs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from graphdsl.backends.cpu.emitter import Emitter
@@ -16,7 +16,8 @@ _MOST_UNROLLED = 9
 class KernelCode:
     """A function that does any range of a kernel's items, which threads share between them."""
 
-    source: str
+    write: Callable[[], str]
+    """Gives the LLVM IR. That is slow, and is not needed for a kernel that is in the cache."""
     items: Index
     cycles: int
     """A rough cost of one item."""

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,18 +19,16 @@ class Machine:
     cpu: str
     features: str
     """As LLVM spells them: "+avx2,-avx512f"."""
+    lanes: int
+    """How many float32 a vector register holds."""
+    registers: int
 
-    def has(self, feature: str) -> bool:
-        return f"+{feature}" in self.features.split(",")
-
-    @functools.cached_property
-    def lanes(self) -> int:
-        """How many float32 a vector register holds."""
-        return 16 if self.has("avx512f") else 8 if self.has("avx") else 4
-
-    @functools.cached_property
-    def registers(self) -> int:
-        return 32 if self.has("avx512f") or not self.triple.startswith("x86") else 16
+    @classmethod
+    def of(cls, triple: str, cpu: str, features: str) -> "Machine":
+        listed = features.split(",")
+        lanes = 16 if "+avx512f" in listed else 8 if "+avx" in listed else 4
+        registers = 32 if lanes == 16 or not triple.startswith("x86") else 16
+        return cls(triple, cpu, features, lanes, registers)
 
 
 @functools.cache
@@ -38,7 +37,7 @@ def host() -> Machine:
         features = llvm.get_host_cpu_features().flatten()
     except RuntimeError:  # Not every system tells; the processor's name still implies most.
         features = ""
-    return Machine(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+    return Machine.of(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
 
 
 class Library:
@@ -46,9 +45,7 @@ class Library:
 
     _numbers = itertools.count()
 
-    def __init__(self, source: str, machine: Machine, exports: tuple[str, ...]) -> None:
-        toolchain = f"llvmlite {llvmlite.__version__} {machine}"
-        binary = cached(source, ".ll", toolchain, lambda: compile_object(source, machine))
+    def __init__(self, binary: bytes, exports: tuple[str, ...]) -> None:
         builder = llvm.JITLibraryBuilder().add_object_img(binary).add_current_process()
         for name in exports:
             builder.export_symbol(name)
@@ -61,10 +58,13 @@ class Library:
 _loaded: weakref.WeakValueDictionary[tuple[str, Machine], Library] = weakref.WeakValueDictionary()
 
 
-def load(source: str, machine: Machine, *exports: str) -> Library:
-    """Equal kernels, such as those of repeated layers, are compiled and loaded once."""
-    library = _loaded.get((source, machine))
-    return library or _loaded.setdefault((source, machine), Library(source, machine, exports))
+def load(key: str, write: Callable[[], str], machine: Machine, *exports: str) -> Library:
+    """`write` gives the source, and is called only if code of this key is not in the cache."""
+    if library := _loaded.get((key, machine)):
+        return library
+    toolchain = f"llvmlite {llvmlite.__version__} {machine}"
+    binary = cached(toolchain + key, ".ll", write, lambda source: compile_object(source, machine))
+    return _loaded.setdefault((key, machine), Library(binary, exports))
 
 
 def compile_object(source: str, machine: Machine, *, assembly: bool = False) -> Any:

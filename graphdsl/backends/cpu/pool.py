@@ -47,7 +47,7 @@ class _Crew:
 
     def __init__(self, threads: int, cores: Cores | None) -> None:
         source = resources.files(__package__).joinpath("pool.ll").read_text()
-        self._library = load(source, host(), "run", "serve")
+        self._library = load(source, lambda: source, host(), "run", "serve")
         self.run = ctypes.CFUNCTYPE(None, *[_WORD] * 5)(self._library.address("run"))
         self._serve = ctypes.CFUNCTYPE(None, _WORD, _WORD)(self._library.address("serve"))
         self._threads, self._cores = threads, cores

@@ -1,5 +1,7 @@
 """The templates for maps, updates and reductions, which stream through memory once."""
 
+from functools import partial
+
 from graphdsl.backends.cpu.accumulator import Accumulator
 from graphdsl.backends.cpu.emitter import Emitter
 from graphdsl.backends.cpu.loops import KernelCode, Points, nested, vectors
@@ -11,27 +13,40 @@ from graphdsl.ir.shapes import estimate, extents
 
 
 def map_code(kernel: Kernel, machine: Machine) -> KernelCode:
-    emitter = Emitter(kernel)
     points = Points(kernel.axes, machine.lanes, _cycles(kernel))
-    for _ in points.visit(emitter):
-        emitter.store(kernel.stores)
-    return KernelCode(emitter.code.text(), points.items, points.cycles)
+    return KernelCode(partial(_write_map, kernel, points), points.items, points.cycles)
 
 
 def update_code(kernel: UpdateKernel, machine: Machine) -> KernelCode:
-    emitter = Emitter(kernel)
     points = Points(kernel.axes, machine.lanes, estimate(*extents(kernel.over)) * _cycles(kernel))
-    for _ in points.visit(emitter):
-        for _ in nested(emitter, kernel.over):
-            emitter.value(kernel.statement)
-    return KernelCode(emitter.code.text(), points.items, points.cycles)
+    return KernelCode(partial(_write_update, kernel, points), points.items, points.cycles)
 
 
 def reduce_code(kernel: ReduceKernel, machine: Machine) -> KernelCode:
-    emitter = Emitter(kernel)
     outer, inner = (1, machine.lanes) if kernel.along_reduction else (machine.lanes, 1)
     steps = estimate(*extents(kernel.over)) // inner + 1
     points = Points(kernel.axes, outer, steps * _cycles(kernel))
+    return KernelCode(partial(_write_reduce, kernel, points, inner), points.items, points.cycles)
+
+
+def _write_map(kernel: Kernel, points: Points) -> str:
+    emitter = Emitter(kernel)
+    for _ in points.visit(emitter):
+        emitter.store(kernel.stores)
+    return emitter.code.text()
+
+
+def _write_update(kernel: UpdateKernel, points: Points) -> str:
+    emitter = Emitter(kernel)
+    for _ in points.visit(emitter):
+        for _ in nested(emitter, kernel.over):
+            emitter.value(kernel.statement)
+    return emitter.code.text()
+
+
+def _write_reduce(kernel: ReduceKernel, points: Points, inner: int) -> str:
+    """`inner` is the width of the vectors along the reduction."""
+    emitter = Emitter(kernel)
     slots = [
         result(i, x.dtype) for i, x in enumerate(kernel.reducer.finish(kernel.reducer.start()))
     ]
@@ -51,7 +66,7 @@ def reduce_code(kernel: ReduceKernel, machine: Machine) -> KernelCode:
                 last = kernel.over[-1]
                 for _ in vectors(emitter, last, inner) if inner > 1 else nested(emitter, [last]):
                     emitter.store(kernel.sweeps)
-    return KernelCode(emitter.code.text(), points.items, points.cycles)
+    return emitter.code.text()
 
 
 def _reduce_along_lanes(

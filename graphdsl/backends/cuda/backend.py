@@ -1,6 +1,7 @@
 """A GPU, or the simulator in its place, as a `Backend`."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from graphdsl.backends.cuda.cupy_driver import CupyDriver
 from graphdsl.backends.cuda.driver import Driver, Memory
@@ -41,7 +42,7 @@ class CudaProgram:
         self._binding = Executable(compiled.binding, driver)
         self._running = Executable(compiled.running, driver)
         self.kernels = describe_kernels(
-            compiled.running, [x.text.source for x in self._running.codes]
+            compiled.running, [partial(str, x.text.source) for x in self._running.codes]
         )
 
     def prepare(self, weights: Sequence[Array]) -> tuple[Memory, ...]:

@@ -63,7 +63,7 @@ class CudaRunner:
         self._blocks: dict[Tensor | None, tuple[Memory, int]] = {}
         self._jobs: weakref.WeakKeyDictionary[Call, _Job] = weakref.WeakKeyDictionary()
 
-    def reserve(self, usual: Sizes, largest: Sizes) -> None:
+    def reserve(self, largest: Sizes) -> None:
         if not self._isolated:
             self._block(None, place_buffers(self._executable.plan, largest).size)
             for buffer in self._executable.movable:

@@ -29,7 +29,7 @@ class ReferenceProgram:
     def kernels(self) -> tuple[KernelInfo, ...]:
         return tuple(
             KernelInfo(
-                f"{type(x).__name__.lower()}_{number}", (x.operator,) * bool(x.operator), str(x)
+                f"{type(x).__name__.lower()}_{number}", (x.operator,) * bool(x.operator), x.__str__
             )
             for number, x in enumerate(self._graph.primitives)
         )
@@ -40,7 +40,7 @@ class ReferenceProgram:
     def create_runner(self) -> "ReferenceProgram":
         return self
 
-    def reserve(self, usual: Sizes, largest: Sizes) -> None:
+    def reserve(self, largest: Sizes) -> None:
         """It has no arena."""
 
     def run(

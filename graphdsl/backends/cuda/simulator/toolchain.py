@@ -76,7 +76,7 @@ def _build(compiler: Compiler, source: str, flags: Sequence[str], subject: str) 
     target_flags, fingerprint = _probe(compiler)
     command = [*compiler, *_COMMON_FLAGS, *target_flags, *flags]
 
-    def build() -> bytes:
+    def build(source: str) -> bytes:
         with tempfile.TemporaryDirectory() as folder:
             # Alone in a folder, so that no stray header shadows the simulator's own.
             Path(folder, "source.cpp").write_text(source, encoding="utf-8")
@@ -85,7 +85,7 @@ def _build(compiler: Compiler, source: str, flags: Sequence[str], subject: str) 
                 raise DeviceError(f"{compiler[0]} could not compile {subject}:\n{result.stderr}")
             return Path(folder, "built.so").read_bytes()
 
-    return cached(source, ".cpp", shlex.join(command) + fingerprint, build)
+    return cached(shlex.join(command) + fingerprint + source, ".cpp", lambda: source, build)
 
 
 @functools.cache
