@@ -1,0 +1,157 @@
+"""The pieces of every display. All that users named passes through `escape`.
+
+Text is drawn in `currentColor`, and fills are translucent mid-tones. So a display takes the theme
+of whatever page it is in, with no style sheet for the page to strip.
+"""
+
+import html
+import os
+import unicodedata
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from graphdsl.errors import ArgumentError
+from graphdsl.files import as_path, replacing
+
+BLUE, ORANGE, GREEN, PURPLE, GREY = "#3b82e6", "#d9730d", "#1f9d63", "#a066e0", "#808891"
+MUTED = 0.68
+"""The opacity of text that matters less."""
+FONT = "ui-monospace, Menlo, Consolas, 'DejaVu Sans Mono', monospace"
+CHARACTER = 7.3
+"""The width of a character of `FONT` at 12 pixels."""
+
+# Alone in a file, a picture has no page to take colours from.
+_OWN_THEME = (
+    "<style>svg:root{color:#1f2328;background:#fff}"
+    "@media(prefers-color-scheme:dark){svg:root{color:#e6edf3;background:#0d1117}}</style>"
+)
+
+
+@dataclass(frozen=True, repr=False)
+class Picture:
+    """A drawing that shows itself in Jupyter."""
+
+    title: str
+    width: float
+    height: float
+    _body: str
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write an .svg file."""
+        target = as_path(path, "the picture's file")
+        if target.suffix.lower() != ".svg":
+            raise ArgumentError(f"a picture is saved as SVG: end {str(target)!r} with .svg")
+        with replacing(target) as file:
+            file.write(f"{self._repr_svg_()}\n".encode())
+
+    def __repr__(self) -> str:
+        return f"<Picture {self.title!r}>"
+
+    def _repr_svg_(self) -> str:
+        return self._svg(_OWN_THEME + self._body)
+
+    def _repr_html_(self) -> str:
+        return page(inline(self))
+
+    def _svg(self, body: str, style: str | None = None) -> str:
+        width, height = round(self.width), round(self.height)
+        return tag(
+            "svg", body, xmlns="http://www.w3.org/2000/svg", width=width, height=height,
+            viewBox=f"0 0 {width} {height}", font_family=FONT, font_size=12, fill="currentColor",
+            role="img", aria_label=self.title, style=style,
+        )  # fmt: skip
+
+
+def escape(words: str) -> str:
+    """Text that can only be text. XML has no way to hold a control character, so it is spelt."""
+    return html.escape(
+        "".join(x if x.isprintable() or x == "\n" else ascii(x)[1:-1] for x in words)
+    )
+
+
+def tag(name: str, /, *children: str, **attributes: str | float | None) -> str:
+    """An element around children that are markup already. `font_size=` gives `font-size=`."""
+    values = {
+        key.replace("_", "-"): escape(value) if isinstance(value, str) else round(value, 2)
+        for key, value in attributes.items()
+        if value is not None
+    }
+    written = "".join(f' {key}="{value}"' for key, value in values.items())
+    return f"<{name}{written}>{''.join(children)}</{name}>"
+
+
+def text(words: str, x: float, y: float, anchor: str = "start", **style: str | float) -> str:
+    return tag("text", escape(words), x=x, y=y, text_anchor=anchor, **style)
+
+
+def tooltip(words: str) -> str:
+    return tag("title", escape(words))
+
+
+def width_of(words: str) -> float:
+    return CHARACTER * sum(1 + (unicodedata.east_asian_width(x) in "WF") for x in words)
+
+
+def shorten(words: str, most: int) -> str:
+    """Long names tend to differ at their ends, so the middle goes."""
+    if len(words) <= most:
+        return words
+    return f"{words[: most // 2]}…{words[len(words) - (most - 1) // 2 :]}"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def amount(value: float, unit: str) -> str:
+    for prefix in ("", "k", "M", "G", "T"):
+        if value < 999.5 or prefix == "T":
+            break
+        value /= 1000
+    return f"{value:.3g} {prefix}{unit}"
+
+
+def page(*parts: str) -> str:
+    """One output of a cell. Its class keeps MathJax from reading dollars in names as formulas."""
+    return tag("div", *parts, **{"class": "graphdsl tex2jax_ignore mathjax_ignore"})
+
+
+def heading(title: str, summary: str) -> str:
+    rest = tag("span", escape(summary), style=f"opacity:{MUTED};margin-left:.8em")
+    return tag("div", tag("b", escape(title)), " ", rest, style="margin:4px 0 6px")
+
+
+def note(words: str) -> str:
+    return tag("div", escape(words), style=f"opacity:{MUTED};margin:4px 0;white-space:pre-line")
+
+
+def scrolling(content: str) -> str:
+    return tag("div", content, style="max-height:720px;overflow:auto")
+
+
+def inline(picture: Picture) -> str:
+    """It shrinks to fit a narrow page, but scrolls before its text becomes too small to read."""
+    style = f"max-width:100%;min-width:{picture.width * 0.75:.0f}px;height:auto;display:block"
+    return scrolling(picture._svg(picture._body, style))
+
+
+def folded(label: str, content: str) -> str:
+    summary = tag("summary", escape(label), style="cursor:pointer;margin:6px 0;display:list-item")
+    return tag("details", summary, content)
+
+
+def table(columns: Sequence[str], rows: Iterable[Sequence[str]], words: int) -> str:
+    """The first `words` columns are aligned as words, and the others as numbers."""
+
+    def line(cell: str, values: Sequence[str]) -> str:
+        styles = (f"text-align:{'left' if i < words else 'right'}" for i in range(len(values)))
+        pairs = zip(values, styles, strict=True)
+        return tag("tr", *(tag(cell, escape(value), style=style) for value, style in pairs))
+
+    head, body = tag("thead", line("th", columns)), tag("tbody", *(line("td", x) for x in rows))
+    return scrolling(tag("table", head, body, style="margin-left:0;table-layout:auto"))
+
+
+def colour_of(kernel: str) -> str:
+    """The same for each kind of kernel in every display."""
+    return {"contract": BLUE, "reduce": ORANGE, "map": GREEN}.get(kernel.split("_")[0], PURPLE)
