@@ -1,6 +1,7 @@
 """The public names."""
 
 from graphdsl.builder import GraphBuilder, input_tensor
+from graphdsl.display.features import feature_maps
 from graphdsl.errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -42,6 +43,7 @@ __all__ = [
     "ShapeError",
     "TensorData",
     "UnsupportedError",
+    "feature_maps",
     "from_onnx",
     "include_onnx",
     "input_tensor",

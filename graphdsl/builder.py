@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, get_args
 
 from graphdsl.backends.interface import Precision
+from graphdsl.display.pages import builder_page, expression_page
 from graphdsl.errors import ArgumentError, ArgumentTypeError, ShapeError
 from graphdsl.graph.arguments import as_array, as_dtype, as_integer, as_list, as_member, as_name
 from graphdsl.graph.descriptions import TensorDesc
@@ -101,6 +102,10 @@ class GraphBuilder(GraphScope):
         tensors = {name: tensor_of(x, self._scope) for name, x in chosen.items()}
         return self._scope.build(tensors, precision, profiles)  # type: ignore[arg-type]
 
+    def _repr_html_(self) -> str:
+        outputs = {name: tensor_of(x) for name, x in self._outputs.items()}
+        return builder_page(self._scope.graph, outputs)
+
     def _named(self, outputs: Any) -> dict[str, Expression]:
         marked = {
             tensor_of(expression): name for name, expression in reversed(self._outputs.items())
@@ -171,6 +176,9 @@ class _Scope:
         network = self.graph.extract(outputs)
         weights = {x: x.array for x in network.weights if x.array is not None}
         return Model(Engine(network, self.device, precision, profiles), weights)
+
+    def to_html(self, tensor: Tensor) -> str:
+        return expression_page(self.graph, tensor)
 
     def evaluate(self, tensor: Tensor, inputs: Any) -> Any:
         name = self.graph.name_of(tensor)

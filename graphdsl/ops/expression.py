@@ -27,6 +27,8 @@ class Scope(Protocol):
 
     def evaluate(self, tensor: Tensor, inputs: Any) -> Any: ...
 
+    def to_html(self, tensor: Tensor) -> str: ...
+
 
 def _method(kind: str, *, reflected: bool = False) -> Callable[[Expression, Any], Expression]:
     def method(self: Expression, other: Any) -> Expression:
@@ -125,6 +127,9 @@ class Expression:
 
     def __repr__(self) -> str:
         return f"<Expression {self.name!r} {self.dtype}{describe(self.shape)}>"
+
+    def _repr_html_(self) -> str:
+        return self._scope.to_html(self._tensor)
 
 
 def scope_of(expression: Expression) -> Scope:

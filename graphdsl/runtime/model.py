@@ -8,6 +8,8 @@ from typing import Any, Self
 
 from graphdsl.backends.interface import KernelInfo
 from graphdsl.display.explain import explain
+from graphdsl.display.pages import model_page
+from graphdsl.display.source import ShownKernel
 from graphdsl.errors import ArgumentError, ArgumentTypeError
 from graphdsl.files import as_path
 from graphdsl.graph.arguments import as_bool, as_mapping
@@ -90,7 +92,7 @@ class Model(BindingQueries):
     @property
     def kernels(self) -> tuple[KernelInfo, ...]:
         """The launches of one run, in order. With profiles, those of the first."""
-        return self._engine.programs[0].kernels
+        return tuple(map(ShownKernel.of, self._engine.programs[0].kernels))
 
     def explain(self, /, **sizes: int) -> str:
         """Each kernel with its operators, tile, layout and cost, and why fusions were refused.
@@ -150,6 +152,11 @@ class Model(BindingQueries):
 
     def __repr__(self) -> str:
         return f"<Model {self._engine.signature}>"
+
+    def _repr_html_(self) -> str:
+        engine = self._engine
+        setting = f"{engine.precision} on {engine.device}"
+        return model_page(engine.network, engine.programs[0], engine.signature.fixed, setting)
 
     def _saved(self) -> Saved:
         engine = self._engine

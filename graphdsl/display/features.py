@@ -1,0 +1,76 @@
+"""Shows an array's channels as pictures."""
+
+import base64
+import math
+import struct
+import zlib
+from typing import Any
+
+import numpy as np
+
+from graphdsl.display.markup import MUTED, Picture, counted, tag, text, tooltip
+from graphdsl.errors import ShapeError
+from graphdsl.graph.arguments import as_array, as_integer
+from graphdsl.ir.tensor import Array
+
+_TILE, _GAP, _CAPTION, _COLUMNS = 92, 8, 20, 8
+_SHADES = 255
+"""The palette's one other entry, red, is for values that are not finite."""
+_RAMP = np.array([(24, 16, 64), (52, 84, 150), (32, 150, 140), (120, 205, 85), (253, 235, 70)])
+
+
+def feature_maps(array: Any, limit: int = 32) -> Picture:
+    """The first `limit` channels of `[H, W]`, `[C, H, W]`, or the first of `[N, C, H, W]`.
+
+    Each runs from dark at its own least value to yellow at its greatest. NaN and infinity are red.
+    """
+    values, limit = as_array(array, "the feature maps", None), as_integer(limit, "limit", 1)
+    if values.ndim not in (2, 3, 4) or not values.size:
+        raise ShapeError(
+            f"feature maps are [H, W], [C, H, W] or [N, C, H, W] and not empty, "
+            f"but this array is {list(values.shape)}"
+        )
+    channels = values[0] if values.ndim == 4 else values.reshape(-1, *values.shape[-2:])
+    count, rows, columns = channels.shape
+    title = f"{f'{limit} of ' * (limit < count)}{counted(count, 'channel')}, {rows} by {columns}"
+    width, height = (max(8, _TILE * side / max(rows, columns)) for side in (columns, rows))
+    parts = [text(title, 4, 14, opacity=MUTED)]
+    for number, channel in enumerate(channels[:limit]):
+        x = 4 + number % _COLUMNS * (_TILE + _GAP)
+        y = 24 + number // _COLUMNS * (height + _CAPTION)
+        shades, extent = _shade(channel.astype(np.float64))
+        image = tag(
+            "image", tooltip(f"channel {number}: {extent}"), href=_png(shades), x=x, y=y,
+            width=width, height=height, preserveAspectRatio="none", image_rendering="pixelated",
+        )  # fmt: skip
+        parts += [image, text(str(number), x, y + height + 12, font_size=10, opacity=MUTED)]
+    down = math.ceil(min(count, limit) / _COLUMNS) * (height + _CAPTION)
+    return Picture(title, _COLUMNS * (_TILE + _GAP), 24 + down, "".join(parts))
+
+
+def _shade(channel: Array) -> tuple[Array, str]:
+    """Places in the palette, and the range that they stand for."""
+    finite = np.isfinite(channel)
+    shades = np.full(channel.shape, _SHADES, np.uint8)
+    if not finite.any():
+        return shades, "no finite value"
+    low, high = channel[finite].min(), channel[finite].max()
+    # Halves, because the whole range of a float64 can overflow.
+    share = (channel[finite] / 2 - low / 2) / (high / 2 - low / 2 or 1)
+    shades[finite] = np.rint(share * (_SHADES - 1))
+    step = math.ceil(max(channel.shape) / (4 * _TILE))  # Keeps the notebook's file small.
+    return shades[::step, ::step], f"{low:.3g} to {high:.3g}"
+
+
+def _png(shades: Array) -> str:
+    stops = np.linspace(0, _SHADES - 1, len(_RAMP))
+    ramp = np.stack([np.interp(np.arange(_SHADES), stops, part) for part in _RAMP.T], axis=1)
+    chunks = [
+        b"IHDR" + struct.pack(">2I5B", *shades.shape[::-1], 8, 3, 0, 0, 0),
+        b"PLTE" + ramp.astype(np.uint8).tobytes() + bytes([255, 0, 0]),
+        b"IDAT" + zlib.compress(np.pad(shades, ((0, 0), (1, 0))).tobytes()),
+        b"IEND",
+    ]
+    framed = (struct.pack(">I", len(x) - 4) + x + struct.pack(">I", zlib.crc32(x)) for x in chunks)
+    data = b"\x89PNG\r\n\x1a\n" + b"".join(framed)
+    return f"data:image/png;base64,{base64.b64encode(data).decode()}"

@@ -1,0 +1,103 @@
+"""Places boxes in layers. fast-sugiyama ranks and orders them, as points; this gives them room."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+Point = tuple[float, float]
+Edge = tuple[int, int]
+
+_GAP_ACROSS, _GAP_DOWN, _MARGIN = 20, 22, 10
+
+
+@dataclass(frozen=True)
+class Layout:
+    width: float
+    height: float
+    corners: Mapping[int, Point]
+    """The top left of each box."""
+    routes: Mapping[Edge, Sequence[Point]]
+    """For each edge, where it enters and leaves each layer that it touches."""
+
+
+def arrange(sizes: Sequence[Point], edges: Sequence[Edge]) -> Layout:
+    """Boxes of these widths and heights, with edges that point down the page."""
+    places, following = _rank(len(sizes), edges)
+    size = defaultdict(lambda: (0.0, 0.0), enumerate(sizes))
+    layers: dict[int, list[int]] = defaultdict(list)
+    for node in sorted(places, key=places.__getitem__):
+        layers[places[node][1]].append(node)
+
+    columns = {node: x for node, (x, _) in places.items()}
+    widths = {node: size[node][0] for node in places}
+    rows = list(layers.values())
+    left = _pack(rows, columns, widths)
+    right = _pack([row[::-1] for row in rows], {n: -x for n, x in columns.items()}, widths)
+    # Packed to either side the boxes do not overlap, so neither do they half-way between.
+    middle = {node: (left[node] - right[node]) / 2 for node in places}
+    shift = _MARGIN - min(middle[node] - widths[node] / 2 for node in places)
+    x = {node: value + shift for node, value in middle.items()}
+
+    top, bottom, y = {}, {}, float(_MARGIN)
+    for _, layer in sorted(layers.items()):
+        height = max(size[node][1] for node in layer)
+        y += 10 * (len(layer) > 1 and y > _MARGIN)  # Room for edges to fan out, and in again.
+        for node in layer:
+            top[node], bottom[node] = y, y + height
+        y += height + _GAP_DOWN + 10 * (len(layer) > 1)
+
+    routes = {}
+    for source in range(len(sizes)):
+        for node in following[source]:
+            route = [(x[source], top[source] + size[source][1]), (x[source], bottom[source])]
+            while node >= len(sizes):
+                route += [(x[node], top[node]), (x[node], bottom[node])]
+                (node,) = following[node]
+            routes[source, node] = [*route, (x[node], top[node])]
+    corners = {node: (x[node] - widths[node] / 2, top[node]) for node in range(len(sizes))}
+    width = max(x[node] + widths[node] / 2 for node in places) + _MARGIN
+    return Layout(width, max(bottom.values()) + _MARGIN, corners, routes)
+
+
+def _rank(
+    count: int, edges: Sequence[Edge]
+) -> tuple[dict[int, tuple[float, int]], dict[int, list[int]]]:
+    """Each node's column and layer, and its successors. Nodes from `count` on are edges' bends."""
+    from fast_sugiyama import from_edges
+
+    places: dict[int, tuple[float, int]] = {}
+    following: dict[int, list[int]] = defaultdict(list)
+    bends, start = itertools.count(count), 0.0
+    # The library numbers its bends from about 0, anew in each component, so ours are negative.
+    negative = [(~source, ~target) for source, target in edges]
+    components = from_edges(negative, vertex_spacing=100, dummy_vertices=True) if edges else []
+    for positions, _, _, links in components:
+        node = {key: ~int(key) if int(key) < 0 else next(bends) for key, _ in positions}
+        levels = sorted({y for _, (_, y) in positions}, reverse=True)
+        layer = {y: number for number, y in enumerate(levels)}
+        first = min(x for _, (x, _) in positions)
+        for key, (x, y) in positions:
+            places[node[key]] = (start + round((x - first) / 10), layer[y])
+        for source, target in links or ():
+            following[node[source]].append(node[target])
+        start = max(column for column, _ in places.values()) + 1
+    alone = [node for node in range(count) if node not in places]
+    places |= {node: (start, layer) for layer, node in enumerate(alone)}
+    return places, following
+
+
+def _pack(
+    rows: Sequence[Sequence[int]], columns: Mapping[int, float], widths: Mapping[int, float]
+) -> dict[int, float]:
+    """Each node's centre, as far left as it can be with the columns kept straight and in order."""
+    neighbour = {node: before for row in rows for before, node in itertools.pairwise(row)}
+    centres: dict[int, float] = {}
+    x = 0.0
+    for _, group in itertools.groupby(sorted(columns, key=columns.__getitem__), columns.get):
+        column = list(group)
+        for node in column:
+            if (before := neighbour.get(node)) in centres:
+                x = max(x, centres[before] + (widths[before] + widths[node]) / 2 + _GAP_ACROSS)
+        centres |= dict.fromkeys(column, x)
+    return centres

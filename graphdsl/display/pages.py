@@ -1,0 +1,94 @@
+"""What Jupyter shows for an expression, a builder and a model."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from graphdsl.backends.interface import Program
+from graphdsl.display.diagram import Card, ancestors, kernel_cards, operator_cards
+from graphdsl.display.drawing import draw
+from graphdsl.display.markup import counted, heading, inline, note, page, table
+from graphdsl.graph.operator_graph import Network, OperatorGraph
+from graphdsl.graph.records import Declaration, Operator, Source
+from graphdsl.ir.evaluation import Sizes
+from graphdsl.ir.shapes import describe
+from graphdsl.ir.tensor import Tensor
+
+_MOST_CARDS = 400
+_MOST_ANCESTORS = 12
+
+
+def expression_page(graph: OperatorGraph, tensor: Tensor) -> str:
+    """The last steps that lead to a value."""
+    cards = operator_cards(ancestors(graph, [tensor]), {})
+    name = graph.name_of(tensor)
+    return page(
+        heading(name, f"{tensor.dtype}{describe(tensor.shape)}"),
+        _left_out(len(cards) - _MOST_ANCESTORS, "earlier"),
+        _graph(cards[-_MOST_ANCESTORS:], f"What leads to {name}"),
+    )
+
+
+def builder_page(graph: OperatorGraph, outputs: Mapping[str, Tensor]) -> str:
+    """What the outputs need or, before there are any, all that could still be built."""
+    declarations = ancestors(graph, outputs.values()) if outputs else _buildable(graph)
+    cards = operator_cards(declarations, outputs)
+    replaced = [x.subject.name for x in declarations if not _is_current(graph, x)]
+    return page(
+        heading("GraphBuilder", _summary(declarations)),
+        *(note(f"{x!r} has been declared again: rerun what follows it.") for x in replaced[:1]),
+        _graph(cards[:_MOST_CARDS], "The graph's operators") if cards else "",
+        _left_out(len(cards) - _MOST_CARDS, "later"),
+    )
+
+
+def model_page(network: Network, program: Program, fixed: Sizes, setting: str) -> str:
+    cards = model_cards(network, program, fixed)
+    kernels = counted(len(program.kernels), "kernel")
+    return page(
+        heading(f"Model of {kernels}", f"{_summary(network.declarations)}; {setting}"),
+        _graph(cards[:_MOST_CARDS], "The model's kernels"),
+        _left_out(len(cards) - _MOST_CARDS, "later"),
+    )
+
+
+def model_cards(network: Network, program: Program, fixed: Sizes) -> list[Card]:
+    if program.compiled is None:
+        return operator_cards(network.declarations, network.outputs, fixed)
+    return kernel_cards(network, program.compiled.running, program.kernels, fixed)
+
+
+def _graph(cards: Sequence[Card], title: str) -> str:
+    try:
+        return inline(draw(cards, title))
+    except ImportError:
+        rows = ([card.kernel, x.label, x.detail, x.shape] for card in cards for x in card.rows)
+        return table(["Kernel", "Name", "", "Shape"], rows, words=4) + note(
+            'To see this as a graph, run in graphdsl\'s source folder: pip install ".[notebook]"'
+        )
+
+
+def _left_out(count: int, which: str) -> str:
+    return note(f"Not drawn: {counted(count, f'{which} step')}.") if count > 0 else ""
+
+
+def _summary(declarations: Sequence[Declaration]) -> str:
+    subjects = [x.subject for x in declarations]
+    operators = sum(isinstance(x, Operator) for x in subjects)
+    weights = (x for x in subjects if isinstance(x, Source) and x.role == "weight")
+    parameters = sum(math.prod(x.desc.sizes) for x in weights)
+    return f"{counted(operators, 'operator')}, {counted(parameters, 'parameter')}"
+
+
+def _buildable(graph: OperatorGraph) -> list[Declaration]:
+    """Running a cell again leaves operators behind that read its old inputs and weights."""
+    names = [x.name for x in graph.sources("input")] + [x.name for x in graph.operators()]
+    sound: dict[Declaration, None] = {}
+    for declaration in ancestors(graph, filter(None, map(graph.find, names))):
+        operands = map(graph.declaration_of, declaration.operands)
+        if _is_current(graph, declaration) and all(x in sound for x in operands):
+            sound[declaration] = None
+    return list(sound)
+
+
+def _is_current(graph: OperatorGraph, declaration: Declaration) -> bool:
+    return all(graph.find(name) is tensor for name, tensor in declaration.results.items())
