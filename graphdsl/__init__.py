@@ -19,5 +19,6 @@ else:
 
     def _load():
         public = _importlib.import_module("graphdsl._public")
-        globals().update(public.NAMES, __all__=public.__all__)
+        for name, value in {**public.NAMES, "__all__": public.__all__}.items():
+            globals().setdefault(name, value)  # A name that a user has patched stays patched.
         return globals()

@@ -1,5 +1,6 @@
 """Turns what users pass into the library's own values, or says what is wrong with it."""
 
+import contextlib
 import numbers
 from collections.abc import Collection, Mapping
 from enum import Enum, Flag
@@ -41,6 +42,8 @@ def as_array(data: Any, what: str, dtype: DType | None = None, *, copy: bool = F
         found = f"an array of {array.dtype}" if array.ndim else type(data).__name__
         raise ArgumentTypeError(f"{what} must hold real numbers, but is {found}")
     dtype = as_dtype(array.dtype) if dtype is None else dtype
+    if isinstance(data, list | tuple) and array.dtype.kind == "f" and dtype.kind in "iu":
+        return _as_integers(data, what, dtype)
     if array.dtype == dtype and array.flags.c_contiguous and array.flags.aligned and not copy:
         return array
     with np.errstate(all="ignore"):
@@ -48,6 +51,15 @@ def as_array(data: Any, what: str, dtype: DType | None = None, *, copy: bool = F
     if dtype.kind != "f" and array.dtype != dtype and not np.array_equal(converted, array):
         raise ArgumentTypeError(f"{what} has {array.dtype} values that {dtype} cannot hold")
     return converted
+
+
+def _as_integers(data: Any, what: str, dtype: DType) -> Array:
+    """NumPy reads `[2**63 + 1, 1]` and `[2**53 + 1, 1.0]` as floats, and loses digits."""
+    exact = np.array(data, object)
+    with contextlib.suppress(OverflowError, ValueError), np.errstate(all="ignore"):
+        if np.array_equal((converted := exact.astype(dtype)).astype(object), exact):
+            return converted
+    raise ArgumentTypeError(f"{what} has values that {dtype} cannot hold")
 
 
 def as_size(value: Any, what: str) -> Index:

@@ -31,6 +31,8 @@ class Profile:
         self._shapes: dict[str, list[tuple[int, ...]]] = {}
         for name, given in [*(shapes or {}).items(), *symbols.items()]:
             what = f"the profile's {as_name(name)!r}"
+            if name in self._symbols:
+                raise ArgumentError(f"{what} is given twice, in the dict and as a keyword")
             corners = as_list(given, what) if is_list(given) else [given] * 3
             if len(corners) != 3:
                 raise ArgumentError(f"{what} must be (min, opt, max), not {given!r}")
@@ -131,6 +133,8 @@ def _resolve(profile: Profile, network: Network, signature: Signature) -> Ranges
     if unknown := [name for name in profile._shapes if name not in inputs]:
         raise ArgumentError(f"the model's inputs are {inputs}, and not {unknown}")
     if unknown := [name for name in profile._symbols if name not in symbols]:
+        if unknown[0] in inputs:
+            raise ArgumentError(f"the input {unknown[0]!r} needs three shapes: [min, opt, max]")
         raise ArgumentError(f"the model's symbols are {symbols}, and not {unknown}")
 
     corners = []

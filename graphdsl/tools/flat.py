@@ -13,7 +13,7 @@ _SYMBOL_VALUES = range(2**31 - 1)
 
 
 def full_shapes(
-    declared: Mapping[str, Shape], given: Mapping[str, tuple[int, ...]]
+    declared: Mapping[str, Shape], given: Mapping[str, tuple[int, ...]], known: Sizes
 ) -> dict[str, tuple[int, ...]]:
     """The given shapes, with the flat ones unfolded. Judging the others is left to the model."""
     flat = [name for name, shape in given.items() if len(shape) == 1 and len(declared[name]) != 1]
@@ -25,13 +25,13 @@ def full_shapes(
         if len(shape) == len(declared[name])
         for size, actual in zip(declared[name], shape, strict=True)
     ]
-    sizes = _solve(products + [(declared[name], given[name][0]) for name in flat])
+    sizes = _solve(products + [(declared[name], given[name][0]) for name in flat], known)
     return {**given, **{x: _unfold(x, declared[x], given[x][0], sizes) for x in flat}}
 
 
-def _solve(products: list[tuple[Shape, int]]) -> Sizes:
+def _solve(products: list[tuple[Shape, int]], known: Sizes) -> Sizes:
     """The symbols that follow, one after another, from what some sizes multiply to."""
-    sizes: dict[Symbolic, int] = {}
+    sizes = dict(known)
     for _ in products:
         for shape, count in products:
             if len(unknown := list(symbols_in(shape) - sizes.keys())) == 1:

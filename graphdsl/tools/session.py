@@ -9,9 +9,10 @@ from graphdsl.errors import ArgumentError
 from graphdsl.files import as_path
 from graphdsl.graph.arguments import as_array, as_choice, as_dtype, as_integer, as_mapping
 from graphdsl.graph.descriptions import TensorDesc
+from graphdsl.ir.evaluation import Sizes
 from graphdsl.onnx.importing import from_onnx
 from graphdsl.runtime.device import Device
-from graphdsl.runtime.model import Model, load
+from graphdsl.runtime.model import Model, engine_of, load
 from graphdsl.runtime.numbering import known_shape
 from graphdsl.runtime.profiles import Profile
 from graphdsl.tools.flat import full_shapes
@@ -87,11 +88,11 @@ class Session:
 
     def get_input_info(self) -> dict[str, list[int]]:
         """The shape of each input, with -1 for a size that varies."""
-        return _info(self.model.inputs)
+        return _info(self.model.inputs, _pinned(self.model))
 
     def get_output_info(self) -> dict[str, list[int]]:
         """The shape of each output, with -1 for a size that varies."""
-        return _info(self.model.outputs)
+        return _info(self.model.outputs, _pinned(self.model))
 
     def infer(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """The outputs by name: flat lists if every input is a flat list, and otherwise arrays."""
@@ -103,6 +104,7 @@ class Session:
         shapes = full_shapes(
             {name: tuple(desc.sizes) for name, desc in descs.items()},
             {name: tuple(array.shape) for name, array in arrays.items()},
+            _pinned(model),
         )
         shaped = {name: array.reshape(shapes[name]) for name, array in arrays.items()}
         results = model.run({**given, **shaped})
@@ -130,8 +132,18 @@ def _as_input(name: str, data: Any, desc: TensorDesc) -> Any:
     return as_array(data, f"the input {name!r}", as_dtype(desc.data_type))
 
 
-def _info(descs: Mapping[str, TensorDesc]) -> dict[str, list[int]]:
-    return {name: list(known_shape(desc, {})) for name, desc in descs.items()}
+def _pinned(model: Model) -> Sizes:
+    """The symbols that the model's profiles leave only one value for."""
+    first, *others = engine_of(model).profiles
+    return {
+        symbol: limits.opt
+        for symbol, limits in first.of.items()
+        if limits.min == limits.max and all(x.of[symbol] == limits for x in others)
+    }
+
+
+def _info(descs: Mapping[str, TensorDesc], sizes: Sizes) -> dict[str, list[int]]:
+    return {name: list(known_shape(desc, sizes)) for name, desc in descs.items()}
 
 
 def _as_word(value: Any, choices: Collection[str], what: str) -> str:

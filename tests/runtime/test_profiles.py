@@ -126,6 +126,7 @@ def test_a_loop_takes_a_range_or_a_fixed_count(device, steps):
         ((), {"N": (1, 2.5, 4)}, "integer"),
         (({"x": [(1, 6), (2,), (3, 6)]},), {}, "min <= opt <= max"),
         (([1, 2, 3],), {}, "a dict"),
+        (({"N": (1, 2, 3)},), {"N": (4, 5, 6)}, "given twice"),
     ],
 )
 def test_an_impossible_profile_is_refused(arguments, symbols, phrase):
@@ -137,6 +138,7 @@ def test_an_impossible_profile_is_refused(arguments, symbols, phrase):
     ("profile", "phrase"),
     [
         (dml.Profile(), "no range for N"),
+        (dml.Profile({"x": (2, 4, 6)}), "'x' needs three shapes"),
         (dml.Profile(N=1, M=1), "symbols are ['N'], and not ['M']"),
         (dml.Profile({"z": [(1,), (1,), (1,)]}), "inputs are ['x'], and not ['z']"),
         (dml.Profile({"x": [(2, 6), (4, 6), (6, 7)]}), "is [6, 7], but must be [2*N, 6]"),

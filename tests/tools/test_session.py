@@ -254,3 +254,11 @@ def test_a_session_needs_a_model_before_loading_and_after_closing(loaded, use):
     for session in (Session(), closed):
         with pytest.raises(dml.GraphDSLError, match="no model is loaded; call load"):
             use(session)
+
+
+def test_a_size_that_every_profile_fixes_does_not_vary(loaded):
+    session = loaded(GRID, profiles=[dml.Profile(H=2, W=(1, 2, 3)), dml.Profile(H=2, W=9)])
+    assert (session.get_input_info(), session.get_output_info()) == ({"x": [2, -1]}, {"y": [-1, 2]})
+    assert session.infer({"x": [1, 2, 3, 4, 5, 6]}) == {"y": [1, 4, 2, 5, 3, 6]}
+    session = loaded(GRID, profiles=[dml.Profile(H=2, W=3), dml.Profile(H=4, W=3)])
+    assert session.get_input_info() == {"x": [-1, 3]}
