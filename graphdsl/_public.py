@@ -23,13 +23,21 @@ from graphdsl.runtime.context import Context
 from graphdsl.runtime.device import Device
 from graphdsl.runtime.model import Model, load
 from graphdsl.runtime.profiles import Profile
+from graphdsl.tools.check import check
+from graphdsl.tools.check_report import CheckReport
+from graphdsl.tools.cost_data import CostData
+from graphdsl.tools.cost_model import CostModel
+from graphdsl.tools.script import to_script
 from graphdsl.tools.session import Session
 
 __all__ = [
     "ArgumentError",
     "ArgumentTypeError",
     "Binding",
+    "CheckReport",
     "Context",
+    "CostData",
+    "CostModel",
     "Device",
     "DeviceError",
     "GraphBuilder",
@@ -43,12 +51,14 @@ __all__ = [
     "ShapeError",
     "TensorData",
     "UnsupportedError",
+    "check",
     "feature_maps",
     "from_onnx",
     "include_onnx",
     "input_tensor",
     "load",
     "to_onnx",
+    "to_script",
 ]
 __all__ += library.__all__
 

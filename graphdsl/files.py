@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from graphdsl.errors import ArgumentTypeError
+from graphdsl.errors import ArgumentError, ArgumentTypeError
 
 _SIGNATURES = {
     b"version https://git-lfs": "a Git LFS pointer; fetch the model itself with `git lfs pull`",
@@ -55,3 +55,13 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
+
+
+@contextlib.contextmanager
+def saving(path: Path) -> Iterator[BinaryIO]:
+    """`replacing`, for a file that the user asked for, and who is told if it cannot be written."""
+    try:
+        with replacing(path) as file:
+            yield file
+    except (OSError, ValueError) as error:
+        raise ArgumentError(f"cannot write {path}: {getattr(error, 'strerror', error)}") from None

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from graphdsl.backends.interface import Backend, Call, Precision, Program, Runner
+from graphdsl.backends.interface import Backend, Call, Precision, Probe, Program, Rates, Runner
 from graphdsl.errors import ArgumentError
 from graphdsl.ir.evaluation import Sizes
 from graphdsl.ir.primitives import Graph, Map, Reduce
@@ -22,6 +22,10 @@ class CheckedBackend:
     def __init__(self, inner: Backend) -> None:
         self._inner = inner
         self.description, self.takes_gpu_arrays = inner.description, inner.takes_gpu_arrays
+        self.clock = inner.clock
+
+    def rates(self, precision: Precision) -> Rates | None:
+        return self._inner.rates(precision)
 
     def compile(self, graph: Graph, precision: Precision) -> Program:
         maps = (x for x in graph.primitives if isinstance(x, Map) and x.output not in graph.rounds)
@@ -42,6 +46,9 @@ class _CheckedProgram:
 
     def create_runner(self) -> Runner:
         return _CheckedRunner(self._inner.create_runner(), self._operators)
+
+    def probe(self, sizes: Sizes, weights: Any, inputs: Sequence[Array]) -> Probe | None:
+        return self._inner.probe(sizes, weights, inputs)
 
 
 class _CheckedRunner:

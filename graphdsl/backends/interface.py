@@ -9,7 +9,7 @@ from graphdsl.compiler.pipeline import Compiled
 from graphdsl.compiler.plan import Plan
 from graphdsl.ir.evaluation import Sizes
 from graphdsl.ir.primitives import Graph
-from graphdsl.ir.tensor import Array, DType
+from graphdsl.ir.tensor import Array, DType, Tensor
 
 Precision: TypeAlias = Literal["float32", "tf32", "float16"]
 Affinity: TypeAlias = Literal["performance", "efficiency"]
@@ -61,6 +61,32 @@ class Runner(Protocol):
         """
 
 
+class Probe(Protocol):
+    """One run, taken a launch at a time. Launches are numbered as `Plan.launches` gives them."""
+
+    def launch(self, number: int) -> None: ...
+
+    def read(self, buffer: Tensor) -> Array:
+        """A flat copy of what a temporary or an output holds now."""
+
+    def time_launches(self) -> list[float]:
+        """Make the whole run, and give the seconds of each launch."""
+
+    def time_run(self) -> float:
+        """The seconds of the whole run as it is normally made, with no copy to or from the host."""
+
+
+@dataclass(frozen=True)
+class Rates:
+    """The limits of a device, for a roofline."""
+
+    flops_per_second: float
+    bytes_per_second: float
+    launch_seconds: float
+    basis: str
+    """Where the figures come from."""
+
+
 class Program(Protocol):
     """A compiled graph. It holds no weights and no memory, and threads share it."""
 
@@ -76,6 +102,9 @@ class Program(Protocol):
 
     def create_runner(self) -> Runner: ...
 
+    def probe(self, sizes: Sizes, weights: Any, inputs: Sequence[Array]) -> Probe | None:
+        """None where the primitives are interpreted."""
+
 
 class Backend(Protocol):
     @property
@@ -83,6 +112,12 @@ class Backend(Protocol):
 
     @property
     def takes_gpu_arrays(self) -> bool: ...
+
+    @property
+    def clock(self) -> str:
+        """What a probe's times are measured with."""
+
+    def rates(self, precision: Precision) -> Rates | None: ...
 
     def compile(self, graph: Graph, precision: Precision) -> Program: ...
 

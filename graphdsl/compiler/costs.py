@@ -4,19 +4,32 @@ from graphdsl.compiler.arena import byte_size
 from graphdsl.compiler.plan import ContractKernel, Kernel, ReduceKernel, UpdateKernel
 from graphdsl.ir.evaluation import Sizes, evaluate
 from graphdsl.ir.index import Index, product, substitute, total, variables
+from graphdsl.ir.primitives import Contract, Primitive, Reduce
 from graphdsl.ir.scalar import Call, Scalar, loads, walk
 from graphdsl.ir.shapes import estimate, extents
+
+
+def products(contract: Contract) -> Index:
+    """Twice the multiply-adds of the direct method. A transposed convolution adds no zeros."""
+    taps: Index = product(window.taps for window in contract.windows)
+    phases = variables(taps)
+    for axis in phases:
+        taps = total(substitute(taps, {axis: value}) for value in range(estimate(axis.extent)))
+    return 2 * taps * contract.depth * product(x.extent for x in contract.axes if x not in phases)
+
+
+def other_operations(primitive: Primitive) -> Index:
+    """One for each scalar operation, and for each step of a reduction, outside contractions."""
+    if isinstance(primitive, Contract):
+        return 0
+    each = _operations(*primitive.values) + isinstance(primitive, Reduce)
+    return each * product(extents(primitive.loops()))
 
 
 def flops(kernel: Kernel) -> Index:
     """Twice a contraction's multiply-adds. For other kernels, one for each scalar operation."""
     if isinstance(kernel, ContractKernel):
-        contract = kernel.contract
-        taps: Index = product(window.taps for window in contract.windows)
-        phases = variables(taps)
-        for axis in phases:
-            taps = total(substitute(taps, {axis: value}) for value in range(estimate(axis.extent)))
-        return 2 * taps * contract.depth * product(x.extent for x in kernel.axes if x not in phases)
+        return products(kernel.contract)
     stores = _operations(*(store.value for store in kernel.stores)) * product(extents(kernel.axes))
     if isinstance(kernel, UpdateKernel):
         return _operations(kernel.statement) * product(extents(kernel.loops()))

@@ -9,7 +9,7 @@ from graphdsl.ir.index import Symbol
 from graphdsl.ir.interned import Interned
 from graphdsl.ir.tensor import Tensor
 
-_LABELS = ("operator", "operators")
+_LABELS = ("operator", "operators", "anchor")
 """Fields that never reach a kernel's code."""
 
 

@@ -94,7 +94,7 @@ def _kernels_of(group: Group, read: Set[Tensor]) -> list[Kernel]:
             )
             for (x, axes), value in zip(rows, anchor.values, strict=True)
         ]
-    return [_anchored_kernel(group, read)]
+    return [replace(_anchored_kernel(group, read), anchor=anchor.operator)]
 
 
 def _anchored_kernel(group: Group, read: Set[Tensor]) -> Kernel:

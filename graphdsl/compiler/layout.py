@@ -9,9 +9,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from graphdsl.compiler.fusion import Fused
+from graphdsl.compiler.ownership import copies
 from graphdsl.compiler.plan import ContractKernel, Kernel, Plan, ReduceKernel
 from graphdsl.ir.index import Index, Variable, variables
-from graphdsl.ir.primitives import Concat, Update
+from graphdsl.ir.primitives import Concat, Update, each_element
 from graphdsl.ir.reducers import Moments, Total
 from graphdsl.ir.scalar import Call, Load, loads
 from graphdsl.ir.shapes import describe, estimate, flatten, likely_step, volume
@@ -49,7 +50,12 @@ def choose_layouts(fused: Fused, *, half: bool) -> Plan:
     inputs, weights, outputs = (
         tuple(map(layouts.buffer, group)) for group in (graph.inputs, graph.weights, graph.outputs)
     )
-    return Plan(inputs, weights, outputs, kernels, layouts.descriptions(), fused.refusals)
+    copied = copies(graph)
+    results = tuple(
+        {copied.get(x, x): layouts.flatten(each_element(x)) for x in kernel.writes}
+        for kernel in fused.kernels
+    )
+    return Plan(inputs, weights, outputs, kernels, layouts.descriptions(), fused.refusals, results)
 
 
 class _Layouts:

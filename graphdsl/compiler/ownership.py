@@ -48,3 +48,15 @@ def claim_destinations(graph: Graph) -> Graph:
     # An output has the caller's layout, which would slow any kernel that read it back.
     outputs = [claim(output, "", 0) for output in graph.outputs]
     return replace(graph, primitives=tuple(primitives), outputs=tuple(outputs))
+
+
+def copies(graph: Graph) -> dict[Tensor, Tensor]:
+    """Each copy that `claim_destinations` added, and its original."""
+    views = (x for x in graph.primitives if isinstance(x, Map) and x.is_view)
+    pairs = ((view, view.inputs[0]) for view in views)
+    return {
+        view.output: source
+        for view, source in pairs
+        if (source.name, source.shape) == (view.output.name, view.output.shape)
+        and view.value is each_element(source)
+    }

@@ -65,6 +65,8 @@ class Kernel:
 
     step: Step | None = field(default=None, kw_only=True)
     """Set on the neighbouring kernels that a loop repeats."""
+    anchor: str = field(default="", kw_only=True)
+    """The operator whose contraction or reduction this is, if it is one."""
 
     kind = "map"
 
@@ -240,6 +242,8 @@ class Plan:
     """How each buffer is arranged, in words."""
     refusals: tuple[str, ...]
     """Why things were not fused."""
+    results: tuple[Mapping[Tensor, Load], ...]
+    """For each kernel: the tensors that it stores, and where their elements then lie."""
 
     @cached_property
     def stretches(self) -> tuple[tuple[int, ...], ...]:

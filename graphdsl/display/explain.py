@@ -6,6 +6,7 @@ from graphdsl.backends.interface import KernelInfo, Program
 from graphdsl.compiler.arena import place_buffers
 from graphdsl.compiler.costs import bytes_moved, flops
 from graphdsl.compiler.plan import ContractKernel, Kernel, Plan, ReduceKernel
+from graphdsl.display.markup import amount
 from graphdsl.ir.evaluation import Sizes, evaluate
 
 
@@ -17,8 +18,8 @@ def explain(program: Program, heading: str, sizes: Sizes) -> str:
     work = sum(evaluate(flops(plan.kernels[number]), sizes) for number, _ in plan.launches(sizes))
     lines = [
         heading,
-        f"{_count(plan)} a run, {_amount(work, 'FLOP')}; "
-        f"an arena of {_amount(place_buffers(plan, sizes).size, 'B')}; "
+        f"{_count(plan)} a run, {amount(work, 'FLOP')}; "
+        f"an arena of {amount(place_buffers(plan, sizes).size, 'B')}; "
         f"{_count(compiled.binding)} when weights are bound",
     ]
     if sizes:
@@ -33,7 +34,7 @@ def explain(program: Program, heading: str, sizes: Sizes) -> str:
 def _kernel_lines(plan: Plan, info: KernelInfo, kernel: Kernel, sizes: Sizes) -> Iterator[str]:
     yield f"{info.name}: {', '.join(info.operators) or 'a copy'}"
     work, traffic = evaluate(flops(kernel), sizes), bytes_moved(kernel, sizes)
-    yield f"  cost    {_amount(work, 'FLOP')}, {_amount(traffic, 'B')}"
+    yield f"  cost    {amount(work, 'FLOP')}, {amount(traffic, 'B')}"
     yield f"  tile    {_tiling(kernel)}"
     if kernel.step:
         yield f"  repeats {kernel.step.count} times, with its neighbours"
@@ -54,11 +55,3 @@ def _tiling(kernel: Kernel) -> str:
 
 def _count(plan: Plan) -> str:
     return f"{len(plan.kernels)} kernel{'s' * (len(plan.kernels) != 1)}"
-
-
-def _amount(value: float, unit: str) -> str:
-    for prefix in ("", "k", "M", "G", "T"):
-        if value < 999.5 or prefix == "T":
-            break
-        value /= 1000
-    return f"{value:.3g} {prefix}{unit}"

@@ -29,6 +29,8 @@ class Network:
     """Those of `inputs` and `weights`, and then of the constants and operators that are needed."""
     further_requirements: tuple[tuple[Tensor, Requirement], ...]
     """From `OperatorGraph.require`."""
+    operators: tuple[Operator, ...]
+    """Every declared operator, whether or not it is needed."""
 
     @property
     def requirements(self) -> list[Requirement]:
@@ -153,7 +155,9 @@ class OperatorGraph:
         declarations = tuple(dict.fromkeys(replaceable + needed))
         results = (tensor for x in needed for tensor in x.results.values())
         further = tuple((tensor, x) for tensor in results for x in self._further.get(tensor, ()))
-        return Network(graph, inputs, weights, dict(outputs), declarations, further)
+        return Network(
+            graph, inputs, weights, dict(outputs), declarations, further, tuple(self.operators())
+        )
 
     def _is_current(self, declaration: Declaration) -> bool:
         return self._current[declaration.subject.name] is declaration

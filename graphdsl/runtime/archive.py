@@ -9,7 +9,7 @@ from typing import BinaryIO
 import numpy as np
 
 from graphdsl.errors import ArgumentError, GraphDSLError, OutOfMemoryError, UnsupportedError
-from graphdsl.files import identify, replacing
+from graphdsl.files import identify, saving
 from graphdsl.ir.evaluation import evaluate
 from graphdsl.ir.tensor import Array, Tensor
 from graphdsl.runtime.manifest import Saved, describe, restore
@@ -20,11 +20,8 @@ _MANIFEST = "model.json"
 
 
 def save(saved: Saved, path: Path) -> None:
-    try:
-        with replacing(path) as file:
-            write(saved, file)
-    except (OSError, ValueError) as error:
-        raise ArgumentError(f"cannot write {path}: {getattr(error, 'strerror', error)}") from None
+    with saving(path) as file:
+        write(saved, file)
 
 
 def load(path: Path) -> Saved:

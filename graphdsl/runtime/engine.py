@@ -5,7 +5,7 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from graphdsl.backends.interface import Call, Precision, Runner, is_gpu_array
+from graphdsl.backends.interface import Call, Precision, Probe, Runner, is_gpu_array
 from graphdsl.errors import ArgumentError, ArgumentTypeError
 from graphdsl.graph.arguments import as_mapping
 from graphdsl.graph.operator_graph import Network
@@ -41,12 +41,11 @@ class Engine:
         self.declared_profiles = resolve(profiles, network, signature)
         self.profiles = self.declared_profiles or (Ranges({}),)
         backend = backend_of(device)
-        self.programs = [
-            backend.compile(
-                specialize(network.graph, {**signature.fixed, **ranges.replacements()}), precision
-            )
+        self.graphs = [
+            specialize(network.graph, {**signature.fixed, **ranges.replacements()})
             for ranges in self.profiles
         ]
+        self.programs = [backend.compile(graph, precision) for graph in self.graphs]
         self.lock = threading.RLock()
         self.arrays: Mapping[Source, Array] = {}
         self._prepared: Sequence[Any] | None = None
@@ -103,13 +102,22 @@ class Engine:
         self, inputs: Any, out: Any, idle: Idle, only: int | None = None, stream: Any = None
     ) -> dict[str, Any]:
         """From inputs by name, to outputs by name."""
+        results = self._execute(self.in_order(inputs), out, idle, only, stream)
+        return dict(zip(self.signature.outputs, results, strict=True))
+
+    def in_order(self, inputs: Any) -> list[Any]:
         given = {} if inputs is None else as_mapping(inputs, "inputs")
         refuse_unknown(given, self.network.inputs, "input")
         if missing := [name for name in self.signature.inputs if name not in given]:
             raise ArgumentError(f"there is no data for the inputs {missing}")
-        ordered = [given[name] for name in self.signature.inputs]
-        results = self._execute(ordered, out, idle, only, stream)
-        return dict(zip(self.signature.outputs, results, strict=True))
+        return [given[name] for name in self.signature.inputs]
+
+    def probe(self, inputs: Sequence[Array]) -> Probe | None:
+        """Of a run on host arrays that have been checked and put in order."""
+        prepared = self._prepared or self._refuse_to_run()
+        profile, call = self._solve(tuple(array.shape for array in inputs), None)
+        read = [inputs[place] for place in self._read]
+        return self.programs[profile].probe(call.sizes, prepared[profile], read)
 
     def close(self) -> None:
         with self.lock:

@@ -1,6 +1,7 @@
 """Loops over several kernels, through an operator that exists only here."""
 
 import numpy as np
+import pytest
 
 from graphdsl.ir.primitives import Window
 from graphdsl.ir.scalar import call
@@ -36,6 +37,11 @@ def recur(inputs: Tensor, first: Tensor, matrix: Tensor) -> Tensor:
 
 
 del OPERATORS["recur"]
+
+
+@pytest.fixture(autouse=True)
+def registered(monkeypatch):
+    monkeypatch.setitem(OPERATORS, "recur", recur)
 
 
 def by_hand(inputs, first, matrix):

@@ -6,16 +6,20 @@ from graphdsl.backends.cpu.executable import CpuRunner, Executable
 from graphdsl.backends.cpu.machine import Machine, host
 from graphdsl.backends.cpu.memory import allocate
 from graphdsl.backends.cpu.pool import Pool
+from graphdsl.backends.cpu.probe import CpuProbe
+from graphdsl.backends.cpu.rates import measure_rates
 from graphdsl.backends.cpu.tiling import CpuTarget
-from graphdsl.backends.interface import Affinity, Call, Precision, describe_kernels
+from graphdsl.backends.interface import Affinity, Call, Precision, Rates, describe_kernels
 from graphdsl.compiler.arena import byte_size
 from graphdsl.compiler.pipeline import compile_graph
+from graphdsl.ir.evaluation import Sizes
 from graphdsl.ir.primitives import Graph
 from graphdsl.ir.tensor import Array
 
 
 class CpuBackend:
     takes_gpu_arrays = False
+    clock = "the CPU's clock"
 
     def __init__(
         self,
@@ -27,6 +31,9 @@ class CpuBackend:
         self._pool = Pool(threads, affinity)
         plural = "s" * (self._pool.threads > 1)
         self.description = f"{self._machine.cpu}, {self._pool.threads} thread{plural}"
+
+    def rates(self, precision: Precision) -> Rates:
+        return measure_rates(self._machine, self._pool.threads)
 
     def compile(self, graph: Graph, precision: Precision) -> "CpuProgram":
         """The CPU computes in float32 whatever `precision` permits."""
@@ -50,3 +57,6 @@ class CpuProgram:
 
     def create_runner(self) -> CpuRunner:
         return CpuRunner(self._running, self._pool)
+
+    def probe(self, sizes: Sizes, weights: Sequence[Array], inputs: Sequence[Array]) -> CpuProbe:
+        return CpuProbe(self._running, self._pool, sizes, weights, inputs)

@@ -13,7 +13,7 @@ from graphdsl.backends.cpu.memory import CACHE_LINES, address, allocate
 from graphdsl.backends.cpu.pool import Pool
 from graphdsl.backends.cpu.streaming import map_code, reduce_code, update_code
 from graphdsl.backends.interface import Call
-from graphdsl.compiler.arena import Arena, place_buffers
+from graphdsl.compiler.arena import Arena, byte_size, place_buffers
 from graphdsl.compiler.fingerprint import fingerprint
 from graphdsl.compiler.plan import ContractKernel, Kernel, Plan, ReduceKernel, UpdateKernel
 from graphdsl.ir.evaluation import Sizes, evaluate
@@ -52,7 +52,7 @@ class CpuRunner:
         self._memory = allocate(0)
         self._weights: Sequence[Array] = ()
         self._weight_addresses: dict[Tensor, int] = {}
-        self._jobs: weakref.WeakKeyDictionary[Call, _Job] = weakref.WeakKeyDictionary()
+        self._jobs: weakref.WeakKeyDictionary[Call, Job] = weakref.WeakKeyDictionary()
 
     def reserve(self, largest: Sizes) -> None:
         self._lay_out(largest)
@@ -76,6 +76,15 @@ class CpuRunner:
         self._pool.run(*job.request)
         return outputs
 
+    def job(self, call: Call) -> "Job":
+        """Of sizes that have just been run."""
+        return self._jobs[call]
+
+    def contents(self, sizes: Sizes, buffer: Tensor) -> Array:
+        """The bytes of a temporary."""
+        start = place_buffers(self._executable.plan, sizes).offsets[buffer]
+        return self._memory[start : start + byte_size(buffer, sizes)]
+
     def _lay_out(self, sizes: Sizes) -> tuple[Arena, int]:
         """The arena and each thread's scratch bytes, for which there is then room."""
         arena = place_buffers(self._executable.plan, sizes)
@@ -86,19 +95,17 @@ class CpuRunner:
             self._memory = allocate(needed)
         return arena, scratch
 
-    def _prepare(self, call: Call) -> "_Job":
+    def _prepare(self, call: Call) -> "Job":
         arena, scratch = self._lay_out(call.sizes)
         base = address(self._memory)
         addresses = {buffer: base + offset for buffer, offset in arena.offsets.items()}
         addresses |= self._weight_addresses
-        job = _Job(
-            self._executable, call, addresses, base + arena.size, scratch, self._pool.threads
-        )
+        job = Job(self._executable, call, addresses, base + arena.size, scratch, self._pool.threads)
         self._jobs[call] = job
         return job
 
 
-class _Job:
+class Job:
     """The steps and the arguments of a run at one set of sizes, as pool.ll reads them."""
 
     def __init__(
@@ -136,6 +143,11 @@ class _Job:
         self._steps = (ctypes.c_int64 * (4 * len(steps)))(*itertools.chain(*steps))
         shared = any(items > grain for *_, items, grain in steps)
         self.request = ctypes.addressof(self._steps), len(steps), scratch, scratch_bytes, shared
+
+    def request_of(self, launch: int) -> tuple[int, int, int, int, bool]:
+        """Like `request`, for one step alone."""
+        steps, _, scratch, scratch_bytes, shared = self.request
+        return steps + 32 * launch, 1, scratch, scratch_bytes, shared
 
     def point(self, slots: list[list[int]], arrays: Sequence[Array]) -> None:
         for places, array in zip(slots, arrays, strict=True):

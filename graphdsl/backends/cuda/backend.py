@@ -6,11 +6,14 @@ from functools import partial
 from graphdsl.backends.cuda.cupy_driver import CupyDriver
 from graphdsl.backends.cuda.driver import Driver, Memory
 from graphdsl.backends.cuda.executable import CudaRunner, Executable
+from graphdsl.backends.cuda.probe import CudaProbe
+from graphdsl.backends.cuda.rates import nominal_rates
 from graphdsl.backends.cuda.simulator import SimulatedDriver
 from graphdsl.backends.cuda.tiling import CudaTarget
-from graphdsl.backends.interface import Call, Precision, describe_kernels
+from graphdsl.backends.interface import Call, Precision, Rates, describe_kernels
 from graphdsl.compiler.arena import byte_size
 from graphdsl.compiler.pipeline import Compiled, compile_graph
+from graphdsl.ir.evaluation import Sizes
 from graphdsl.ir.primitives import Graph
 from graphdsl.ir.tensor import Array
 
@@ -29,6 +32,10 @@ class CudaBackend:
     def __init__(self, driver: Driver, *, isolated: bool) -> None:
         self.driver, self.isolated = driver, isolated
         self.description = driver.card.name
+        self.clock = driver.clock
+
+    def rates(self, precision: Precision) -> Rates:
+        return nominal_rates(self.driver, precision)
 
     def compile(self, graph: Graph, precision: Precision) -> "CudaProgram":
         """Under "tf32" the kernels are those of "float32", which it permits."""
@@ -51,9 +58,12 @@ class CudaProgram:
         prepared = [self._driver.allocate(byte_size(x, {})) for x in self._binding.plan.outputs]
         call = Call({}, ())
         runner.launch(call, given, prepared)
-        runner.synchronize()
+        runner.stream.synchronize()
         everything = (*given, *prepared)
         return tuple(everything[place] for place in self.compiled.handover)
 
     def create_runner(self) -> CudaRunner:
         return CudaRunner(self._running, self._isolated)
+
+    def probe(self, sizes: Sizes, weights: Sequence[Memory], inputs: Sequence[Array]) -> CudaProbe:
+        return CudaProbe(self._running, self._isolated, sizes, weights, inputs)

@@ -9,6 +9,7 @@ import contextlib
 import ctypes
 import functools
 import importlib
+import itertools
 import os
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -32,6 +33,11 @@ _DEFAULT_SHARED_BYTES = 48 * 1024
 # CuPy never returns pinned memory to the system, so these two bound what a stream can pin.
 _LARGEST_STAGED_BYTES = 1 << 20
 _MOST_OBJECTS_IN_USE = 128
+SPIN = """
+extern "C" __global__ void spin(long long cycles) {
+  for (long long start = clock64(); clock64() - start < cycles;) {}
+}
+"""
 
 
 @dataclass(frozen=True)
@@ -63,6 +69,8 @@ class _Handle:
 class CupyDriver:
     """The GPU with a given index. See `Driver` for the meaning of each method."""
 
+    clock = "CUDA events"
+
     def __init__(self, index: int = 0) -> None:
         self.cupy = _import_cupy()
         self.index = index
@@ -84,10 +92,21 @@ class CupyDriver:
         except (cuda.runtime.CUDARuntimeError, cuda.driver.CUDADriverError) as error:
             raise DeviceError(f"{self.card.name} failed: {error}") from error
 
+    def speeds(self) -> tuple[float, float]:
+        with self.current():
+            attributes = self.cupy.cuda.Device(self.index).attributes
+        # Clocks are in kilohertz, and memory moves data on both edges of its own.
+        transfers = 2000 * attributes["MemoryClockRate"]
+        return 1000 * attributes["ClockRate"], transfers * attributes["GlobalMemoryBusWidth"] / 8
+
     def compile(self, kernels: Sequence[KernelText]) -> list[Any]:
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             builds = {text: pool.submit(self._compile, text) for text in dict.fromkeys(kernels)}
         return [builds[text].result() for text in kernels]
+
+    @functools.cached_property
+    def spin(self) -> _Function:
+        return self._compile(KernelText("spin", SPIN, 32, 0))
 
     def _compile(self, text: KernelText) -> _Function:
         with self.current():
@@ -213,6 +232,19 @@ class CupyStream:
                     cupy.cuda.get_current_stream().wait_event(copied)
                     cupy.copyto(target, packed)
                     self._wait_for_caller()
+
+    def time(self, actions: Sequence[Callable[[], None]]) -> list[float]:
+        with self._driver.current():
+            events = [self._cupy.cuda.Event() for _ in range(len(actions) + 1)]
+            self._stream.record(events[0])
+            for action, event in zip(actions, events[1:], strict=True):
+                action()
+                self._stream.record(event)
+            _drain(self._stream, self._in_use)
+            return [self._cupy.cuda.get_elapsed_time(*x) / 1000 for x in itertools.pairwise(events)]
+
+    def delay(self, seconds: float) -> None:
+        self.launch([Launch(self._driver.spin, 1, (int(seconds * 2e9),))])
 
     def keep(self, *objects: object) -> None:
         if len(self._in_use) >= _MOST_OBJECTS_IN_USE:

@@ -77,6 +77,12 @@ class Stream(Protocol):
     def copy_into(self, array: Any, address: int) -> None:
         """Queue a copy of packed device memory into a GPU array (DLPack) of any strides."""
 
+    def time(self, actions: Sequence[Callable[[], None]]) -> list[float]:
+        """Call each, wait, and give the seconds that the work that each queued then took."""
+
+    def delay(self, seconds: float) -> None:
+        """Queue a pause of about this long."""
+
     def keep(self, *objects: object) -> None:
         """Hold these until the work queued so far is done."""
 
@@ -102,6 +108,13 @@ class Driver(Protocol):
 
     @property
     def card(self) -> Card: ...
+
+    @property
+    def clock(self) -> str:
+        """What `Stream.time` measures with."""
+
+    def speeds(self) -> tuple[float, float]:
+        """The nominal cycles of a multiprocessor in a second, and bytes of memory traffic."""
 
     def compile(self, kernels: Sequence[KernelText]) -> list[Any]:
         """Compile kernels, in parallel, into functions for `Launch`."""

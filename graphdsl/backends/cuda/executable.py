@@ -1,7 +1,7 @@
 """A plan as CUDA kernels, and the memory and stream that it runs on."""
 
 import weakref
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,12 +37,14 @@ class Executable:
 
 
 @dataclass
-class _Job:
+class Job:
     """The launches of a run at one set of sizes, with everything that they point into."""
 
     weights: Sequence[Memory]
     temporaries: Sequence[Memory]
+    addresses: Mapping[Tensor, int]
     launches: Sequence[Launch]
+    """Without those of no blocks, which CUDA would refuse."""
     replay: Callable[[], None] | None = None
 
 
@@ -56,12 +58,12 @@ class CudaRunner:
     def __init__(self, executable: Executable, isolated: bool) -> None:
         self._executable, self._isolated = executable, isolated
         self._driver = executable.driver
-        self._stream = self._driver.create_stream()
+        self.stream = self._driver.create_stream()
         self._table = self._driver.allocate(8 * len(executable.movable))
         self._addresses: list[int] = []
         self._weights: Sequence[Memory] = ()
         self._blocks: dict[Tensor | None, tuple[Memory, int]] = {}
-        self._jobs: weakref.WeakKeyDictionary[Call, _Job] = weakref.WeakKeyDictionary()
+        self._jobs: weakref.WeakKeyDictionary[Call, Job] = weakref.WeakKeyDictionary()
 
     def reserve(self, largest: Sizes) -> None:
         if not self._isolated:
@@ -80,17 +82,17 @@ class CudaRunner:
         if stream is None:
             delivered = self._enqueue(call, weights, inputs, outputs)
         else:
-            with self._stream.inside(stream):
+            with self.stream.inside(stream):
                 delivered = self._enqueue(call, weights, inputs, outputs)
         # Memory that the caller did not supply is unknown to the caller's stream and allocator.
         if stream is None or any(array is None for array in outputs):
-            self._stream.synchronize()
+            self.stream.synchronize()
         return delivered
 
     def launch(self, call: Call, weights: Sequence[Memory], movable: Sequence[Memory]) -> None:
         """Queue a run, given the memory of the plan's inputs and then of its outputs."""
         if (addresses := [memory.address for memory in movable]) != self._addresses:
-            self._stream.upload(self._table.address, np.array(addresses, np.int64))
+            self.stream.upload(self._table.address, np.array(addresses, np.int64))
             self._addresses = addresses
         if weights is not self._weights:
             self._jobs.clear()
@@ -98,24 +100,25 @@ class CudaRunner:
         job = self._jobs.get(call)
         if job is None:
             job = self._jobs[call] = self._prepare(call, weights)
-            self._stream.launch(job.launches)
+            self.stream.launch(job.launches)
         elif job.launches:
-            job.replay = job.replay or self._stream.capture(job.launches)
+            job.replay = job.replay or self.stream.capture(job.launches)
             job.replay()
-        self._stream.keep(job, self._table, *movable)
+        self.stream.keep(job, self._table, *movable)
+
+    def job(self, call: Call) -> Job:
+        """Of sizes that have just been launched."""
+        return self._jobs[call]
 
     def upload(self, array: Any) -> Memory:
         memory = self._driver.allocate(array.nbytes)
-        self._stream.upload(memory.address, array)
+        self.stream.upload(memory.address, array)
         return memory
-
-    def synchronize(self) -> None:
-        self._stream.synchronize()
 
     def _enqueue(
         self, call: Call, weights: Sequence[Memory], inputs: Sequence[Any], outputs: Sequence[Any]
     ) -> Sequence[Any]:
-        plan, stream = self._executable.plan, self._stream
+        plan, stream = self._executable.plan, self.stream
         sources = [self._bring(call, *pair) for pair in zip(plan.inputs, inputs, strict=True)]
         results = [
             self._driver.allocate(byte_size(buffer, call.sizes))
@@ -137,9 +140,9 @@ class CudaRunner:
 
     def _bring(self, call: Call, buffer: Tensor, array: Any) -> Memory:
         if not isinstance(array, np.ndarray):
-            return self._stream.borrow(array)
+            return self.stream.borrow(array)
         memory = self._block(buffer, byte_size(buffer, call.sizes))
-        self._stream.upload(memory.address, array)
+        self.stream.upload(memory.address, array)
         return memory
 
     def _block(self, owner: Tensor | None, size: int) -> Memory:
@@ -152,7 +155,7 @@ class CudaRunner:
             self._blocks[owner] = memory, size
         return memory
 
-    def _prepare(self, call: Call, weights: Sequence[Memory]) -> _Job:
+    def _prepare(self, call: Call, weights: Sequence[Memory]) -> Job:
         executable, plan = self._executable, self._executable.plan
         if self._isolated:
             held = [self._driver.allocate(byte_size(x, call.sizes)) for x in plan.temporaries]
@@ -174,4 +177,4 @@ class CudaRunner:
             arguments = (*pointers, *(sizes[symbol] for symbol in kernel.symbols))
             if (blocks := evaluate(code.blocks, sizes)) > 0:
                 launches.append(Launch(executable.functions[number], blocks, arguments))
-        return _Job(weights, held, launches)
+        return Job(weights, held, addresses, launches)

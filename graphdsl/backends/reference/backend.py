@@ -12,6 +12,10 @@ from graphdsl.ir.tensor import Array
 class ReferenceBackend:
     description = "NumPy, unfused"
     takes_gpu_arrays = False
+    clock = "the CPU's clock"
+
+    def rates(self, precision: Precision) -> None:
+        """No roofline describes an interpreter."""
 
     def compile(self, graph: Graph, precision: Precision) -> "ReferenceProgram":
         return ReferenceProgram(graph)
@@ -39,6 +43,9 @@ class ReferenceProgram:
 
     def create_runner(self) -> "ReferenceProgram":
         return self
+
+    def probe(self, sizes: Sizes, weights: Sequence[Array], inputs: Sequence[Array]) -> None:
+        """It has no launches."""
 
     def reserve(self, largest: Sizes) -> None:
         """It has no arena."""

@@ -5,6 +5,7 @@ import ctypes
 import functools
 import os
 import threading
+import timeit
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, ClassVar
@@ -61,6 +62,12 @@ class SimulatedStream:
         with device_lock:
             target[...] = _device_view(address, target)
 
+    def time(self, actions: Sequence[Callable[[], None]]) -> list[float]:
+        return [timeit.timeit(action, number=1) for action in actions]
+
+    def delay(self, seconds: float) -> None:
+        pass
+
     def keep(self, *objects: object) -> None:
         pass
 
@@ -76,6 +83,8 @@ class SimulatedStream:
 class SimulatedDriver:
     """A GPU that checks every kernel it runs. See `Driver` for the meaning of each method."""
 
+    clock = "the simulator, on the CPU's clock, which says nothing of a GPU's speed"
+
     # Kernels bind to the first runtime that a process loads, so there must be no second.
     _runtime: ClassVar[ctypes.CDLL]
     _runtime_lock = threading.Lock()
@@ -86,6 +95,10 @@ class SimulatedDriver:
         with self._runtime_lock:
             if not hasattr(SimulatedDriver, "_runtime"):
                 SimulatedDriver._runtime = load_runtime(self._compiler)
+
+    def speeds(self) -> tuple[float, float]:
+        """An H100's, whose multiprocessors and shared memory the simulated card has too."""
+        return 1.98e9, 3.35e12
 
     def compile(self, kernels: Sequence[KernelText]) -> list[Any]:
         distinct = dict.fromkeys((kernel.entry, kernel.source) for kernel in kernels)

@@ -1,0 +1,85 @@
+"""A model and the data to try it on, as the cost model and `check` take them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from graphdsl.builder import GraphBuilder, graph_of
+from graphdsl.errors import ArgumentError, ArgumentTypeError
+from graphdsl.graph.arguments import as_mapping
+from graphdsl.ir.evaluation import Sizes, evaluate
+from graphdsl.ir.tensor import Array, Tensor
+from graphdsl.ops.expression import tensor_of
+from graphdsl.runtime.arrays import as_input
+from graphdsl.runtime.device import Device, as_device
+from graphdsl.runtime.engine import Engine, as_compiled
+from graphdsl.runtime.model import Model, choose_sizes, engine_of
+from graphdsl.runtime.profiles import nearest
+
+
+@dataclass(frozen=True)
+class Trial:
+    model: Model
+    inputs: list[Array]
+    profile: int
+    sizes: Sizes
+
+    @property
+    def engine(self) -> Engine:
+        return engine_of(self.model)
+
+    @property
+    def compiled_sizes(self) -> Sizes:
+        return as_compiled(self.engine.profiles[self.profile], self.sizes)
+
+    def sources(self) -> dict[Tensor, Array]:
+        """The data of the network's inputs, weights and constants."""
+        engine = self.engine
+        given = {**engine.arrays, **dict(zip(engine.signature.sources, self.inputs, strict=True))}
+        return {**engine.network.graph.constants, **{x.buffer: data for x, data in given.items()}}
+
+
+def as_model(subject: Any, device: Device | str | None = None) -> Model:
+    """A builder's marked outputs are built, with made-up values for weights that have none."""
+    if isinstance(subject, Model):
+        engine_of(subject).expect_open()
+        return subject if device is None or device is subject.device else subject.to(device)
+    if not isinstance(subject, GraphBuilder):
+        raise ArgumentTypeError(f"expected a Model or a GraphBuilder, not {type(subject).__name__}")
+    if not subject.outputs:
+        raise ArgumentError("there is nothing to build: mark a result with builder.output")
+    network = graph_of(subject).extract({k: tensor_of(x) for k, x in subject.outputs.items()})
+    weights = {x: _made_up(x.buffer, {}) if x.array is None else x.array for x in network.weights}
+    chosen = subject.device if device is None else as_device(device)
+    return Model(Engine(network, chosen, "float32"), weights)
+
+
+def prepare_trial(model: Model, inputs: Any, sizes: Mapping[str, int] | None) -> Trial:
+    """`inputs` is a dict by name or the only input. If it is None, data is made up at `sizes`."""
+    engine, signature = engine_of(model), engine_of(model).signature
+    if inputs is None:
+        _, chosen = choose_sizes(engine, as_mapping(sizes or {}, "sizes"))
+        everything = {**chosen, **signature.fixed}
+        signature.check(everything)
+        inputs = {x.name: _made_up(x.buffer, everything) for x in signature.sources}
+    elif sizes:
+        raise ArgumentError("give inputs or sizes, and not both: the inputs decide the sizes")
+    elif not isinstance(inputs, Mapping) and len(signature.inputs) == 1:
+        inputs = dict.fromkeys(signature.inputs, inputs)
+    given = zip(signature.sources, engine.in_order(inputs), strict=True)
+    arrays = {source.name: as_input(source, data, False) for source, data in given}
+    solved = signature.solve({name: array.shape for name, array in arrays.items()})
+    profile = nearest(engine.profiles, solved)
+    signature.check(solved)
+    return Trial(model, list(arrays.values()), profile, solved)
+
+
+def _made_up(tensor: Tensor, sizes: Sizes) -> Array:
+    """Floats from 0 to 1 and integers of 1 suit most uses: logarithms, indices, masks, divisors."""
+    shape = [evaluate(size, sizes) for size in tensor.shape]
+    if tensor.dtype.kind != "f":
+        return np.ones(shape, tensor.dtype)
+    values = np.random.default_rng(shape).uniform(0.01, 1, shape)
+    return np.asarray(values, tensor.dtype)
