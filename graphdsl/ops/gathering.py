@@ -117,7 +117,7 @@ def one_hot(indices: Tensor, values: Tensor, output_length: Any, axis: int) -> T
     off, on = (Load(values, unflatten(place, values.shape)) for place in (0, 1))
 
     def marked(at: Indices) -> Scalar:
-        index = _from_start(read(indices, at), length)
+        index = _from_start(read(indices, _first_along(axis, at)), length)
         return select(call("equal", index, number(at[axis], index.dtype)), on, off)
 
     shape = (*indices.shape[:axis], length, *indices.shape[axis + 1 :])
@@ -137,7 +137,8 @@ def reverse_subsequences(input: Tensor, sequence_lengths: Tensor, axis: int) -> 
     expect_to_stretch(sequence_lengths, lanes, "sequence_lengths")
 
     def source(at: Indices) -> Scalar:
-        length = call("minimum", read(sequence_lengths, at, INT64), number(size, INT64))
+        given = read(sequence_lengths, _first_along(axis, at), INT64)
+        length = call("minimum", given, number(size, INT64))
         here = number(at[axis], INT64)
         mirrored = select(here < length, length - 1 - here, here)
         return look_up(mirrored, size, lambda i: Load(input, (*at[:axis], i, *at[axis + 1 :])))
@@ -216,6 +217,11 @@ def _pick(
     indices: Sequence[Scalar], extents: Sequence[Index], value: Callable[[Indices], Scalar]
 ) -> Scalar:
     return look_up_each(list(map(_from_start, indices, extents)), extents, value, strict=True)
+
+
+def _first_along(axis: int, at: Indices) -> Indices:
+    """For an axis whose size must be 1. It may be a symbol, which `read` would not stretch."""
+    return (*at[:axis], 0, *at[axis + 1 :])
 
 
 def _from_start(index: Scalar, extent: Index) -> Scalar:

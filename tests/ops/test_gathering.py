@@ -75,6 +75,15 @@ def test_reverse_subsequences_leaves_the_rest_alone(device):
     assert result.tolist() == [[1, 2, 3, 4], [2, 1, 3, 4], [3, 2, 1, 4], [4, 3, 2, 1]]
 
 
+def test_an_axis_that_must_have_size_one_may_be_a_symbol(device):
+    builder = dml.GraphBuilder(device)
+    x, n = builder.input("x", [2, 3]), builder.input("n", [2, "K"], "int32")
+    results = [dml.one_hot(n, np.int8([0, 1]), 3, 1), dml.reverse_subsequences(x, n, 1)]
+    marks, reversed_rows = builder.build(outputs=results)([[1, 2, 3], [4, 5, 6]], [[1], [2]])
+    assert marks.tolist() == [[0, 1, 0], [0, 0, 1]]
+    assert reversed_rows.tolist() == [[1, 2, 3], [5, 4, 6]]
+
+
 def test_no_indices_take_nothing(device):
     assert run(device, dml.take, noise(0, 3), np.int64([])).shape == (0, 3)
 
