@@ -12,6 +12,7 @@ from graphdsl.display.markup import shorten
 from graphdsl.graph.operator_graph import Network, OperatorGraph
 from graphdsl.graph.records import Declaration, Operator, Source
 from graphdsl.ir.index import Index, substitute
+from graphdsl.ir.shapes import estimate
 from graphdsl.ir.tensor import Tensor
 
 _MOST_ROWS = 12
@@ -104,11 +105,11 @@ class _Rows:
 
     def __init__(self, declarations: Sequence[Declaration], fixed: Any) -> None:
         self._fixed = fixed or {}
-        self._weights = {
-            x.results[x.subject.name]: x.subject.name
-            for x in declarations
-            if isinstance(x.subject, Source) and x.subject.role == "weight"
-        }
+        self._weights: dict[Tensor, str] = {}
+        for x in declarations:
+            is_weight = isinstance(x.subject, Source) and x.subject.role == "weight"
+            if is_weight or (x.operands and all(y in self._weights for y in x.operands)):
+                self._weights |= {tensor: name for name, tensor in x.results.items()}
 
     def end(self, name: str, tensor: Tensor, role: str, reads: Sequence[Card] = ()) -> Card:
         shape = self._shape(tensor.shape)
@@ -121,7 +122,7 @@ class _Rows:
         weights = [x for x in declaration.operands if x in self._weights]
         details = [] if operator.kind in name else [operator.kind]
         if filters := [x for x in weights if len(x.shape) > 1]:
-            largest = max(filters, key=lambda x: math.prod(x.shape))
+            largest = max(filters, key=lambda x: estimate(math.prod(x.shape)))
             details.append(f"[{self._shape(largest.shape)}]")
         lines = [
             f"{operator} gives {result.dtype}",

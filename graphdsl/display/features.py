@@ -13,7 +13,9 @@ from graphdsl.errors import ShapeError
 from graphdsl.graph.arguments import as_array, as_integer
 from graphdsl.ir.tensor import Array
 
-_TILE, _GAP, _CAPTION, _COLUMNS = 92, 8, 20, 8
+_WIDTH, _GAP, _CAPTION = 800, 8, 20
+_MOST_PIXELS = 400
+"""A map with a longer side is thinned, to keep the notebook's file small."""
 _SHADES = 255
 """The palette's one other entry, red, is for values that are not finite."""
 _RAMP = np.array([(24, 16, 64), (52, 84, 150), (32, 150, 140), (120, 205, 85), (253, 235, 70)])
@@ -33,19 +35,22 @@ def feature_maps(array: Any, limit: int = 32) -> Picture:
     channels = values[0] if values.ndim == 4 else values.reshape(-1, *values.shape[-2:])
     count, rows, columns = channels.shape
     title = f"{f'{limit} of ' * (limit < count)}{counted(count, 'channel')}, {rows} by {columns}"
-    width, height = (max(8, _TILE * side / max(rows, columns)) for side in (columns, rows))
+    shown = min(count, limit)
+    across = max(shown, 4) if shown <= 12 else 8
+    tile = _WIDTH / across - _GAP
+    width, height = (max(8, tile * side / max(rows, columns)) for side in (columns, rows))
     parts = [text(title, 4, 14, opacity=MUTED)]
     for number, channel in enumerate(channels[:limit]):
-        x = 4 + number % _COLUMNS * (_TILE + _GAP)
-        y = 24 + number // _COLUMNS * (height + _CAPTION)
+        x = 4 + number % across * (tile + _GAP)
+        y = 24 + number // across * (height + _CAPTION)
         shades, extent = _shade(channel.astype(np.float64))
         image = tag(
             "image", tooltip(f"channel {number}: {extent}"), href=_png(shades), x=x, y=y,
             width=width, height=height, preserveAspectRatio="none", image_rendering="pixelated",
         )  # fmt: skip
         parts += [image, text(str(number), x, y + height + 12, font_size=10, opacity=MUTED)]
-    down = math.ceil(min(count, limit) / _COLUMNS) * (height + _CAPTION)
-    return Picture(title, _COLUMNS * (_TILE + _GAP), 24 + down, "".join(parts))
+    down = math.ceil(shown / across) * (height + _CAPTION)
+    return Picture(title, _WIDTH, 24 + down, "".join(parts))
 
 
 def _shade(channel: Array) -> tuple[Array, str]:
@@ -58,7 +63,7 @@ def _shade(channel: Array) -> tuple[Array, str]:
     # Halves, because the whole range of a float64 can overflow.
     share = (channel[finite] / 2 - low / 2) / (high / 2 - low / 2 or 1)
     shades[finite] = np.rint(share * (_SHADES - 1))
-    step = math.ceil(max(channel.shape) / (4 * _TILE))  # Keeps the notebook's file small.
+    step = math.ceil(max(channel.shape) / _MOST_PIXELS)
     return shades[::step, ::step], f"{low:.3g} to {high:.3g}"
 
 

@@ -1,6 +1,7 @@
 """Places boxes in layers. fast-sugiyama ranks and orders them, as points; this gives them room."""
 
 import itertools
+import statistics
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -29,9 +30,9 @@ def arrange(sizes: Sequence[Point], edges: Sequence[Edge]) -> Layout:
     for node in sorted(places, key=places.__getitem__):
         layers[places[node][1]].append(node)
 
-    columns = {node: x for node, (x, _) in places.items()}
-    widths = {node: size[node][0] for node in places}
     rows = list(layers.values())
+    columns = _straighten(rows, {node: x for node, (x, _) in places.items()}, len(sizes))
+    widths = {node: size[node][0] for node in places}
     left = _pack(rows, columns, widths)
     right = _pack([row[::-1] for row in rows], {n: -x for n, x in columns.items()}, widths)
     # Packed to either side the boxes do not overlap, so neither do they half-way between.
@@ -69,10 +70,10 @@ def _rank(
     places: dict[int, tuple[float, int]] = {}
     following: dict[int, list[int]] = defaultdict(list)
     bends, start = itertools.count(count), 0.0
-    # The library numbers its bends from about 0, anew in each component, so ours are negative.
-    negative = [(~source, ~target) for source, target in edges]
-    components = from_edges(negative, vertex_spacing=100, dummy_vertices=True) if edges else []
-    for positions, _, _, links in components:
+    for part in _components(count, edges):
+        # The library numbers its bends upwards from its count of nodes, so ours are negative.
+        negative = [(~source, ~target) for source, target in part]
+        ((positions, _, _, links),) = from_edges(negative, vertex_spacing=100, dummy_vertices=True)
         node = {key: ~int(key) if int(key) < 0 else next(bends) for key, _ in positions}
         levels = sorted({y for _, (_, y) in positions}, reverse=True)
         layer = {y: number for number, y in enumerate(levels)}
@@ -85,6 +86,31 @@ def _rank(
     alone = [node for node in range(count) if node not in places]
     places |= {node: (start, layer) for layer, node in enumerate(alone)}
     return places, following
+
+
+def _components(count: int, edges: Sequence[Edge]) -> list[list[Edge]]:
+    """Given several at once, the library confuses the bends of one with the nodes of another."""
+    group = list(range(count))
+    for source, target in edges:
+        kept, merged = group[source], group[target]
+        group = [kept if x == merged else x for x in group]
+    parts = defaultdict(list)
+    for edge in edges:
+        parts[group[edge[0]]].append(edge)
+    return list(parts.values())
+
+
+def _straighten(
+    rows: Sequence[Sequence[int]], columns: Mapping[int, float], count: int
+) -> dict[int, float]:
+    """Line up the boxes that have a layer to themselves, so that shortcuts go round a trunk."""
+    boxes = [[columns[node] for node in row if node < count] for row in rows]
+    trunk = statistics.median_low([x[0] for x in boxes if len(x) == 1] or [0])
+    return {
+        node: columns[node] + (trunk - found[0] if len(found) == 1 else 0)
+        for row, found in zip(rows, boxes, strict=True)
+        for node in row
+    }
 
 
 def _pack(

@@ -20,6 +20,7 @@ FONT = "ui-monospace, Menlo, Consolas, 'DejaVu Sans Mono', monospace"
 CHARACTER = 7.3
 """The width of a character of `FONT` at 12 pixels."""
 
+_TALLEST = 720
 # Alone in a file, a picture has no page to take colours from.
 _OWN_THEME = (
     "<style>svg:root{color:#1f2328;background:#fff}"
@@ -126,13 +127,18 @@ def note(words: str) -> str:
 
 
 def scrolling(content: str) -> str:
-    return tag("div", content, style="max-height:720px;overflow:auto")
+    return tag("div", content, style=f"max-height:{_TALLEST}px;overflow:auto")
 
 
 def inline(picture: Picture) -> str:
     """It shrinks to fit a narrow page, but scrolls before its text becomes too small to read."""
     style = f"max-width:100%;min-width:{picture.width * 0.75:.0f}px;height:auto;display:block"
-    return scrolling(picture._svg(picture._body, style))
+    view = scrolling(picture._svg(picture._body, style))
+    if picture.height <= _TALLEST:
+        return view
+    # Some systems hide scroll bars, and the picture would seem to be cut off.
+    frame = f"border:1px solid {GREY}66;border-radius:6px"
+    return tag("div", view, style=frame) + note("Scroll for the rest.")
 
 
 def folded(label: str, content: str) -> str:

@@ -10,7 +10,7 @@ from graphdsl.display.markup import counted, heading, inline, note, page, table
 from graphdsl.graph.operator_graph import Network, OperatorGraph
 from graphdsl.graph.records import Declaration, Operator, Source
 from graphdsl.ir.evaluation import Sizes
-from graphdsl.ir.shapes import describe
+from graphdsl.ir.shapes import describe, estimate
 from graphdsl.ir.tensor import Tensor
 
 _MOST_CARDS = 400
@@ -75,7 +75,7 @@ def _summary(declarations: Sequence[Declaration]) -> str:
     subjects = [x.subject for x in declarations]
     operators = sum(isinstance(x, Operator) for x in subjects)
     weights = (x for x in subjects if isinstance(x, Source) and x.role == "weight")
-    parameters = sum(math.prod(x.desc.sizes) for x in weights)
+    parameters = sum(estimate(math.prod(x.desc.sizes)) for x in weights)
     return f"{counted(operators, 'operator')}, {counted(parameters, 'parameter')}"
 
 

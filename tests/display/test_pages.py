@@ -1,0 +1,146 @@
+"""What Jupyter shows for expressions, builders, models and kernels."""
+
+import itertools
+import random
+import sys
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+
+import graphdsl as dml
+from graphdsl.display.layout import arrange
+
+SVG = "{http://www.w3.org/2000/svg}"
+TIMES = "\N{MULTIPLICATION SIGN}"
+
+
+def parsed(thing):
+    return ElementTree.fromstring(thing._repr_html_())
+
+
+def words(thing):
+    return "".join(parsed(thing).itertext())
+
+
+def boxes(thing):
+    groups = parsed(thing).find(f".//{SVG}svg").findall(f"{SVG}g")
+    return [[x.text for x in group.iter(f"{SVG}text") if x.text] for group in groups]
+
+
+def declare(builder, name="image"):
+    image = builder.input(name, ["N", 4, 8, 8])
+    x = dml.convolution(image, builder.weight("filters", np.ones((4, 4, 1, 1))))
+    return builder.output("result", dml.activation_relu(x + image))
+
+
+@pytest.fixture
+def builder():
+    return dml.GraphBuilder("cpu")
+
+
+def test_a_builder_has_a_box_for_each_operator_and_end(builder):
+    declare(builder)
+    drawn = boxes(builder)
+    assert [x[0] for x in drawn] == ["image", *(x.name for x in builder.operators), "result"]
+    assert {x[-1] for x in drawn} == {TIMES.join("N488")}
+
+
+def test_fused_operators_share_their_kernels_box(builder):
+    declare(builder)
+    model = builder.build()
+    (box,) = [x for x in boxes(model) if "convolution_0" in x]
+    assert {"add_1", "activation_relu_2"} < set(box)
+    assert box[0] in [kernel.name for kernel in model.kernels]
+
+
+def test_a_specialised_model_shows_its_fixed_sizes(builder):
+    declare(builder)
+    assert {x[-1] for x in boxes(builder.build().specialize(N=3))} == {TIMES.join("3488")}
+
+
+@pytest.mark.parametrize("device", ["cpu", "reference"])
+def test_outputs_that_need_no_operator_are_drawn(device):
+    builder = dml.GraphBuilder(device)
+    x = builder.input("x", [2])
+    outputs = {"same": x, "twice": x, "stored": builder.weight("w", np.ones(2))}
+    for name, expression in outputs.items():
+        builder.output(name, expression)
+    for thing in (builder, builder.build()):
+        assert set(outputs) < {box[0] for box in boxes(thing)}
+
+
+def test_an_empty_builder_and_a_lone_weight_display(builder):
+    assert "0 operators" in words(builder)
+    assert boxes(builder.weight("w", np.ones(2, np.float32))) == [["w", "float32", "2"]]
+
+
+@pytest.mark.parametrize("name", ['<script>"a"&</script>', "a\x00b\ud800"])
+def test_names_stay_text(builder, name):
+    x = builder.input(name, [2])
+    result = builder.output(name + "!", dml.activation_relu(x, name=name + "?"))
+    model = builder.build()
+    for thing in (x, result, builder, model, model.kernels[0]):
+        assert ascii(name)[1:-1] in words(thing)
+        assert not [x for x in parsed(thing).iter() if "script" in x.tag]
+
+
+def test_running_a_cell_again_shows_only_the_new_graph(builder):
+    for _ in range(2):
+        builder.input("x", [2]) + 1
+    assert [box[0] for box in boxes(builder)] == ["x", "add_1"]
+    old, new = declare(builder), declare(builder)
+    assert len(boxes(builder)) == 5
+    assert len(boxes(old)) == len(boxes(new)) == 4
+    assert (builder.build()(np.ones((1, 4, 8, 8))) == 5).all()
+
+
+def test_an_output_of_a_replaced_input_is_pointed_out(builder):
+    declare(builder)
+    builder.input("image", [1])
+    assert "'image' has been declared again" in words(builder)
+
+
+def test_a_huge_graph_is_cut_short_and_says_so(builder):
+    x = first = builder.input("x", [2])
+    for _ in range(2000):
+        x = x + first
+    assert len(boxes(builder)) == 400
+    assert "1,601 later steps" in words(builder)
+    assert "reads x" in boxes(builder)[-1]
+    assert boxes(x)[-1][-2] == x.name
+    assert "1,989 earlier steps" in words(x)
+
+
+def test_a_kernel_shows_its_source_in_colour(builder):
+    declare(builder)
+    kernel = builder.build().kernels[0]
+    code = parsed(kernel).find("pre")
+    assert "".join(code.itertext()).split() == kernel.source.split()
+    assert code.findall("span")
+
+
+def test_without_the_extra_displays_say_what_to_install(builder, monkeypatch):
+    declare(builder)
+    model = builder.build()
+    monkeypatch.setitem(sys.modules, "fast_sugiyama", None)
+    monkeypatch.setitem(sys.modules, "pygments.lexers", None)
+    for thing in (builder, model, model.kernels[0]):
+        assert 'pip install ".[notebook]"' in words(thing)
+        assert "convolution_0" in words(thing)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_boxes_never_overlap_and_edges_point_down(seed):
+    chance = random.Random(seed)
+    sizes = [(chance.randint(50, 300), chance.randint(20, 90)) for _ in range(25)]
+    edges = chance.sample(list(itertools.combinations(range(25), 2)), 2 * seed)
+    layout = arrange(sizes, edges)
+    spans = [
+        [(start, start + side) for start, side in zip(layout.corners[i], size, strict=True)]
+        for i, size in enumerate(sizes)
+    ]
+    for one, other in itertools.combinations(spans, 2):
+        assert any(a[1] <= b[0] or b[1] <= a[0] for a, b in zip(one, other, strict=True))
+    assert set(layout.routes) == set(edges)
+    assert all(spans[source][1][1] < spans[target][1][0] for source, target in edges)
