@@ -34,7 +34,7 @@ class Bar:
 def time_chart(bars: Sequence[Bar], title: str) -> Picture:
     """Time by kernel, slowest first."""
     drawn, height = _bars(bars, top=34)
-    return Picture(title, _WIDTH, height, _title(title) + drawn)
+    return _titled(title, height, drawn)
 
 
 def cost_page(bars: Sequence[Bar], title: str, summary: str) -> str:
@@ -72,7 +72,6 @@ def roofline_chart(
     roof = f"M{start[0]} {start[1]:.1f}L{corner[0]:.1f} {corner[1]:.1f}H{_RIGHT}"
     turned = f"translate({start[0]} {start[1]:.1f}) rotate({slope:.1f})"
     parts = [
-        _title(title),
         *_grid(across, up, x_of, y_of),
         tag("path", d=f"{roof}V{_BOTTOM}H{_LEFT}Z", fill=GREY, fill_opacity=0.08),
         tag("path", d=roof, fill="none", stroke="currentColor", stroke_width=1.5),
@@ -86,7 +85,7 @@ def roofline_chart(
         style = {"fill": colour, "stroke": colour}
         dot = {"cx": x_of(x), "cy": y_of(y), "r": radius, "fill_opacity": 0.45}
         parts.append(tag("circle", tooltip(str(bar)), **dot, **style))
-    return Picture(title, _WIDTH, _BOTTOM + 52, "".join(parts))
+    return _titled(title, _BOTTOM + 52, "".join(parts))
 
 
 def _bars(bars: Sequence[Bar], top: int) -> tuple[str, int]:
@@ -99,7 +98,7 @@ def _bars(bars: Sequence[Bar], top: int) -> tuple[str, int]:
     parts, y = [], top
     for bar in shown:
         length = max(1, longest * bar.milliseconds / (shown[0].milliseconds or 1))
-        detail = shorten(bar.detail, int((left - names - 10) / markup.CHARACTER))
+        detail = _first_names(bar.detail, int((left - names - 10) / markup.CHARACTER))
         row = [
             text(shorten(bar.label, 20), 8, y + 12),
             text(detail, names, y + 12, opacity=MUTED),
@@ -113,6 +112,14 @@ def _bars(bars: Sequence[Bar], top: int) -> tuple[str, int]:
         parts.append(text(f"and {len(rest):,} more: {others}", 8, y + 12, opacity=MUTED))
         y += 22
     return "".join(parts), y + 4
+
+
+def _first_names(names: str, most: int) -> str:
+    """As many whole names of a list as fit, and a count of the others."""
+    if len(names) <= most or ", " not in names:
+        return shorten(names, most)
+    kept = names[: most - 3].rpartition(", ")[0] or names.partition(", ")[0]
+    return f"{shorten(kept, most - 4)} +{names.count(', ') - kept.count(', ')}"
 
 
 def _grid(across: Sequence[float], up: Sequence[float], x_of: Scale, y_of: Scale) -> Iterator[str]:
@@ -146,8 +153,10 @@ def _scale(decades: Sequence[float], start: float, end: float) -> Scale:
     return lambda value: start + step * math.log10(value / decades[0])
 
 
-def _title(title: str) -> str:
-    return text(shorten(title, 105), 8, 18, font_weight="bold")
+def _titled(title: str, height: float, body: str) -> Picture:
+    """A title is never cut short, as it says how the times were taken."""
+    width = max(_WIDTH, markup.width_of(title) + 16)
+    return Picture(title, width, height, text(title, 8, 18, font_weight="bold") + body)
 
 
 def _share(milliseconds: float, whole: float) -> str:

@@ -12,10 +12,11 @@ from graphdsl.display.markup import shorten
 from graphdsl.graph.operator_graph import Network, OperatorGraph
 from graphdsl.graph.records import Declaration, Operator, Source
 from graphdsl.ir.index import Index, substitute
-from graphdsl.ir.shapes import estimate
+from graphdsl.ir.shapes import describe, estimate
 from graphdsl.ir.tensor import Tensor
 
 _MOST_ROWS = 12
+_LONGEST_SIZE = 22
 
 
 @dataclass(frozen=True)
@@ -125,7 +126,7 @@ class _Rows:
             largest = max(filters, key=lambda x: estimate(math.prod(x.shape)))
             details.append(f"[{self._shape(largest.shape)}]")
         lines = [
-            f"{operator} gives {result.dtype}",
+            f"{operator} gives {result.dtype}{describe(result.shape)}",
             *(f"{self._weights[x]}: {self._shape(x.shape)}" for x in weights),
             *(shorten(f"{key} = {value}", 80) for key, value in operator.attributes.items()),
         ]
@@ -134,7 +135,9 @@ class _Rows:
 
     def _shape(self, shape: Sequence[Index]) -> str:
         sizes = (str(substitute(size, self._fixed)).replace(" ", "") for size in shape)
-        written = (x if x.isalnum() else f"({shorten(x, 15)})" for x in sizes)
+        # Part of a formula would read as another formula.
+        written = (x if x.isidentifier() or x.isdigit() else f"({x})" for x in sizes)
+        written = (x if len(x) <= _LONGEST_SIZE else "…" for x in written)
         return "\N{MULTIPLICATION SIGN}".join(written) or "scalar"
 
 

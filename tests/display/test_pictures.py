@@ -32,6 +32,12 @@ def test_the_quickest_of_many_kernels_are_summed():
     assert "and 5 more: 5 ms (20%)" in time_chart(BARS[:1] * 25, "Time")._repr_svg_()
 
 
+def test_a_long_list_of_operators_is_cut_between_names():
+    bar = Bar("contract_0", "convolution_0, batch_normalization_1, activation_relu_2", 1.0, 1, 1)
+    shown = [x.text for x in elements(time_chart([bar], "Time"), "text")]
+    assert "convolution_0, batch_normalization_1 +1" in shown
+
+
 def test_a_kernel_at_both_limits_is_on_the_roofs_corner():
     chart = roofline_chart([Bar("map_0", "", 1.0, 10**8, 10**7)], "Roofline", 1e11, 1e10)
     dot = elements(chart, "circle")[-1]
