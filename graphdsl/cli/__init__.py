@@ -1,0 +1,43 @@
+"""The `graphdsl` command. So that `--help` is quick, each command imports NumPy only as it runs."""
+
+import os
+from typing import Any
+
+import click
+
+from graphdsl.cli.check import check
+from graphdsl.cli.convert import convert
+from graphdsl.cli.doctor import doctor
+from graphdsl.cli.info import info
+from graphdsl.cli.profile import profile
+from graphdsl.cli.run import run
+from graphdsl.cli.script import script
+from graphdsl.cli.terminal import plain_lines
+from graphdsl.errors import GraphDSLError
+
+
+class _Commands(click.Group):
+    """Turns the errors that a user can put right into a message and an exit status of 1."""
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except click.ClickException as error:
+            error.message = plain_lines(error.message)  # type: ignore[misc]
+            raise
+        except BrokenPipeError:
+            raise  # click leaves quietly when a reader like `head` has had enough.
+        except (GraphDSLError, OSError, MemoryError) as error:
+            if os.environ.get("GRAPHDSL_TRACEBACK"):
+                raise
+            raise click.ClickException(plain_lines(str(error) or "out of memory")) from None
+
+
+@click.group(
+    cls=_Commands,
+    commands=[info, run, profile, check, convert, script, doctor],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+@click.version_option(package_name="graphdsl")
+def main() -> None:
+    """Inspect, run and convert networks. A MODEL is an ONNX file or a saved .gdsl file."""

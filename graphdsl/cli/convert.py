@@ -1,0 +1,57 @@
+"""`graphdsl convert`."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import click
+
+import graphdsl as dml
+from graphdsl.cli import info, options
+from graphdsl.cli.terminal import plain, progress, say, say_json
+
+
+def _ranges(text: str) -> dict[str, list[int]]:
+    ranges = {}
+    for name, limits in map(options.named, text.split(",")):
+        numbers = [options.whole_number(x) for x in limits.split(":")]
+        if len(numbers) not in (1, 3) or name.strip() in ranges:
+            raise ValueError(text)
+        ranges[name.strip()] = numbers * (3 // len(numbers))
+    return ranges
+
+
+@click.command()
+@options.stored_model
+@click.option("-o", "--output", type=options.FILE, help="The default is MODEL's name with .gdsl.")
+@click.option(
+    "--profile",
+    "profiles",
+    multiple=True,
+    type=options.Parsed("SYMBOL=MIN:OPT:MAX,...", "N=1:32:32 or N=1:8:8,H=224", _ranges),
+    help="Add an optimisation profile, as in N=1:32:32. Repeat it for more.",
+)
+@options.force
+@options.as_json
+def convert(
+    source: options.ModelOptions,
+    output: Path | None,
+    profiles: Sequence[Mapping[str, list[int]]],
+    force: bool,
+    as_json: bool,
+) -> None:
+    """Save a model as a .gdsl file, which loads on any device."""
+    from graphdsl.cli.loading import open_model
+
+    path = output or Path(f"{source.path.stem}.gdsl")
+    if path.suffix.lower() == ".onnx":
+        raise click.UsageError("convert writes saved models, so end the output's name with .gdsl")
+    options.refuse_to_overwrite(path, force)
+    # A file holds no kernels, so there is no need to compile any.
+    model = open_model(source, "reference", [dml.Profile(ranges) for ranges in profiles])
+    with progress(f"Writing {path.name}"):
+        model.save(path)
+    if as_json:
+        say_json({"written": str(path), **info.describe(model)})
+    else:
+        info.show(info.describe(model))
+        say(f"Wrote {plain(path)}")

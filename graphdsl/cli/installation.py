@@ -1,0 +1,77 @@
+"""What is installed, and the commands that install the rest."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from importlib import metadata
+from pathlib import Path
+
+_REQUIRED = ("graphdsl", "numpy", "llvmlite", "platformdirs", "click", "rich")
+_CUPY = ("cupy-cuda12x", "cupy-cuda13x", "cupy")
+_EXTRAS = {
+    "onnx": "to read and write ONNX files",
+    "samples": "to read pictures and download the samples",
+    "notebook": "to draw graphs in Jupyter",
+}
+_ROOT = Path(__file__).parents[2]
+
+
+def versions() -> dict[str, str | None]:
+    """None for a package that is not installed."""
+    optional = [name for extra in _EXTRAS for name in _packages_of(extra)]
+    found = {name: _version(name) for name in (*_REQUIRED, *optional)}
+    return found | ({name: x for name in _CUPY if (x := _version(name))} or {"cupy": None})
+
+
+def advice(has_gpu: bool) -> dict[str, str]:
+    """For each thing that cannot be done, the command that makes it possible."""
+    wanted = {
+        purpose: extra
+        for extra, purpose in _EXTRAS.items()
+        if not all(map(_version, _packages_of(extra)))
+    }
+    if not has_gpu and (extra := _cuda_extra()):
+        wanted["to use the NVIDIA GPU"] = extra
+    return {purpose: _install_command(extra) for purpose, extra in wanted.items()}
+
+
+def is_checkout() -> bool:
+    return (_ROOT / "pyproject.toml").is_file()
+
+
+def _install_command(extra: str) -> str:
+    """Always from a folder: the name graphdsl on PyPI belongs to another project."""
+    target = ["-e", f"{_ROOT}[{extra}]"] if is_checkout() else [f".[{extra}]"]
+    words = [sys.executable, "-m", "pip", "install", *target]
+    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
+
+
+def _cuda_extra() -> str | None:
+    """The extra for the CUDA that the NVIDIA driver supports, if there is a driver."""
+    if not (program := shutil.which("nvidia-smi")):
+        return None
+    try:
+        report = subprocess.run([program], capture_output=True, timeout=20).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    found = re.search(rb"CUDA (?:UMD )?Version\s*:\s*(\d+)", report)
+    if not found or int(found[1]) < 12:
+        return None
+    # Two builds of CuPy break one another, and a newer driver runs the older build too.
+    return "cuda12" if int(found[1]) == 12 or _version("cupy-cuda12x") else "cuda13"
+
+
+def _packages_of(extra: str) -> list[str]:
+    requirements = (metadata.requires("graphdsl") or []) if _version("graphdsl") else []
+    pattern = rf"""([\w.-]+).*; *extra == ['"]{extra}['"]"""
+    return [found[1] for text in requirements if (found := re.fullmatch(pattern, text))]
+
+
+def _version(name: str) -> str | None:
+    try:
+        return metadata.version(name)
+    except metadata.PackageNotFoundError:
+        return None

@@ -1,0 +1,78 @@
+"""Everything that the commands print. Names from files are shown, and never obeyed."""
+
+import contextlib
+import json
+import math
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import click
+
+
+def plain(value: object) -> str:
+    """One line, with escapes in place of whatever a terminal would act on."""
+    return "".join(x if x.isprintable() else repr(x)[1:-1] for x in str(value))
+
+
+def plain_lines(value: object) -> str:
+    return "\n".join(map(plain, str(value).split("\n")))
+
+
+def say(value: object = "") -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    click.echo(plain_lines(value).encode(encoding, "backslashreplace").decode(encoding))
+
+
+def say_json(value: Any) -> None:
+    click.echo(json.dumps(_finite(value), indent=2))
+
+
+def say_table(rows: Iterable[Sequence[object]], indent: str = "") -> None:
+    """Columns that are never cut or wrapped, so that names and commands can be copied."""
+    from rich.cells import cell_len
+
+    cells = [[plain(x) for x in row] for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        padded = (x + " " * (width - cell_len(x)) for x, width in zip(row, widths, strict=True))
+        say((indent + "  ".join(padded)).rstrip())
+
+
+def tensor_text(dtype: object, shape: Iterable[object]) -> str:
+    return f"{dtype}[{', '.join(map(str, shape))}]"
+
+
+@contextlib.contextmanager
+def progress(activity: str, total: int | None = None) -> Iterator[Callable[[], None]]:
+    """A spinner on a terminal's stderr, or with `total` a bar that the yielded function moves."""
+    if not sys.stderr.isatty():
+        yield lambda: None
+        return
+    from rich import progress as bars
+    from rich.console import Console
+
+    columns = [
+        bars.SpinnerColumn("line"),
+        bars.TextColumn("{task.description}", markup=False),
+        *([bars.BarColumn(), bars.MofNCompleteColumn()] if total and total > 1 else []),
+        bars.TimeElapsedColumn(),
+    ]
+    with bars.Progress(
+        *columns,
+        console=Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+        refresh_per_second=4,  # Drawing takes the interpreter's lock from what is being timed.
+    ) as display:
+        task = display.add_task(plain(activity), total=total)
+        yield lambda: display.advance(task)
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no numbers for infinity and NaN, so they are the strings "inf" and "nan"."""
+    if isinstance(value, dict):
+        return {key: _finite(x) for key, x in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(x) for x in value]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value

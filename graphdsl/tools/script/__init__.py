@@ -1,0 +1,72 @@
+"""Writes a graph as a Python script that declares it again, with its weights beside it."""
+
+import os
+import sys
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from graphdsl.builder import GraphBuilder, graph_of
+from graphdsl.errors import ArgumentError, ArgumentTypeError
+from graphdsl.files import as_path, replacing
+from graphdsl.graph.arguments import as_bool
+from graphdsl.ir.tensor import Array
+from graphdsl.ops.expression import tensor_of
+from graphdsl.runtime.manifest import Saved
+from graphdsl.runtime.model import Model, engine_of
+from graphdsl.tools.script.module import write_module
+
+_IMPORTED = {*sys.stdlib_module_names, "graphdsl", "numpy", "llvmlite", "platformdirs", "cupy"}
+
+
+def to_script(
+    source: GraphBuilder | Model, path: str | os.PathLike[str], *, overwrite: bool = False
+) -> list[Path]:
+    """Write a script that declares a builder's marked outputs, or a model, and list the files.
+
+    Weights and large constants go into an .npz file of the same name. The script has the functions
+    `declare(device=None)`, which gives a builder, and `build(device=None)`, which gives a model.
+    """
+    script = as_path(path, "the script's file")
+    if script.suffix != ".py":
+        raise ArgumentError(f"the script's name must end with .py, but is {script}")
+    if script.stem in _IMPORTED:
+        raise ArgumentError(f"{script} would hide the module {script.stem}; choose another name")
+    text, arrays = write_module(_contents(source))
+    paths = [script, script.with_suffix(".npz")] if arrays else [script]
+    if not as_bool(overwrite, "overwrite") and (taken := list(filter(os.path.lexists, paths))):
+        raise ArgumentError(f"{taken[0]} exists; choose another name, or ask to overwrite it")
+    try:
+        with replacing(script) as file:
+            file.write(text.encode("ascii"))
+            if arrays:
+                with replacing(paths[1]) as archive:
+                    write_arrays(archive, arrays)
+    except (OSError, ValueError) as error:
+        raise ArgumentError(f"cannot write {script}: {getattr(error, 'strerror', error)}") from None
+    return paths
+
+
+def write_arrays(file: BinaryIO, arrays: Mapping[str, Array]) -> None:
+    """Like `np.savez`, which would take an array called `file` for its own argument."""
+    with zipfile.ZipFile(file, "w") as archive:
+        for key, array in arrays.items():
+            with archive.open(zipfile.ZipInfo(f"{key}.npy"), "w", force_zip64=True) as member:
+                np.save(member, array, allow_pickle=False)
+
+
+def _contents(source: GraphBuilder | Model) -> Saved:
+    if isinstance(source, Model):
+        engine = engine_of(source)
+        engine.expect_open()
+        profiles, fixed = engine.declared_profiles, engine.signature.fixed
+        return Saved(engine.network, engine.arrays, engine.precision, profiles, fixed)
+    if not isinstance(source, GraphBuilder):
+        raise ArgumentTypeError(f"expected a GraphBuilder or a Model, not {type(source).__name__}")
+    if not source.outputs:
+        raise ArgumentError("there is nothing to write: mark a result with builder.output")
+    outputs = {name: tensor_of(x) for name, x in source.outputs.items()}
+    return Saved(graph_of(source).extract(outputs), {}, "float32", (), {})

@@ -1,0 +1,55 @@
+"""Lays out Python as `ruff format` and Black leave it, at any line length from 88 up.
+
+A bracket is either on one line, or has an item a line and a last comma, which formatters keep.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+WIDTH = 88
+INDENT = "    "
+
+
+@dataclass(frozen=True)
+class Brackets:
+    opening: str
+    items: Sequence[Code]
+    closing: str
+
+    def __str__(self) -> str:
+        return f"{self.opening}{', '.join(map(str, self.items))}{self.closing}"
+
+
+Code: TypeAlias = str | Brackets
+
+
+def call(function: str, *arguments: Code) -> Brackets:
+    return Brackets(f"{function}(", arguments, ")")
+
+
+def prefixed(prefix: str, code: Code) -> Code:
+    return prefix + code if isinstance(code, str) else replace(code, opening=prefix + code.opening)
+
+
+def fits(code: Code) -> bool:
+    """Whether a statement in a function's body needs only one line."""
+    return len(f"{INDENT}{code}") <= WIDTH
+
+
+def statement(code: Code, comment: str = "") -> list[str]:
+    """The lines of a statement in a function's body. A comment that has no room is left out."""
+    ending = f"  # {comment}" if comment else ""
+    if not fits(f"{code.closing if isinstance(code, Brackets) else code}{ending}"):
+        ending = ""
+    return _lines(code, INDENT, ending)
+
+
+def _lines(code: Code, indent: str, ending: str) -> list[str]:
+    flat = f"{indent}{code}{ending}"
+    if isinstance(code, str) or len(flat) <= WIDTH or not code.items:
+        return [flat]
+    items = [line for item in code.items for line in _lines(item, indent + INDENT, ",")]
+    return [indent + code.opening, *items, indent + code.closing + ending]
