@@ -17,7 +17,7 @@ from graphdsl.errors import GraphDSLError
 
 
 class _Commands(click.Group):
-    """Turns the errors that a user can put right into a message and an exit status of 1."""
+    """Turns an error into a message and an exit status of 1."""
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
@@ -25,12 +25,18 @@ class _Commands(click.Group):
         except click.ClickException as error:
             error.message = plain_lines(error.message)  # type: ignore[misc]
             raise
-        except BrokenPipeError:
-            raise  # click leaves quietly when a reader like `head` has had enough.
-        except (GraphDSLError, OSError, MemoryError) as error:
+        except (BrokenPipeError, click.Abort, click.exceptions.Exit):
+            raise  # click leaves quietly for each of these.
+        except Exception as error:
             if os.environ.get("GRAPHDSL_TRACEBACK"):
                 raise
-            raise click.ClickException(plain_lines(str(error) or "out of memory")) from None
+            raise click.ClickException(plain_lines(_message(error))) from None
+
+
+def _message(error: Exception) -> str:
+    if isinstance(error, GraphDSLError | OSError | MemoryError):
+        return str(error) or "there is not enough memory"
+    return f"a fault in graphdsl: {error!r}. To see where, set GRAPHDSL_TRACEBACK=1."
 
 
 @click.group(

@@ -28,7 +28,9 @@ def info(
         raise click.UsageError("--size is for the figures of --explain")
     # The reference compiles nothing, so it answers at once.
     model = open_model(source, None if explain or source.device else "reference")
-    facts = describe(model) | ({"explanation": model.explain(**sizes)} if explain else {})
+    facts = describe(model)
+    if explain:
+        facts["explanation"] = model.explain(**sizes)
     if as_json:
         say_json(facts)
         return

@@ -23,7 +23,8 @@ def versions() -> dict[str, str | None]:
     """None for a package that is not installed."""
     optional = [name for extra in _EXTRAS for name in _packages_of(extra)]
     found = {name: _version(name) for name in (*_REQUIRED, *optional)}
-    return found | ({name: x for name in _CUPY if (x := _version(name))} or {"cupy": None})
+    builds = [name for name in _CUPY if _version(name)] or ["cupy"]
+    return found | {name: _version(name) for name in builds}
 
 
 def advice(has_gpu: bool) -> dict[str, str]:

@@ -39,7 +39,7 @@ class PictureOptions:
     crop: bool
 
 
-class Parsed(click.ParamType):
+class Parsed(click.ParamType):  # type: ignore[type-arg]  # Older clicks take no parameter.
     """A value that `parse` reads, raising `ValueError` if it cannot."""
 
     def __init__(self, name: str, example: str, parse: Callable[[str], Any]) -> None:
@@ -92,6 +92,12 @@ def _sides(text: str) -> tuple[int, int]:
     return height, width
 
 
+def _positive(text: str) -> float:
+    if not 0 < (number := float(text)) < math.inf:
+        raise ValueError(text)
+    return number
+
+
 def _numbers(text: str) -> list[float]:
     numbers = [float(x) for x in text.split(",")]
     if len(numbers) not in (1, 3) or not all(map(math.isfinite, numbers)):
@@ -109,7 +115,10 @@ def _bundled(keyword: str, bundle: Any, *options: Decorator) -> Decorator:
             parts = {name: values.pop(name) for name in names}
             return command(**values, **{keyword: bundle(**parts)})
 
-        return functools.reduce(lambda done, option: option(done), options[::-1], gathered)  # type: ignore[arg-type]
+        decorated: Callable[..., Any] = gathered
+        for option in reversed(options):
+            decorated = option(decorated)
+        return decorated
 
     return decorate
 
@@ -126,7 +135,8 @@ _OF_ANY_MODEL = (
     click.option(
         "--precision",
         type=click.Choice(["float32", "tf32", "float16"], case_sensitive=False),
-        help="The default is float32, or what the model was saved with.",
+        metavar="NAME",
+        help="float32, tf32 or float16. A saved model has its own.",
     ),
 )
 stored_model = _bundled("source", ModelOptions, *_OF_ANY_MODEL)
@@ -135,7 +145,9 @@ running_model = _bundled(
     ModelOptions,
     *_OF_ANY_MODEL,
     click.option("-d", "--device", help="cuda, cuda:1, cpu, cuda-sim or reference."),
-    click.option("--threads", type=click.IntRange(1, 1024), help="A limit for the CPU."),
+    click.option(
+        "--threads", type=click.IntRange(1, 1024), metavar="N", help="A limit for the CPU."
+    ),
 )
 
 _CHANNELS = Parsed("R,G,B", "0.5 or 0.485,0.456,0.406", _numbers)
@@ -144,8 +156,7 @@ pictures = _bundled(
     PictureOptions,
     click.option(
         "--white",
-        type=click.FloatRange(1e-30, 1e30),
-        metavar="NUMBER",
+        type=Parsed("NUMBER", "255", _positive),
         default=1.0,
         help="The value of a white pixel: 1 (the default) or, say, 255.",
     ),

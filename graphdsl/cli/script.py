@@ -14,11 +14,11 @@ from graphdsl.cli.terminal import plain, progress, say
 @click.option("-o", "--output", type=options.FILE, help="The default is MODEL's name with .py.")
 @options.force
 def script(source: options.ModelOptions, output: Path | None, force: bool) -> None:
-    """Write a model as a Python script, with its weights in a .npz file."""
+    """Write a model as a Python script and a file of weights."""
     from graphdsl.cli.loading import open_model
 
     path = output or Path(f"{source.path.stem}.py")
-    for each in (path, path.with_suffix(".npz")):
+    for each in (path, path.parent / f"{path.stem}.npz"):
         options.refuse_to_overwrite(each, force)
     model = open_model(source, "reference")
     with progress(f"Writing {path.name}"):

@@ -11,7 +11,7 @@ import numpy as np
 
 from graphdsl.builder import GraphBuilder, graph_of
 from graphdsl.errors import ArgumentError, ArgumentTypeError
-from graphdsl.files import as_path, replacing
+from graphdsl.files import as_path, saving
 from graphdsl.graph.arguments import as_bool
 from graphdsl.ir.tensor import Array
 from graphdsl.ops.expression import tensor_of
@@ -39,14 +39,11 @@ def to_script(
     paths = [script, script.with_suffix(".npz")] if arrays else [script]
     if not as_bool(overwrite, "overwrite") and (taken := list(filter(os.path.lexists, paths))):
         raise ArgumentError(f"{taken[0]} exists; choose another name, or ask to overwrite it")
-    try:
-        with replacing(script) as file:
-            file.write(text.encode("ascii"))
-            if arrays:
-                with replacing(paths[1]) as archive:
-                    write_arrays(archive, arrays)
-    except (OSError, ValueError) as error:
-        raise ArgumentError(f"cannot write {script}: {getattr(error, 'strerror', error)}") from None
+    with saving(script) as file:
+        file.write(text.encode("ascii"))
+        if arrays:
+            with saving(paths[1]) as archive:
+                write_arrays(archive, arrays)
     return paths
 
 

@@ -39,14 +39,15 @@ def is_automatic(name: str) -> bool:
 
 def is_key(name: str) -> bool:
     """Whether an .npz file gives back an array under this name, on every system."""
-    return bool(re.fullmatch(r"[\w./:-]{1,200}", name, re.ASCII)) and not name.endswith(".npy")
+    is_plain = re.fullmatch(r"[\w./:-]{1,200}", name, re.ASCII)
+    return bool(is_plain) and not name.endswith(".npy") and ".." not in name
 
 
 def _identifier(name: str) -> str:
     """The last words of a name, which in a path through modules say the most."""
     if (found := _AUTOMATIC.fullmatch(name)) and found["stem"]:
         name = found["stem"]
-    name = re.sub(r"(?i)_output_0$|^activation_", "", name)
+    name = re.sub(r"(?i)_output_0(?=_|$)|^activation_", "", name)
     name = re.sub(r"(?<=[a-z]{3})(?=[A-Z][a-z])", "_", name)
     words = re.findall(r"[a-z0-9]+", re.sub(r"[^\x00-\x7f]", " ", name).lower())
     while len(words) > 1 and len("_".join(words)) > _LONGEST:

@@ -57,7 +57,9 @@ def write_operator(operator: Operator, declaration: Declaration, body: Body) -> 
         short = _shorthand(operator.kind, declaration, arguments)
         if short and fits(f"{variable} = {short}"):
             code = short
-    body.add(prefixed(f"{variable} = ", code), _comment(declaration))
+    result = next(iter(declaration.results.values()), None)
+    is_spelled_out = result and attributes.get("shape") == list(result.shape)
+    body.add(prefixed(f"{variable} = ", code), "" if is_spelled_out else _comment(declaration))
     for tensor, path in zip(declaration.results.values(), _paths(declaration), strict=True):
         body.values[tensor] = variable + path
 
@@ -92,7 +94,9 @@ def _function(
         code = "builder" if key == "builder" else arguments.get(key)
         if code is None or key == "name" or (key in attributes and place):
             by_position = False
-        if code is not None:
+        if key == "operands" and isinstance(code, Brackets):
+            written += code.items  # einsum records a list, but takes them loose as NumPy does.
+        elif code is not None:
             written.append(code if by_position else prefixed(f"{key}=", code))
     return call(f"dml.{kind}", *written)
 
