@@ -40,7 +40,7 @@ def doctor(as_json: bool) -> None:
         say_table(((name, x or "not installed") for name, x in versions.items()), "  ")
         say("\nDevices")
         say_table(((name, x["status"], x["detail"]) for name, x in devices.items()), "  ")
-        where = "" if installation.is_checkout() else ", in a checkout of graphdsl"
+        where = "" if installation.is_checkout() else " in a checkout of graphdsl"
         for purpose, command in advice.items():
             say(f"\nRun this{where} {purpose}:\n  {command}")
     if not ok:
