@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, get_args
 
-from graphdsl.backends.interface import Precision
 from graphdsl.display.pages import builder_page, expression_page
 from graphdsl.errors import ArgumentError, ArgumentTypeError, ShapeError
 from graphdsl.graph.arguments import as_array, as_dtype, as_integer, as_list, as_member, as_name
@@ -11,6 +10,7 @@ from graphdsl.graph.descriptions import TensorDesc
 from graphdsl.graph.enums import ExecutionFlags, TensorFlags
 from graphdsl.graph.operator_graph import OperatorGraph, declare_source
 from graphdsl.graph.records import Operator, Role
+from graphdsl.ir.primitives import Precision
 from graphdsl.ir.shapes import symbols_in
 from graphdsl.ir.tensor import Array, Tensor
 from graphdsl.ops.expression import Expression, scope_of, tensor_of

@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from graphdsl.backends.interface import Backend, Call, Precision, Probe, Program, Rates, Runner
+from graphdsl.backends.interface import Backend, Call, Probe, Program, Rates, Runner
+from graphdsl.compiler.target import Choices
 from graphdsl.errors import ArgumentError
 from graphdsl.ir.evaluation import Sizes
-from graphdsl.ir.primitives import Graph, Map, Reduce
+from graphdsl.ir.primitives import Graph, Map, Precision, Reduce
 from graphdsl.ir.reducers import Largest
 from graphdsl.ir.scalar import Guard, Lookup, Scalar, at, call, constant, number, walk
 from graphdsl.ir.shapes import axes_over, position
@@ -27,12 +28,14 @@ class CheckedBackend:
     def rates(self, precision: Precision) -> Rates | None:
         return self._inner.rates(precision)
 
-    def compile(self, graph: Graph, precision: Precision) -> Program:
+    def compile(
+        self, graph: Graph, precision: Precision, choices: Choices | None = None
+    ) -> Program:
         maps = (x for x in graph.primitives if isinstance(x, Map) and x.output not in graph.rounds)
         checks = tuple(_check(map) for map in maps if _is_strict(map.value))
         outputs = graph.outputs + tuple(check.output for check in checks)
         checked = replace(graph, primitives=graph.primitives + checks, outputs=outputs)
-        program = self._inner.compile(checked, precision)
+        program = self._inner.compile(checked, precision, choices)
         return _CheckedProgram(program, [x.operator for x in checks]) if checks else program
 
 

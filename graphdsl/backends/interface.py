@@ -7,11 +7,11 @@ from typing import Any, Literal, Protocol, TypeAlias
 
 from graphdsl.compiler.pipeline import Compiled
 from graphdsl.compiler.plan import Plan
+from graphdsl.compiler.target import Choices
 from graphdsl.ir.evaluation import Sizes
-from graphdsl.ir.primitives import Graph
+from graphdsl.ir.primitives import Graph, Precision
 from graphdsl.ir.tensor import Array, DType, Tensor
 
-Precision: TypeAlias = Literal["float32", "tf32", "float16"]
 Affinity: TypeAlias = Literal["performance", "efficiency"]
 
 
@@ -119,7 +119,9 @@ class Backend(Protocol):
 
     def rates(self, precision: Precision) -> Rates | None: ...
 
-    def compile(self, graph: Graph, precision: Precision) -> Program: ...
+    def compile(
+        self, graph: Graph, precision: Precision, choices: Choices | None = None
+    ) -> Program: ...
 
 
 def describe_kernels(plan: Plan, writers: Sequence[Callable[[], str]]) -> tuple[KernelInfo, ...]:

@@ -4,43 +4,65 @@ That form has two windows, a tile, and a packed filter. The rewrites are exact: 
 with the old shape behind, which fusion then absorbs.
 """
 
+import hashlib
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from graphdsl.compiler.target import Target
-from graphdsl.ir.index import Index, Variable, ceil_divide, variables
-from graphdsl.ir.primitives import Contract, Graph, Map, Primitive, Reduce, Tile, Window
+from graphdsl.compiler.forms import (
+    Form,
+    forms_of,
+    frame,
+    input_under,
+    longest_reductions,
+    taps_in_use,
+    used_by_filter,
+)
+from graphdsl.compiler.target import Choices, Decision, Option, Target
+from graphdsl.ir.index import ceil_divide
+from graphdsl.ir.primitives import Contract, Graph, Map, Primitive, Reduce, Tile
 from graphdsl.ir.reducers import Total
-from graphdsl.ir.scalar import Load, Scalar, at, guard
+from graphdsl.ir.scalar import Load, Scalar, at, call, from_bits, guard, select, to_bits
 from graphdsl.ir.shapes import (
-    Conditions,
     axes_over,
     estimate,
     extents,
-    flatten,
     inside,
     position,
-    symbols_in,
-    unflatten,
-    unproven,
-    volume,
 )
-from graphdsl.ir.tensor import FLOAT16, FLOAT32, Tensor
-
-_FEW_PIXELS = 64
-"""Below this, the pictures of a batch share tiles where they can."""
+from graphdsl.ir.tensor import FLOAT32, Tensor
 
 
-def tile_contractions(graph: Graph, target: Target) -> Graph:
+def tile_contractions(
+    graph: Graph, target: Target, choices: Choices
+) -> tuple[Graph, tuple[Decision, ...]]:
     primitives: list[Primitive] = []
+    decisions: list[Decision] = []
+    longest = longest_reductions(graph)
+    rankings: dict[str, list[Option]] = {}
     for primitive in graph.primitives:
         if not isinstance(primitive, Contract):
             primitives.append(primitive)
         elif _suits_tiles(primitive):
-            primitives.extend(_tiled(primitive, target))
+            forms = forms_of(primitive, longest[primitive.output])
+            if (key := _key(primitive, forms, target)) not in rankings:
+                rankings[key] = target.rank(primitive, [form.frame for form in forms])
+            options = rankings[key]
+            named = (x for x in options if x.name == choices[key]) if key in choices else iter(())
+            chosen = next(named, options[0])
+            decisions.append(Decision(primitive.operator, key, options, chosen))
+            primitives.extend(_tiled(primitive, forms[chosen.form], chosen.tile))
         else:
             primitives.extend(_as_reduction(primitive))
-    return replace(graph, primitives=tuple(primitives))
+    return replace(graph, primitives=tuple(primitives)), tuple(decisions)
+
+
+def _key(original: Contract, forms: Sequence[Form], target: Target) -> str:
+    sizes = [extents(x.loops()) for x in (original, *(form.frame for form in forms))]
+    likely = [estimate(size) for group in sizes for size in group]
+    types = sorted({tensor.dtype.name for tensor in original.inputs})
+    text = repr((target.identity, sizes, likely, original.windows, types))
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
 def _suits_tiles(contract: Contract) -> bool:
@@ -53,103 +75,63 @@ def _suits_tiles(contract: Contract) -> bool:
 
 def _as_reduction(contract: Contract) -> Iterator[Primitive]:
     summed = (*contract.taps, contract.k)
-    outer = _used_by_filter(contract)
+    outer = used_by_filter(contract)
     # Vectors will run along K if there is one to speak of, and else across the groups.
     order = (*outer, contract.n, *summed) if contract.depth != 1 else (*summed, *outer, contract.n)
     filter = Tensor(f"{contract.output.name}.filter", extents(order), contract.filter.dtype)
     element = at(contract.filter, order, position(axes_over(filter.shape)))
     yield Map(contract.operator, (filter,), (element,))
-    input = _input_under(contract, position(contract.pixels), position(contract.taps))
+    input = input_under(contract, position(contract.pixels), position(contract.taps))
     value = input * Load(filter, position(order))
-    where = _taps_in_use(contract, position(contract.taps))
+    where = taps_in_use(contract, position(contract.taps))
     yield Reduce(contract.operator, contract.outputs, (value,), summed, Total(value.dtype), where)
 
 
-def _tiled(original: Contract, target: Target) -> Iterator[Primitive]:
-    contract, indices, tile = original, position(original.axes), None
-    sizes = [window.size for window in original.windows]
-    if len(sizes) <= 2 and not symbols_in(sizes) and not original.is_pointwise:
-        contract, indices = _with_two_windows(original)
-        tile = target.choose_tile(contract)
-    if tile is None:
-        contract, indices = _as_matrix_product(original)
-        tile = target.choose_tile(contract)
-        assert tile
+def _tiled(original: Contract, form: Form, tile: Tile) -> Iterator[Primitive]:
+    whole = replace(form.frame, values=form.values())
+    contract, *adding = _split(whole, tile) if tile.splits > 1 else [whole]
+    assert isinstance(contract, Contract)
     packing, first_element = _packed_filter(contract, tile)
     yield packing
     yield replace(contract, values=(contract.input, first_element), tile=tile)
-    yield Map(original.operator, original.outputs, (Load(contract.output, indices),))
+    yield from adding
+    yield Map(original.operator, original.outputs, (Load(whole.output, form.indices),))
 
 
-def _with_two_windows(old: Contract) -> tuple[Contract, tuple[Index, ...]]:
-    """The contraction with rows of one pixel if it had none, and where its elements went."""
-    added = 2 - len(old.windows)
-    shape = (*extents(old.outer), *[1] * added, *extents(old.pixels), old.n.extent)
-    new = _frame(old, shape, (Window(),) * added + old.windows, old.depth)
-    values = (
-        at(old.input, old.positions, position(new.positions[added:])),
-        at(old.filter, (*old.taps, old.n), position((*new.taps[added:], new.n))),
-    )
-    indices = (*position(old.outer), *[0] * added, *position(old.pixels), old.n.index)
-    return replace(new, values=values), indices
-
-
-def _as_matrix_product(old: Contract) -> tuple[Contract, tuple[Index, ...]]:
-    """The contraction with its taps folded into K and its pixels in one row."""
-    kept: Sequence[Variable] = old.outer
-    if estimate(*extents(old.pixels)) < _FEW_PIXELS:
-        kept = _used_by_filter(old)
-    merged = (*(axis for axis in old.outer if axis not in kept), *old.pixels)
-    summed = (*old.taps, old.k)
-    shape = (*extents(kept), 1, volume(extents(merged)), old.n.extent)
-    new = _frame(old, shape, (Window(), Window()), volume(extents(summed)))
-
-    input = _input_under(old, position(old.pixels), position(old.taps))
-    input = guard(_taps_in_use(old, position(old.taps)), input, 0)
-    axes = (*kept, *merged, *summed, old.n)
-    now = (
-        *position(new.outer),
-        *unflatten(new.positions[1].index, extents(merged)),
-        *unflatten(new.k.index, extents(summed)),
-        new.n.index,
-    )
-    indices = (*position(kept), 0, flatten(position(merged), extents(merged)), old.n.index)
-    return replace(new, values=(at(input, axes, now), at(old.filter, axes, now))), indices
+def _split(old: Contract, tile: Tile) -> list[Primitive]:
+    """A contraction with a further outer axis for the parts of K, and the sum over that."""
+    share = ceil_divide(tile.depth_blocks(old.depth), tile.splits) * tile.depth
+    parts = ceil_divide(old.depth, share)
+    shape = (*extents(old.outer), parts, *extents(old.pixels), old.n.extent)
+    new = frame(old, shape, old.windows, share)
+    k = new.outer[-1].index * share + new.k.index
+    moved = (at(value, (old.k, old.n), (k, new.n.index)) for value in old.values)
+    values = tuple(guard([old.depth - 1 - k], value, 0) for value in moved)
+    over = axes_over([parts], "r")
+    part = Load(new.output, position((*old.outer, *over, *old.pixels, old.n)))
+    return [
+        replace(new, values=values),
+        Reduce(old.operator, old.outputs, (part,), over, Total(FLOAT32)),
+    ]
 
 
 def _packed_filter(contract: Contract, tile: Tile) -> tuple[Map, Load]:
     """The filter as `[outer, N blocks, K blocks, taps, K / run, N, run]`, padded with zeros."""
-    outer = _used_by_filter(contract)
+    outer = used_by_filter(contract)
     blocks = ceil_divide(contract.n.extent, tile.channels), tile.depth_blocks(contract.depth)
     within = (*extents(contract.taps), tile.depth // tile.run, tile.channels, tile.run)
     shape = (*extents(outer), *blocks, *within)
-    packed = Tensor(f"{contract.output.name}.filter", shape, FLOAT16 if tile.half else FLOAT32)
+    packed = Tensor(f"{contract.output.name}.filter", shape, tile.operand_type)
     *group, n_block, k_block, row, column, k_run, n, k = position(axes_over(shape))
     n, k = n_block * tile.channels + n, k_block * tile.depth + k_run * tile.run + k
     axes = (*outer, *contract.taps, contract.k, contract.n)
     element = at(contract.filter, axes, (*group, row, column, k, n))
+    element = _rounded_to_tf32(element) if tile.operands == "tf32" else element
     value = guard(inside((k, n), (contract.depth, contract.n.extent)), element, 0)
     first = Load(packed, (*position(outer), *[0] * (len(shape) - len(outer))))
     return Map(contract.operator, (packed,), (value,)), first
 
 
-def _frame(old: Contract, shape: Sequence[Index], windows: Sequence[Window], k: Index) -> Contract:
-    output = Tensor(old.output.name, tuple(shape), old.output.dtype)
-    return Contract(old.operator, (output,), (), tuple(windows), k)
-
-
-def _input_under(contract: Contract, pixels: Sequence[Index], taps: Sequence[Index]) -> Scalar:
-    steps = zip(contract.windows, pixels, taps, strict=True)
-    return at(
-        contract.input, contract.positions, [i * w.stride + t * w.dilation for w, i, t in steps]
-    )
-
-
-def _taps_in_use(contract: Contract, taps: Sequence[Index]) -> Conditions:
-    pairs = zip(contract.windows, taps, strict=True)
-    return unproven(window.used - 1 - tap for window, tap in pairs if window.used is not None)
-
-
-def _used_by_filter(contract: Contract) -> tuple[Variable, ...]:
-    used = contract.filter.variables.union(*(variables(w.taps) for w in contract.windows))
-    return tuple(axis for axis in contract.outer if axis in used)
+def _rounded_to_tf32(value: Scalar) -> Scalar:
+    rounded = from_bits(call("and", to_bits(value, FLOAT32) + 0x1000, 0xFFFF_E000), FLOAT32)
+    return select(call("equal", value, value), rounded, math.nan)

@@ -64,6 +64,8 @@ class _Layouts:
         self.half: dict[Tensor, bool] = {}
         self._buffers: dict[Tensor, Tensor] = {}
         self._homes: dict[Tensor, _Home] = {}
+        contractions = (x for x in fused.kernels if isinstance(x, ContractKernel))
+        self._parts_of_sums = {x.contract.output for x in contractions if x.tile.splits > 1}
         for primitive in reversed(fused.graph.primitives):
             if isinstance(primitive, Update):
                 home = self._homes[primitive.initial] = self.home(primitive.output)
@@ -97,6 +99,8 @@ class _Layouts:
         main = max(loads(*operands), key=lambda load: estimate(*load.tensor.shape), default=None)
         if main is None or not main.indices:
             return None, set()
+        if main.tensor in self._parts_of_sums:
+            return kernel.axes[-1], set(kernel.writes)
         root = self.home(main.tensor).root
         inner = main.indices[self._order(root)[-1]]
         axis = next((x for x in reversed(kernel.loops()) if likely_step(inner, x)), None)

@@ -10,7 +10,7 @@ from graphdsl.compiler.ownership import claim_destinations
 from graphdsl.compiler.plan import Plan
 from graphdsl.compiler.simplify import fold_constants, remove_unused
 from graphdsl.compiler.stages import split_stages
-from graphdsl.compiler.target import Target
+from graphdsl.compiler.target import Choices, Decision, Target
 from graphdsl.compiler.verify import verify_plan
 from graphdsl.ir.primitives import Graph
 from graphdsl.ir.tensor import Array
@@ -25,19 +25,21 @@ class Compiled:
     constants: tuple[Array, ...]
     handover: tuple[int, ...]
     """For each weight of `running`, its place among the weights and then outputs of `binding`."""
+    decisions: tuple[Decision, ...]
 
 
-def compile_graph(graph: Graph, target: Target) -> Compiled:
+def compile_graph(graph: Graph, target: Target, choices: Choices | None = None) -> Compiled:
     graph = _checked(fold_constants(graph))
     graph = _checked(remove_unused(graph))
-    graph = _checked(tile_contractions(graph, target))
-    binding, running = split_stages(graph)
+    graph, decisions = tile_contractions(graph, target, choices or {})
+    binding, running = split_stages(_checked(graph))
     places = {tensor: place for place, tensor in enumerate(binding.weights + binding.outputs)}
     return Compiled(
         binding=_plan(binding, half=False),
         running=_plan(running, half=target.stores_half),
         constants=tuple(graph.constants.values()),
         handover=tuple(places[weight] for weight in running.weights),
+        decisions=decisions,
     )
 
 

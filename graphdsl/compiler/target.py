@@ -1,8 +1,34 @@
 """What the compiler asks of a back end."""
 
-from typing import Protocol
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol, TypeAlias
 
 from graphdsl.ir.primitives import Contract, Tile
+
+Choices: TypeAlias = Mapping[str, str]
+"""For some `Decision.key`, the `Option.name` to take. One that is not on offer is ignored."""
+
+
+@dataclass(frozen=True)
+class Option:
+    """One way to compute a contraction."""
+
+    form: int
+    tile: Tile
+
+    @property
+    def name(self) -> str:
+        return " ".join(map(str, (self.form, *vars(self.tile).values())))
+
+
+@dataclass(frozen=True)
+class Decision:
+    operator: str
+    key: str
+    """The same for any contraction of these sizes, on this target, from this version of it."""
+    options: Sequence[Option]
+    chosen: Option
 
 
 class Target(Protocol):
@@ -10,9 +36,13 @@ class Target(Protocol):
     def stores_half(self) -> bool:
         """Whether activations may be stored, and multiplied, in half precision."""
 
-    def choose_tile(self, contract: Contract) -> Tile | None:
-        """How to divide a float32 contraction that has two windows of known size.
+    @property
+    def identity(self) -> str:
+        """Changes whenever another option might become the fastest."""
 
-        None means that the input under a tile would be too large to stage. The compiler then asks
-        again with the taps folded into K, and that must succeed.
+    def rank(self, original: Contract, forms: Sequence[Contract]) -> list[Option]:
+        """The ways to compute a float32 contraction, from the most promising.
+
+        Each form has two windows of known size, and shapes but no values. The last is a plain
+        matrix product, for which there must be a tile.
         """

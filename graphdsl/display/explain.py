@@ -45,7 +45,7 @@ def _kernel_lines(plan: Plan, info: KernelInfo, kernel: Kernel, sizes: Sizes) ->
 def _tiling(kernel: Kernel) -> str:
     if isinstance(kernel, ContractKernel):
         sides = "".join(f"; partial {side.reducer} for each tile" for side in kernel.reductions)
-        return f"{kernel.tile}{', in half precision' * kernel.tile.half}{sides}"
+        return f"{kernel.tile}{sides}"
     if isinstance(kernel, ReduceKernel):
         over = " x ".join(str(axis.extent) for axis in kernel.over)
         vectors = "the reduction" if kernel.along_reduction else "the results"

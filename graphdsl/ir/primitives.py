@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Self
+from typing import Literal, Self, TypeAlias
 
 from graphdsl.ir.index import Index, Step, Symbol, Variable, ceil_divide
 from graphdsl.ir.reducers import Reducer
 from graphdsl.ir.scalar import Load, Scalar, loads, rewrite, walk
 from graphdsl.ir.shapes import Conditions, axes_over, estimate, extents, position, symbols_in
-from graphdsl.ir.tensor import Array, Tensor
+from graphdsl.ir.tensor import FLOAT16, FLOAT32, Array, DType, Tensor
+
+Precision: TypeAlias = Literal["float32", "tf32", "float16"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -130,14 +132,22 @@ class Tile:
     """Input channels (K) in a block."""
     run: int = 1
     """How many input channels lie side by side in the packed filter."""
-    half: bool = False
-    """Whether the operands are rounded to half precision."""
+    operands: Precision = "float32"
+    """What the operands are rounded to."""
+    splits: int = 1
+    """Into how many separate sums K is cut, which a further kernel adds up."""
+
+    @property
+    def operand_type(self) -> DType:
+        return FLOAT16 if self.operands == "float16" else FLOAT32
 
     def depth_blocks(self, depth: Index) -> Index:
         return 1 if depth == self.depth else ceil_divide(depth, self.depth)
 
     def __str__(self) -> str:
-        return f"{self.rows}x{self.columns} pixels x {self.channels} channels, K by {self.depth}"
+        operands = f"{self.operands} " * (self.operands != "float32")
+        size = f"{self.rows}x{self.columns} pixels x {self.channels} channels"
+        return f"{operands}{size}, K{f' cut in {self.splits},' * (self.splits > 1)} by {self.depth}"
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,6 +7,7 @@ from typing import Any, NoReturn, Self
 import numpy as np
 
 from graphdsl.backends.interface import KernelInfo
+from graphdsl.display.source import ShownKernel
 from graphdsl.errors import ArgumentError, ArgumentTypeError
 from graphdsl.graph.arguments import as_integer, as_list
 from graphdsl.runtime.engine import Engine
@@ -35,7 +36,7 @@ class Context:
     @property
     def kernels(self) -> tuple[KernelInfo, ...]:
         """The launches of one run, as compiled for this context's profile."""
-        return self._engine.programs[self._profile].kernels
+        return tuple(map(ShownKernel.of, self._engine.programs[self._profile].kernels))
 
     def __call__(self, *inputs: Any, out: Any = None, stream: Any = None) -> Any:
         """Like `run`, but by position."""

@@ -5,13 +5,14 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from graphdsl.backends.interface import Call, Precision, Probe, Runner, is_gpu_array
+from graphdsl.backends.interface import Call, Probe, Runner, is_gpu_array
 from graphdsl.errors import ArgumentError, ArgumentTypeError
 from graphdsl.graph.arguments import as_mapping
 from graphdsl.graph.operator_graph import Network
 from graphdsl.graph.records import Source
 from graphdsl.ir.evaluation import Sizes, Solution, evaluate
 from graphdsl.ir.index import Symbolic
+from graphdsl.ir.primitives import Precision
 from graphdsl.ir.specialization import specialize
 from graphdsl.ir.tensor import Array
 from graphdsl.runtime.arrays import allocate, as_destinations, as_input, by_position, is_direct

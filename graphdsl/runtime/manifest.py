@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, get_args
 
-from graphdsl.backends.interface import Precision
 from graphdsl.errors import ArgumentError, UnsupportedError
 from graphdsl.graph.arguments import as_choice, as_dtype, as_integer, as_name, as_size
 from graphdsl.graph.attributes import from_json, to_json
@@ -14,6 +13,7 @@ from graphdsl.graph.operator_graph import Network, OperatorGraph, declare_source
 from graphdsl.graph.records import Declaration, Operand, Operator, Requirement, Role, Source
 from graphdsl.ir.evaluation import Sizes
 from graphdsl.ir.index import Symbol
+from graphdsl.ir.primitives import Precision
 from graphdsl.ir.shapes import symbols_in
 from graphdsl.ir.tensor import Array, Tensor
 from graphdsl.ops.library import OPERATORS

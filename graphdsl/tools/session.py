@@ -4,12 +4,13 @@ import os
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Self
 
-from graphdsl.backends.interface import Affinity, Precision
+from graphdsl.backends.interface import Affinity
 from graphdsl.errors import ArgumentError
 from graphdsl.files import as_path
 from graphdsl.graph.arguments import as_array, as_choice, as_dtype, as_integer, as_mapping
 from graphdsl.graph.descriptions import TensorDesc
 from graphdsl.ir.evaluation import Sizes
+from graphdsl.ir.primitives import Precision
 from graphdsl.onnx.importing import from_onnx
 from graphdsl.runtime.device import Device
 from graphdsl.runtime.model import Model, engine_of, load

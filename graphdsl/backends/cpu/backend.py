@@ -9,11 +9,12 @@ from graphdsl.backends.cpu.pool import Pool
 from graphdsl.backends.cpu.probe import CpuProbe
 from graphdsl.backends.cpu.rates import measure_rates
 from graphdsl.backends.cpu.tiling import CpuTarget
-from graphdsl.backends.interface import Affinity, Call, Precision, Rates, describe_kernels
+from graphdsl.backends.interface import Affinity, Call, Rates, describe_kernels
 from graphdsl.compiler.arena import byte_size
-from graphdsl.compiler.pipeline import compile_graph
+from graphdsl.compiler.pipeline import Compiled, compile_graph
+from graphdsl.compiler.target import Choices
 from graphdsl.ir.evaluation import Sizes
-from graphdsl.ir.primitives import Graph
+from graphdsl.ir.primitives import Graph, Precision
 from graphdsl.ir.tensor import Array
 
 
@@ -35,14 +36,18 @@ class CpuBackend:
     def rates(self, precision: Precision) -> Rates:
         return measure_rates(self._machine, self._pool.threads)
 
-    def compile(self, graph: Graph, precision: Precision) -> "CpuProgram":
+    def compile(
+        self, graph: Graph, precision: Precision, choices: Choices | None = None
+    ) -> "CpuProgram":
         """The CPU computes in float32 whatever `precision` permits."""
-        return CpuProgram(graph, self._machine, self._pool)
+        return CpuProgram(
+            compile_graph(graph, CpuTarget(self._machine), choices), self._machine, self._pool
+        )
 
 
 class CpuProgram:
-    def __init__(self, graph: Graph, machine: Machine, pool: Pool) -> None:
-        self.compiled = compile_graph(graph, CpuTarget(machine))
+    def __init__(self, compiled: Compiled, machine: Machine, pool: Pool) -> None:
+        self.compiled = compiled
         self._pool = pool
         self._binding = Executable(self.compiled.binding, machine)
         self._running = Executable(self.compiled.running, machine)

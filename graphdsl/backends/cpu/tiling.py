@@ -1,8 +1,10 @@
 """How the CPU divides a contraction: a tile of pixels that stays in cache, and a register tile."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from graphdsl.backends.cpu.machine import Machine
+from graphdsl.compiler.target import Option
 from graphdsl.ir.index import Index, ceil_divide
 from graphdsl.ir.primitives import Contract, Tile
 from graphdsl.ir.shapes import estimate, extents
@@ -20,7 +22,15 @@ class CpuTarget:
     machine: Machine
     stores_half = False
 
-    def choose_tile(self, contract: Contract) -> Tile | None:
+    @property
+    def identity(self) -> str:
+        return str(self.machine)
+
+    def rank(self, original: Contract, forms: Sequence[Contract]) -> list[Option]:
+        tiles = ((number, self._tile(form)) for number, form in enumerate(forms))
+        return [Option(number, tile) for number, tile in tiles if tile]
+
+    def _tile(self, contract: Contract) -> Tile | None:
         height, width = map(estimate, extents(contract.pixels))
         channels, depth, run = self._register_tile(contract, height * width)
         down, across = contract.windows

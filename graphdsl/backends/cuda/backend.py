@@ -10,11 +10,12 @@ from graphdsl.backends.cuda.probe import CudaProbe
 from graphdsl.backends.cuda.rates import nominal_rates
 from graphdsl.backends.cuda.simulator import SimulatedDriver
 from graphdsl.backends.cuda.tiling import CudaTarget
-from graphdsl.backends.interface import Call, Precision, Rates, describe_kernels
+from graphdsl.backends.interface import Call, Rates, describe_kernels
 from graphdsl.compiler.arena import byte_size
 from graphdsl.compiler.pipeline import Compiled, compile_graph
+from graphdsl.compiler.target import Choices
 from graphdsl.ir.evaluation import Sizes
-from graphdsl.ir.primitives import Graph
+from graphdsl.ir.primitives import Graph, Precision
 from graphdsl.ir.tensor import Array
 
 
@@ -37,10 +38,11 @@ class CudaBackend:
     def rates(self, precision: Precision) -> Rates:
         return nominal_rates(self.driver, precision)
 
-    def compile(self, graph: Graph, precision: Precision) -> "CudaProgram":
-        """Under "tf32" the kernels are those of "float32", which it permits."""
-        target = CudaTarget(self.driver.card, stores_half=precision == "float16")
-        return CudaProgram(compile_graph(graph, target), self.driver, self.isolated)
+    def compile(
+        self, graph: Graph, precision: Precision, choices: Choices | None = None
+    ) -> "CudaProgram":
+        compiled = compile_graph(graph, CudaTarget(self.driver.card, precision), choices)
+        return CudaProgram(compiled, self.driver, self.isolated)
 
 
 class CudaProgram:

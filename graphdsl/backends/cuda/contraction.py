@@ -1,57 +1,68 @@
 """The hooks for contract.cuh."""
 
-from collections.abc import Set
+import math
+from collections.abc import Sequence, Set
 
+from graphdsl.backends.cuda.geometry import THREADS, CudaTile, Staging, stage
 from graphdsl.backends.cuda.hooks import Hooks, KernelCode, States, numbered, vector_width
+from graphdsl.backends.cuda.loader import describe_loader
 from graphdsl.backends.cuda.syntax import type_name
-from graphdsl.backends.cuda.tiling import SHARED_BYTES, THREADS, halo, input_buffers, shared_bytes
 from graphdsl.compiler.plan import ContractKernel, Store, result, tile_counts, tile_number
-from graphdsl.ir.index import Index, Symbolic, Variable, substitute, whole
-from graphdsl.ir.primitives import Contract, Tile
-from graphdsl.ir.scalar import Load, guard, rewrite
-from graphdsl.ir.shapes import estimate, extents, inside, volume
-from graphdsl.ir.tensor import FLOAT16, FLOAT32, Tensor
+from graphdsl.ir.index import Index, Symbolic, Variable, high, substitute, whole
+from graphdsl.ir.primitives import Contract
+from graphdsl.ir.scalar import Load, loads, rewrite
+from graphdsl.ir.shapes import estimate, extents, likely_step, volume
+from graphdsl.ir.tensor import FLOAT32, Tensor
+
+_MOST_STATE_BYTES = 48 * 1024
 
 
 def contract_code(kernel: ContractKernel, movable: Set[Tensor]) -> KernelCode:
     contract, tile = kernel.contract, kernel.tile
+    assert isinstance(tile, CudaTile)
     outer, indices = numbered("outer", contract.outer)
+    along_pixels = _is_denser_along(loads(contract.input), contract.positions[1], contract.k)
+    staging = stage(contract, tile, along_pixels=along_pixels)
     hooks = Hooks(kernel, movable)
-    _describe_tiling(hooks, contract, tile)
+    _describe_tiling(hooks, contract, tile, staging)
+    hooks.constants(LOADS_ALONG_PIXELS=along_pixels)
     _describe_filter(hooks, contract, outer, indices)
-    _describe_loader(hooks, contract, tile, outer, indices)
+    describe_loader(hooks, contract, tile, outer, indices)
     reduction_bytes = _describe_epilogue(hooks, kernel, outer, indices)
 
-    kind = "half" if tile.half else "float"
+    kind = "float" if tile.operands == "float32" else "tensor"
     skeletons = ["merge", "contract", f"{kind}_multiplier"]
     run = f"run_contract<{kind.title()}Multiplier<Hooks>>"
-    shared = max(shared_bytes(contract, tile), reduction_bytes)
-    text = hooks.text("contract", skeletons, run, THREADS, shared)
+    shared = max(staging.shared_bytes, reduction_bytes)
+    resident = 2 if tile.sums_per_thread >= 64 else 3
+    text = hooks.text("contract", skeletons, run, THREADS, shared, resident)
     return KernelCode(text, outer.extent * volume(tile_counts(contract)))
 
 
-def _describe_tiling(hooks: Hooks, contract: Contract, tile: Tile) -> None:
+def _is_denser_along(accesses: Sequence[Load], pixels: Variable, channels: Variable) -> bool:
+    """Whether, in the largest of these, pixels lie closer together than channels do."""
+    main = max(accesses, key=lambda load: estimate(*extents(load.variables)), default=None)
+    if main is None:
+        return False
+    along, across = (likely_step(main.indices[0], axis) or math.inf for axis in (pixels, channels))
+    return along < across
+
+
+def _describe_tiling(hooks: Hooks, contract: Contract, tile: CudaTile, staging: Staging) -> None:
     down, across = contract.windows
     rows, columns = extents(contract.pixels)
-    halo_rows, halo_columns = halo(contract, tile)
     tiles_down, tiles_across, channel_blocks = tile_counts(contract)
-    hooks.add(f"using Operand = {type_name(FLOAT16 if tile.half else FLOAT32)};")
-    hooks.constants(
-        TILE_ROWS=tile.rows,
-        TILE_COLUMNS=tile.columns,
-        CHANNELS=tile.channels,
-        DEPTH=estimate(tile.depth),
-        STEPS_IN_VECTOR=min(contract.depth, 4) if isinstance(contract.depth, int) else 4,
-        WINDOW_ROWS=estimate(down.size),
-        WINDOW_COLUMNS=estimate(across.size),
-        STRIDE_DOWN=down.stride,
-        STRIDE_ACROSS=across.stride,
-        DILATION_DOWN=down.dilation,
-        DILATION_ACROSS=across.dilation,
-        HALO_ROWS=halo_rows,
-        HALO_COLUMNS=halo_columns,
-        INPUT_BUFFERS=input_buffers(contract, tile),
-    )
+    hooks.add(f"using Operand = {type_name(tile.operand_type)};")
+    hooks.constants(TILE_ROWS=tile.rows, TILE_COLUMNS=tile.columns, CHANNELS=tile.channels)
+    hooks.constants(WARPS_DOWN=tile.warps_down, SLICES=tile.slices, PACKETS=tile.packets)
+    hooks.constants(USED_IN_PACKET=int(min(high(contract.depth), tile.packet)))
+    hooks.constants(WINDOW_ROWS=estimate(down.size), WINDOW_COLUMNS=estimate(across.size))
+    hooks.constants(STRIDE_DOWN=down.stride, STRIDE_ACROSS=across.stride)
+    hooks.constants(DILATION_DOWN=down.dilation, DILATION_ACROSS=across.dilation)
+    hooks.constants(HALO_ROWS=staging.halo_rows, HALO_COLUMNS=staging.halo_columns)
+    hooks.constants(STAGES=tile.stages, INPUT_BUFFERS=staging.input_buffers, GROUP=staging.group)
+    hooks.constants(PHASE_PITCH=staging.phase_pitch, ROW_PITCH=staging.row_pitch)
+    hooks.constants(PLANE_PITCH=staging.plane_pitch, SUMS_PITCH=tile.sums_pitch)
     hooks.sizes(
         rows=rows,
         columns=columns,
@@ -74,44 +85,22 @@ def _describe_filter(
         code.line(f"return {code.address(first)};")
 
 
-def _describe_loader(
-    hooks: Hooks, contract: Contract, tile: Tile, outer: Variable, indices: dict[Symbolic, Index]
-) -> None:
-    """The skeleton stages whole tiles, so this gives zeros past the picture and past K."""
-    width = 8 if tile.half else 4
-    (down, across), (tiles_down, tiles_across, _) = contract.windows, tile_counts(contract)
-    row = Variable("row", down.span(tiles_down * tile.rows))
-    column = Variable("column", across.span(tiles_across * tile.columns))
-    vector = Variable("vector", tile.depth_blocks(contract.depth) * tile.depth // width)
-    first = vector.index * width
-    k = first + Variable("lane", width)
-    axes = (*contract.positions, contract.k)
-    value = rewrite(
-        contract.input, indices=indices | dict(zip(axes, (row, column, k), strict=True))
-    )
-    is_whole = vector_width(contract.k, width) == width
-    within = inside((row, column, first if is_whole else k), extents(axes))
-    head = f"Vector<Operand, {width}> input()"
-    with hooks.function(head, outer, row, column, vector, width=width) as code:
-        code.line(
-            f"return {code.vector(guard(within, value, 0), FLOAT16 if tile.half else FLOAT32)};"
-        )
-
-
 def _describe_epilogue(
     hooks: Hooks, kernel: ContractKernel, outer: Variable, indices: dict[Symbolic, Index]
 ) -> int:
     """Returns the shared memory that its side reductions need."""
     contract = kernel.contract
     states = States(hooks, [side.reducer for side in kernel.reductions])
-    width = vector_width(contract.n, 8 if kernel.tile.half else 4)
-    while THREADS * width * states.size > SHARED_BYTES:
+    width = vector_width(contract.n, 16 // kernel.tile.operand_type.itemsize)
+    while THREADS * width * states.size > _MOST_STATE_BYTES:
         width //= 2
     vector, channels = numbered("vector", [contract.n], width)
     row, column = map(Variable, ("row", "column"), extents(contract.pixels))
     pixels = dict(zip(contract.pixels, (row.index, column.index), strict=True))
     moved = kernel.rewritten(indices=indices | channels | pixels)
     hooks.constants(WIDTH=width, REDUCES=bool(kernel.reductions))
+    targets = [] if kernel.reductions else kernel.targets()
+    hooks.constants(STORES_ALONG_PIXELS=_is_denser_along(targets, contract.pixels[1], contract.n))
     hooks.sizes(channel_vectors=whole(vector.extent))
 
     head = "void epilogue(const Vector<float, WIDTH>& sums, State* states)"

@@ -20,8 +20,6 @@ from graphdsl.ir.tensor import Tensor
 
 _LARGEST_INT = 2**31 - 2**16
 """Leaves room for the skeletons to round sizes up to whole blocks."""
-_RESIDENT_THREADS = 384
-"""Left to itself, the compiler spills registers in order to fit more than this many at once."""
 
 
 @dataclass(frozen=True)
@@ -52,9 +50,9 @@ class Hooks:
         self._lines.append(line)
 
     def constants(self, **values: int) -> None:
-        for name, value in values.items():
-            kind = "bool" if isinstance(value, bool) else "int"
-            self.add(f"static constexpr {kind} {name} = {str(value).lower()};")
+        for kind in (int, bool):
+            if listed := [f"{k} = {str(x).lower()}" for k, x in values.items() if type(x) is kind]:
+                self.add(f"static constexpr {kind.__name__} {', '.join(listed)};")
 
     def sizes(self, **sizes: Index) -> None:
         for name, size in sizes.items():
@@ -76,8 +74,15 @@ class Hooks:
             self._lines += ["", f"{head} {{", *(f"  {line}" for line in code.lines), "}"]
 
     def text(
-        self, entry: str, skeletons: Sequence[str], run: str, threads: int, shared: int
+        self,
+        entry: str,
+        skeletons: Sequence[str],
+        run: str,
+        threads: int,
+        shared: int,
+        resident: int = 1,
     ) -> KernelText:
+        """NVRTC limits its use of registers to fit `resident` blocks on a multiprocessor."""
         kernel = self._kernel
         members, parameters, arguments = [], [], []
         for buffer in kernel.buffers:
@@ -100,7 +105,7 @@ class Hooks:
             *members,
             *self._lines,
         ]
-        bounds = f"{threads}, {_RESIDENT_THREADS // threads}"
+        bounds = f"{threads}, {resident}"
         generated = [
             "// The generated part.\n",
             "struct Hooks {",

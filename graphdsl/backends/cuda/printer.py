@@ -75,7 +75,7 @@ class Printer:
             with self.block("else"):
                 self.vector(outside, dtype, name)
         elif isinstance(value, Load) and value.tensor.dtype == dtype and self._is_aligned(value):
-            self.line(f"{name} = load<{self.width}>({self._first_address(value)});")
+            self.line(f"{name} = load<{self.width}>({self.first_address(value)});")
         else:
             with self.lanes([value]):
                 self.line(f"{name}[lane] = {syntax.narrowed(self.value(value), dtype)};")
@@ -126,7 +126,7 @@ class Printer:
                     f"{f'{vector}[lane]' if vector else self._element(store.target)} = {value};"
                 )
         for target, vector in vectors.items():
-            self.line(f"store({self._first_address(target)}, {vector});")
+            self.line(f"store({self.first_address(target)}, {vector});")
 
     def _load_ahead(self, values: Sequence[Scalar]) -> None:
         pending, seen = list(values), set()
@@ -136,7 +136,7 @@ class Printer:
                 continue
             seen.add(node)
             if isinstance(node, Load) and self._is_aligned(node):
-                name = self._define("auto", "v", f"load<{self.width}>({self._first_address(node)})")
+                name = self._define("auto", "v", f"load<{self.width}>({self.first_address(node)})")
                 self._known[node] = syntax.widened(f"{name}[lane]", node.tensor.dtype)
             elif isinstance(node, Lookup):
                 pending.append(node.operands[0])
@@ -146,10 +146,9 @@ class Printer:
                 self._known[node] = f"{self.vector(node, node.dtype)}[lane]"
 
     def _is_aligned(self, load: Load) -> bool:
-        first = load.indices[0] - self.lane
-        return self.width > 1 and self.lane not in variables(first) and first % self.width == 0
+        return is_aligned(load, self.lane)
 
-    def _first_address(self, load: Load) -> str:
+    def first_address(self, load: Load) -> str:
         return self.address(Load(load.tensor, (load.indices[0] - self.lane,)))
 
     def _element(self, load: Load) -> str:
@@ -219,6 +218,12 @@ class Printer:
         name = f"v{next(self._numbers)}"
         self.line(f"Vector<{type_name(dtype)}, {self.width}> {name};")
         return name
+
+
+def is_aligned(load: Load, lane: Variable) -> bool:
+    """Whether the lanes of a load are one aligned vector."""
+    first = load.indices[0] - lane
+    return lane.extent != 1 and lane not in variables(first) and first % lane.extent == 0
 
 
 def _held_as(node: Scalar) -> DType:

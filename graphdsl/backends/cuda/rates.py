@@ -1,7 +1,8 @@
 """A card's limits, from its clocks and from NVIDIA's tables of throughput."""
 
 from graphdsl.backends.cuda.driver import Card, Driver
-from graphdsl.backends.interface import Precision, Rates
+from graphdsl.backends.interface import Rates
+from graphdsl.ir.primitives import Precision
 
 _HALF_PRODUCTS = {80: 1024, 87: 1024, 90: 2048, 100: 4096, 103: 4096}
 """Tensor-core multiply-adds of a multiprocessor in a cycle. Other architectures do 512."""

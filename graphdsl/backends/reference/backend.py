@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
-from graphdsl.backends.interface import Call, KernelInfo, Precision
+from graphdsl.backends.interface import Call, KernelInfo
+from graphdsl.compiler.target import Choices
 from graphdsl.ir.evaluation import Sizes
 from graphdsl.ir.interpreter import interpret
-from graphdsl.ir.primitives import Graph
+from graphdsl.ir.primitives import Graph, Precision
 from graphdsl.ir.tensor import Array
 
 
@@ -17,7 +18,9 @@ class ReferenceBackend:
     def rates(self, precision: Precision) -> None:
         """No roofline describes an interpreter."""
 
-    def compile(self, graph: Graph, precision: Precision) -> "ReferenceProgram":
+    def compile(
+        self, graph: Graph, precision: Precision, choices: Choices | None = None
+    ) -> "ReferenceProgram":
         return ReferenceProgram(graph)
 
 

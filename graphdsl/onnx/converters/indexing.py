@@ -47,7 +47,11 @@ def compress(node: Node) -> Expression:
     """The condition decides the result's shape, so it must be known."""
     x, kept = node.input(0), np.flatnonzero(node.integers("condition"))
     x, axis = (x.reshape(-1), 0) if node["axis"] is None else (x, as_axis(node["axis"], x.ndim))
-    return dml.take(x, node.constant(kept[kept < high(x.shape[axis])]), axis)
+    kept = kept[kept < high(x.shape[axis])]
+    result = dml.take(x, node.constant(kept), axis)
+    needed = int(kept.max(initial=-1)) + 1
+    node.require(result, "the condition is true past the end of the axis", x.shape[axis] - needed)
+    return result
 
 
 @converter("OneHot")

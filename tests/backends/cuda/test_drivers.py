@@ -48,7 +48,7 @@ tile(float* __restrict__ out, const Half* a, const Half* b, long long depth) {
     unsigned a_fragment[4], b_fragment[2];
     load_matrices(a_fragment, &stages[step % 2][row][column]);
     load_matrices(b_fragment, &stages[step % 2][16 + lane % 8][row / 8 * 8]);
-    multiply_add(sums, a_fragment, b_fragment);
+    multiply_add<Half, 2>(sums, a_fragment, b_fragment);
     __syncthreads();
   }
 #pragma unroll

@@ -21,7 +21,7 @@ compile_once = functools.cache(compile_cubin)
 
 def kernels_of(builder, precision):
     """Each kernel, those for binding included, with its text."""
-    compiled = compile_graph(graph_of(builder), CudaTarget(SIMULATED_CARD, precision == "float16"))
+    compiled = compile_graph(graph_of(builder), CudaTarget(SIMULATED_CARD, precision))
     for plan in (compiled.binding, compiled.running):
         for kernel in plan.kernels:
             yield kernel, generate(kernel, {*plan.inputs, *plan.outputs}, SIMULATED_CARD).text

@@ -1,37 +1,47 @@
 // True single precision: each thread keeps a small tile of sums in registers.
-// A tap of the filter is [DEPTH][CHANNELS].
+// A tap of the filter is [K][CHANNELS].
 
 template <class Hooks>
 struct FloatMultiplier {
   using T = Tiling<Hooks>;
-  // A thread's pixels and vectors of channels are interleaved with the other threads', so that
+  using Packet = typename T::Packet;
+  // A thread's pixels and packets of channels are interleaved with the other threads', so that
   // a warp reads neighbouring addresses.
-  static constexpr int VECTORS = T::PIXELS * Hooks::CHANNELS >= 32 * Hooks::THREADS ? 2 : 1;
-  static constexpr int THREADS_ACROSS = Hooks::CHANNELS / (4 * VECTORS);
-  static constexpr int THREADS_DOWN = Hooks::THREADS / THREADS_ACROSS;
-  static constexpr int PIXELS = T::PIXELS / THREADS_DOWN;
+  static constexpr int ACROSS = T::PIXELS * Hooks::CHANNELS >= 32 * T::SLICE_THREADS && Hooks::CHANNELS > 4 ? 2 : 1;
+  static constexpr int THREADS_ACROSS = Hooks::CHANNELS / (4 * ACROSS);
+  static constexpr int THREADS_DOWN = T::SLICE_THREADS / THREADS_ACROSS;
+  static constexpr int DOWN = T::PIXELS / THREADS_DOWN;
 
-  Vector<float, 4> sums[PIXELS][VECTORS] = {};
+  Packet sums[DOWN][ACROSS] = {};
 
-  static INLINE int pixel(int i) { return i * THREADS_DOWN + threadIdx.x / THREADS_ACROSS; }
-  static INLINE int channel(int j) { return (j * THREADS_ACROSS + threadIdx.x % THREADS_ACROSS) * 4; }
+  static INLINE int pixel(int i) { return i * THREADS_DOWN + threadIdx.x % T::SLICE_THREADS / THREADS_ACROSS; }
+  static INLINE int packet(int j) { return j * THREADS_ACROSS + threadIdx.x % THREADS_ACROSS; }
 
-  INLINE void add_tap(const float* input, const float* filter) {
+  INLINE void add_taps(const Packet* input, const Packet* filter, int taps) {
+#pragma unroll 1
+    for (int tap = 0; tap < taps; ++tap) {
 #pragma unroll 2
-    for (int k = 0; k < Hooks::DEPTH; k += 4) {
-      Vector<float, 4> a[PIXELS];
+      for (int first = 0; first < Hooks::PACKETS; first += Hooks::SLICES) {
+        const int k = first + T::slice();
+        multiply(input + k * Hooks::PLANE_PITCH + tap * T::TAP_ROW_PITCH,
+                 filter + k * Hooks::CHANNELS + tap * T::TAP_SIZE);
+      }
+    }
+  }
+
+  INLINE void multiply(const Packet* input, const Packet* filter) {
+    Packet a[DOWN];
 #pragma unroll
-      for (int i = 0; i < PIXELS; ++i) a[i] = load<4>(input + T::input_offset(pixel(i)) + k);
+    for (int i = 0; i < DOWN; ++i) a[i] = input[T::pixel_offset(pixel(i))];
 #pragma unroll
-      for (int step = 0; step < Hooks::STEPS_IN_VECTOR; ++step) {
+    for (int k = 0; k < Hooks::USED_IN_PACKET; ++k) {
 #pragma unroll
-        for (int j = 0; j < VECTORS; ++j) {
-          const auto b = load<4>(filter + (k + step) * Hooks::CHANNELS + channel(j));
+      for (int j = 0; j < ACROSS; ++j) {
+        const Packet b = filter[k * Hooks::CHANNELS / 4 + packet(j)];
 #pragma unroll
-          for (int i = 0; i < PIXELS; ++i) {
+        for (int i = 0; i < DOWN; ++i) {
 #pragma unroll
-            for (int lane = 0; lane < 4; ++lane) sums[i][j][lane] += a[i][step] * b[lane];
-          }
+          for (int lane = 0; lane < 4; ++lane) sums[i][j][lane] += a[i][k] * b[lane];
         }
       }
     }
@@ -39,9 +49,9 @@ struct FloatMultiplier {
 
   INLINE void write_sums(float* tile) const {
 #pragma unroll
-    for (int i = 0; i < PIXELS; ++i) {
+    for (int i = 0; i < DOWN; ++i) {
 #pragma unroll
-      for (int j = 0; j < VECTORS; ++j) store(tile + pixel(i) * T::SUMS_PITCH + channel(j), sums[i][j]);
+      for (int j = 0; j < ACROSS; ++j) store(tile + pixel(i) * Hooks::SUMS_PITCH + 4 * packet(j), sums[i][j]);
     }
   }
 };

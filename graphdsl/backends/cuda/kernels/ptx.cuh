@@ -40,17 +40,19 @@ __device__ __forceinline__ unsigned char* shared_memory() {
 }
 
 // Starts a copy of 16 aligned bytes. The destination is undefined until this thread has committed
-// the copy and waited for it, and other threads need a barrier after that.
-__device__ __forceinline__ void copy_async(void* shared, const void* global) {
+// the copy and waited for it, and other threads need a barrier after that. Without `reads`, it gets zeros.
+__device__ __forceinline__ void copy_async(void* shared, const void* global, bool reads = true) {
 #if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;"
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
                :
                : "r"(unsigned(__cvta_generic_to_shared(shared))),
-                 "l"(__cvta_generic_to_global(global))
+                 "l"(__cvta_generic_to_global(global)), "r"(reads ? 16 : 0)
                : "memory");
 #else
   // Unlike an assignment through a vector type, this may alias whatever the tile holds.
-  memcpy(__builtin_assume_aligned(shared, 16), __builtin_assume_aligned(global, 16), 16);
+  uint4 bytes = {};
+  if (reads) memcpy(&bytes, __builtin_assume_aligned(global, 16), 16);
+  memcpy(__builtin_assume_aligned(shared, 16), &bytes, 16);
 #endif
 }
 
@@ -86,30 +88,53 @@ __device__ __forceinline__ void load_matrices(unsigned (&fragment)[2], const voi
                : "memory");
 }
 
-// The warp adds A (16x16 halves) times B (16x8 halves) to C (16x8 floats). In lane 4g + t, each
-// register of A and B holds two neighbours along k:
-//   a[i]  m = g + 8 (i % 2)   k = 2t + 8 (i / 2)
-//   b[i]  n = g               k = 2t + 8 i
-//   c[i]  m = g + 8 (i / 2)   n = 2t + i % 2
-__device__ __forceinline__ void multiply_add(float (&c)[4], const unsigned (&a)[4],
-                                             const unsigned (&b)[2]) {
-#if __CUDA_ARCH__ >= 800
-  asm volatile(
-      "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
-      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
-#else
-#pragma unroll
-  for (int step = 0; step < 2; ++step) {
-    asm volatile(
-        "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 "
-        "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
-        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
-        : "r"(a[2 * step]), "r"(a[2 * step + 1]), "r"(b[step]));
-  }
-#endif
+__device__ __forceinline__ void load_matrices(unsigned (&fragment)[1], const void* shared_row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x1.shared.b16 {%0}, [%1];"
+               : "=r"(fragment[0])
+               : "r"(unsigned(__cvta_generic_to_shared(shared_row)))
+               : "memory");
 }
+
+// The nearest float with 10 bits of fraction, from sm_80.
+__device__ __forceinline__ unsigned round_to_tf32(unsigned bits) {
+#if __CUDA_ARCH__ >= 800
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+#endif
+  return bits;
+}
+
+#define MMA(shape, type, a_and_b, ...)                                                       \
+  asm volatile("mma.sync.aligned." shape ".row.col.f32." type "." type ".f32 "               \
+      "{%0, %1, %2, %3}, " a_and_b ", {%0, %1, %2, %3};"                                     \
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                       \
+      : __VA_ARGS__)
+#define SHALLOW(shape, type) MMA(shape, type, "{%4, %5}, {%6}", "r"(a[0]), "r"(a[1]), "r"(b[0]))
+#define DEEP(shape, type)                                                                    \
+  MMA(shape, type, "{%4, %5, %6, %7}, {%8, %9}", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), \
+      "r"(b[0]), "r"(b[1]))
+
+// The warp adds A (16 x K) times B (K x 8) to C (16 x 8 floats), where K is one or two PACKETS of 16
+// bytes: Half, or from sm_80 float, of which only tf32's bits count. In lane 4g + t, a register of A or
+// B holds word t of a packet:
+//   a[i]  m = g + 8 (i % 2)   packet i / 2
+//   b[i]  n = g               packet i
+//   c[i]  m = g + 8 (i / 2)   n = 2t + i % 2
+template <class Operand, int PACKETS>
+__device__ __forceinline__ void multiply_add(float (&c)[4], const unsigned* a, const unsigned* b) {
+  if constexpr (sizeof(Operand) == 4) {
+    if constexpr (PACKETS == 1) SHALLOW("m16n8k4", "tf32");
+    else DEEP("m16n8k8", "tf32");
+  } else if constexpr (PACKETS == 2 && __CUDA_ARCH__ >= 800) {
+    DEEP("m16n8k16", "f16");
+  } else {
+#pragma unroll
+    for (int packet = 0; packet < PACKETS; ++packet, a += 2, ++b) SHALLOW("m16n8k8", "f16");
+  }
+}
+
+#undef MMA
+#undef SHALLOW
+#undef DEEP
 
 // The value held by lane `this lane ^ mask`. All 32 lanes must take part.
 template <class T>

@@ -23,6 +23,8 @@ union Operands {
   struct {
     float* c;
     const unsigned *a, *b;
+    bool half;
+    int packets;
   } product;
 };
 
@@ -42,29 +44,38 @@ static void load_warp(const Operands* lanes) {
   }
 }
 
+// Of a float, the tensor cores see only tf32's bits.
+template <bool HALF>
+static float operand(unsigned word, int part) {
+  if (HALF) return half_values[word >> 16 * part & 0xffff];
+  float value;
+  word &= ~0x1fffu;
+  memcpy(&value, &word, sizeof value);
+  return value;
+}
+
 // The fragments' layout is described at multiply_add in kernels/ptx.cuh.
-static void multiply_warp(const Operands* lanes) {
+template <bool HALF, int PACKETS>
+static void multiply_fragments(const Operands* lanes) {
   typedef float Row __attribute__((vector_size(8 * sizeof(float))));
-  float a[16][16], b[16][8];
+  constexpr int PARTS = HALF ? 2 : 1, K = 4 * PARTS * PACKETS;
+  float a[16][K], b[K][8];
   for (int lane = 0; lane < LANES; ++lane) {
     const auto& own = lanes[lane].product;
     int g = lane / 4, t = lane % 4;
 #pragma GCC unroll 4
-    for (int i = 0; i < 4; ++i) {
-      float* pair = &a[g + 8 * (i % 2)][2 * t + 8 * (i / 2)];
-      pair[0] = half_values[own.a[i] & 0xffff];
-      pair[1] = half_values[own.a[i] >> 16];
-    }
-    for (int i = 0; i < 2; ++i) {
-      b[2 * t + 8 * i][g] = half_values[own.b[i] & 0xffff];
-      b[2 * t + 8 * i + 1][g] = half_values[own.b[i] >> 16];
+    for (int i = 0; i < PACKETS * PARTS; ++i) {
+      const int packet = i / PARTS, part = i % PARTS, k = (4 * packet + t) * PARTS + part;
+      a[g][k] = operand<HALF>(own.a[2 * packet], part);
+      a[g + 8][k] = operand<HALF>(own.a[2 * packet + 1], part);
+      b[k][g] = operand<HALF>(own.b[packet], part);
     }
   }
   // Lanes 4g to 4g + 3 hold rows g and g + 8 of the sums between them.
   for (int g = 0; g < 8; ++g) {
     Row upper = {}, lower = {}, row;
 #pragma GCC unroll 16
-    for (int k = 0; k < 16; ++k) {
+    for (int k = 0; k < K; ++k) {
       memcpy(&row, b[k], sizeof row);
       upper += a[g][k] * row;
       lower += a[g + 8][k] * row;
@@ -78,6 +89,12 @@ static void multiply_warp(const Operands* lanes) {
       c[3] += lower[2 * t + 1];
     }
   }
+}
+
+static void multiply_warp(const Operands* lanes) {
+  const bool is_deep = lanes->product.packets == 2;
+  if (lanes->product.half) (is_deep ? multiply_fragments<true, 2> : multiply_fragments<true, 1>)(lanes);
+  else (is_deep ? multiply_fragments<false, 2> : multiply_fragments<false, 1>)(lanes);
 }
 
 }  // namespace simulator

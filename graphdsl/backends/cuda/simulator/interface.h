@@ -18,9 +18,9 @@ unsigned short round_to_half(double value);
 void barrier(int line);
 unsigned long long shuffle_xor(unsigned long long value, int mask, int line);
 void load_matrices(unsigned* fragment, int count, const void* row, int line);
-void multiply_add(float* c, const unsigned* a, const unsigned* b, int line);
+void multiply_add(float* c, const unsigned* a, const unsigned* b, bool half, int packets, int line);
 
-void copy_async(void* shared, const void* global, int line);
+void copy_async(void* shared, const void* global, bool reads, int line);
 void commit_copies();
 void wait_for_copies(int pending);
 

@@ -57,8 +57,8 @@ inline Half to_half(double value) { return {simulator::round_to_half(value)}; }
 
 inline unsigned char* shared_memory() { return simulator::shared_start; }
 
-inline void copy_async(void* shared, const void* global, int line = __builtin_LINE()) {
-  simulator::copy_async(shared, global, line);
+inline void copy_async(void* shared, const void* global, bool reads = true, int line = __builtin_LINE()) {
+  simulator::copy_async(shared, global, reads, line);
 }
 
 inline void commit_copies() { simulator::commit_copies(); }
@@ -71,13 +71,20 @@ inline void wait_for_copies() {
 template <int COUNT>
 inline void load_matrices(unsigned (&fragment)[COUNT], const void* shared_row,
                           int line = __builtin_LINE()) {
-  static_assert(COUNT == 2 || COUNT == 4, "load_matrices loads two or four matrices");
+  static_assert(COUNT == 1 || COUNT == 2 || COUNT == 4, "load_matrices loads one, two or four matrices");
   simulator::load_matrices(fragment, COUNT, shared_row, line);
 }
 
-inline void multiply_add(float (&c)[4], const unsigned (&a)[4], const unsigned (&b)[2],
+inline unsigned round_to_tf32(unsigned bits) {
+  const bool is_nan = (bits & 0x7fffffff) > 0x7f800000;
+  return (is_nan ? 0x7fffffff : bits + 0x1000) & ~0x1fffu;
+}
+
+template <class Operand, int PACKETS>
+inline void multiply_add(float (&c)[4], const unsigned* a, const unsigned* b,
                          int line = __builtin_LINE()) {
-  simulator::multiply_add(c, a, b, line);
+  static_assert(PACKETS == 1 || PACKETS == 2, "multiply_add takes one or two packets");
+  simulator::multiply_add(c, a, b, sizeof(Operand) == 2, PACKETS, line);
 }
 
 template <class T>

@@ -198,14 +198,14 @@ void load_matrices(unsigned* fragment, int count, const void* row, int line) {
   park(LOAD_MATRICES, line);
 }
 
-void multiply_add(float* c, const unsigned* a, const unsigned* b, int line) {
-  operands[thread_index.x % LANES].product = {c, a, b};
+void multiply_add(float* c, const unsigned* a, const unsigned* b, bool half, int packets, int line) {
+  operands[thread_index.x % LANES].product = {c, a, b, half, packets};
   park(MULTIPLY_ADD, line);
 }
 
 // Hardware may write the destination at any time up to the wait. Poisoning it at once and filling
 // it at the last moment stands for both extremes.
-void copy_async(void* shared, const void* global, int line) {
+void copy_async(void* shared, const void* global, bool reads, int line) {
   expect_shared_vector(shared, "copy_async", line);
   expect_aligned(global, "copy_async", line);
   if (shared_offset(global) < grid.shared_bytes) {
@@ -213,7 +213,7 @@ void copy_async(void* shared, const void* global, int line) {
   }
   Thread& thread = threads[thread_index.x];
   PendingCopy copy = {shared, {}, thread.committed_groups};
-  memcpy(copy.bytes, global, VECTOR_BYTES);
+  if (reads) memcpy(copy.bytes, global, VECTOR_BYTES);
   memset(shared, POISON, VECTOR_BYTES);
   thread.copies.push_back(copy);
 }

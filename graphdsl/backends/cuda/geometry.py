@@ -1,0 +1,142 @@
+"""The tiles that contract.cuh can compute, and how each lies in shared memory."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from graphdsl.ir.primitives import Contract, Precision, Tile
+from graphdsl.ir.shapes import estimate, extents
+
+THREADS = 128
+PACKET_BYTES = 16
+_BANKED_PACKETS = 8
+"""So many packets cover shared memory's banks once."""
+
+_BLOCKS = (
+    # Pixels, channels, warps along the pixels, slices of K.
+    (128, 128, 2, 1),
+    (256, 64, 4, 1),
+    (128, 64, 2, 1),
+    (64, 128, 1, 1),
+    (64, 64, 2, 1),
+    (32, 64, 1, 1),
+    (16, 64, 1, 1),
+    (256, 32, 4, 1),
+    (128, 32, 4, 1),
+    (64, 32, 2, 1),
+    (32, 32, 1, 2),
+    (16, 32, 1, 4),
+    (512, 16, 4, 1),
+    (256, 16, 4, 1),
+    (64, 16, 4, 1),
+    (32, 16, 1, 4),
+    (16, 16, 1, 4),
+    (512, 8, 4, 1),
+    (128, 8, 4, 1),
+    (16, 8, 1, 4),
+    (512, 4, 4, 1),
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CudaTile(Tile):
+    warps_down: int
+    slices: int
+    """Among how many groups of warps K is split, within the block."""
+    stages: int
+
+    @property
+    def packet(self) -> int:
+        """The operands in 16 bytes."""
+        return 8 if self.operands == "float16" else 4
+
+    @property
+    def packets(self) -> int:
+        return estimate(self.depth) // self.packet
+
+    @property
+    def sums_per_thread(self) -> int:
+        return self.rows * self.columns * self.channels * self.slices // THREADS
+
+    @property
+    def sums_pitch(self) -> int:
+        """Spreads what the multiplier's threads store at once over the banks."""
+        unit = 4 if self.operands == "float32" else 8
+        return self.channels + unit * (self.channels > unit)
+
+    def __str__(self) -> str:
+        slices = f" in {self.slices} slices" * (self.slices > 1)
+        return f"{super().__str__()}{slices}, {self.stages} stages"
+
+
+@dataclass(frozen=True)
+class Staging:
+    """See `Tiling` in contract.cuh. Pitches are in packets."""
+
+    halo_rows: int
+    halo_columns: int
+    group: int
+    """The pixels that eight neighbouring threads store between them."""
+    phase_pitch: int
+    row_pitch: int
+    plane_pitch: int
+    input_buffers: int
+    shared_bytes: int
+
+
+def stage(contract: Contract, tile: CudaTile, *, along_pixels: bool) -> Staging:
+    """The pitches put each of those eight threads' packets in banks of its own."""
+    down, across = contract.windows
+    rows, columns = estimate(down.span(tile.rows)), estimate(across.span(tile.columns))
+    group = _BANKED_PACKETS if along_pixels else max(_BANKED_PACKETS // tile.packets, 1)
+    phase = -(-columns // across.stride)
+    if across.stride > 1:
+        phase += (max(group // across.stride, 1) - phase) % group
+    plane = rows * across.stride * phase
+    plane += (group - plane) % (2 * group)
+
+    # A block of K is staged while up to `stages - 1` steps of earlier blocks are still to come.
+    taps, blocks = estimate(across.size), tile.depth_blocks(contract.depth)
+    fewest_taps = taps if across.used is None else 1
+    inputs, filters = 1 + -(-(tile.stages - 1) // fewest_taps), tile.stages
+    if isinstance(blocks, int):
+        inputs, filters = min(inputs, blocks), min(filters, blocks * taps)
+    packets = tile.packets * (inputs * plane + filters * estimate(down.size) * tile.channels)
+    sums = 4 * tile.slices * tile.rows * tile.columns * tile.sums_pitch
+    shared = max(PACKET_BYTES * packets, sums)
+    return Staging(rows, columns, group, phase, across.stride * phase, plane, inputs, shared)
+
+
+def candidates(contract: Contract, operands: Precision, most_stages: int) -> Iterator[CudaTile]:
+    """Every tile that the multipliers can divide among a block, and is not plainly too large."""
+    is_float, packet = operands == "float32", 8 if operands == "float16" else 4
+    is_flat = contract.pixels[0].extent == 1
+    depth, wanted = estimate(contract.depth), estimate(contract.n.extent)
+    area, taps = estimate(*extents(contract.pixels)), estimate(contract.windows[1].size)
+    for (pixels, channels, warps_down, slices), packets in itertools.product(
+        _BLOCKS, (1, 2, 4, 8, 16)
+    ):
+        fewest = slices * (1 if is_float or slices == 1 else 2)
+        is_possible = pixels * channels <= 64 * THREADS if is_float else channels >= 8
+        is_wasteful = (
+            channels >= 2 * max(wanted, 8)
+            or pixels >= 4 * max(area, 32)
+            or (packets > fewest and packets * packet >= 2 * depth)
+            or (packets == 1 and depth > 4 * packet and contract.is_pointwise)
+        )
+        if packets >= fewest and is_possible and not is_wasteful:
+            steps = -(-depth // (packets * packet)) * taps
+            for columns, stages in itertools.product(
+                [pixels] if is_flat else [8, 16], range(2, min(steps + 1, most_stages) + 1)
+            ):
+                yield CudaTile(
+                    pixels // columns,
+                    columns,
+                    channels,
+                    packets * packet,
+                    run=1 if is_float else packet,
+                    operands=operands,
+                    warps_down=warps_down,
+                    slices=slices,
+                    stages=stages,
+                )

@@ -1,0 +1,84 @@
+// Tensor cores: half or tf32 operands and single-precision sums, in fragments of 16 pixels by 8
+// channels. A tap of the filter is [PACKETS][CHANNELS], which is what ldmatrix reads. Counted in
+// packets, the two types of operand have the same fragments.
+
+template <class Hooks>
+struct TensorMultiplier {
+  using T = Tiling<Hooks>;
+  using Packet = typename T::Packet;
+  using Operand = typename Hooks::Operand;
+  static constexpr int WARPS = T::SLICE_THREADS / 32, WARPS_DOWN = Hooks::WARPS_DOWN;
+  static constexpr int DOWN = T::PIXELS / 16 / WARPS_DOWN;
+  static constexpr int ACROSS = Hooks::CHANNELS / 8 / (WARPS / WARPS_DOWN);
+  // The packets of K in one instruction: a single one serves a few input channels.
+  static constexpr int DEEP = Hooks::PACKETS == 1 ? 1 : 2;
+  // The fragments of the filter that one ldmatrix brings.
+  static constexpr int BATCH = ACROSS < 4 / DEEP ? ACROSS : 4 / DEEP;
+  // If each fragment is a row of the tile, the next tap down needs the same ones, but for the last.
+  static constexpr bool SLIDES = Hooks::TILE_COLUMNS == 16 && Hooks::STRIDE_DOWN == Hooks::DILATION_DOWN;
+
+  float sums[DOWN][ACROSS][4] = {};
+
+  static INLINE int lane() { return threadIdx.x % 32; }
+  static INLINE int warp() { return threadIdx.x / 32 % WARPS; }
+  static INLINE int first_pixel() { return warp() % WARPS_DOWN * DOWN * 16; }
+  static INLINE int first_channel() { return warp() / WARPS_DOWN * ACROSS * 8; }
+
+  INLINE void add_taps(const Packet* input, const Packet* filter, int taps) {
+    // Each lane names one row of one 8x8 matrix, so a fragment's pixels need not be evenly spaced.
+    const int packet = T::slice() * DEEP, matrix = lane() / 8 % (BATCH * DEEP);
+    input += (packet + lane() / 16 % DEEP) * Hooks::PLANE_PITCH + T::pixel_offset(first_pixel() + lane() % 16);
+    filter += (packet + matrix % DEEP) * Hooks::CHANNELS + first_channel() + matrix / DEEP * 8 + lane() % 8;
+#pragma unroll
+    for (int k = 0; k < Hooks::PACKETS; k += DEEP * Hooks::SLICES) {
+      unsigned a[DOWN][2 * DEEP];
+#pragma unroll
+      for (int tap = 0; tap < Hooks::WINDOW_ROWS; ++tap) {
+        if (tap < taps) {
+          load_input(a, input + k * Hooks::PLANE_PITCH + tap * T::TAP_ROW_PITCH, SLIDES && tap > 0);
+          multiply(a, filter + k * Hooks::CHANNELS + tap * T::TAP_SIZE);
+        }
+      }
+    }
+  }
+
+  static INLINE void load_input(unsigned (&a)[DOWN][2 * DEEP], const Packet* input, bool slides) {
+#pragma unroll
+    for (int i = 0; i < DOWN; ++i) {
+      const bool is_loaded = !slides || i + 1 == DOWN;
+      if (is_loaded) load_matrices(a[i], input + T::pixel_offset(16 * i));
+#pragma unroll
+      for (int part = 0; part < 2 * DEEP; ++part) {
+        if (!is_loaded) a[i][part] = a[(i + 1) % DOWN][part];
+        // The hardware would cut a float short, which shrinks every sum. The filter is rounded already.
+        if (is_loaded && sizeof(Operand) == 4) a[i][part] = round_to_tf32(a[i][part]);
+      }
+    }
+  }
+
+  INLINE void multiply(const unsigned (&a)[DOWN][2 * DEEP], const Packet* filter) {
+#pragma unroll
+    for (int first = 0; first < ACROSS; first += BATCH) {
+      unsigned b[BATCH * DEEP];
+      load_matrices(b, filter + first * 8);
+#pragma unroll
+      for (int j = 0; j < BATCH; ++j) {
+#pragma unroll
+        for (int i = 0; i < DOWN; ++i) multiply_add<Operand, DEEP>(sums[i][first + j], a[i], b + j * DEEP);
+      }
+    }
+  }
+
+  INLINE void write_sums(float* tile) const {
+    tile += (first_pixel() + lane() / 4) * Hooks::SUMS_PITCH + first_channel() + lane() % 4 * 2;
+#pragma unroll
+    for (int i = 0; i < DOWN; ++i) {
+#pragma unroll
+      for (int j = 0; j < ACROSS; ++j) {
+        float* const upper = tile + 16 * i * Hooks::SUMS_PITCH + 8 * j;
+        store(upper, Vector<float, 2>{{sums[i][j][0], sums[i][j][1]}});
+        store(upper + 8 * Hooks::SUMS_PITCH, Vector<float, 2>{{sums[i][j][2], sums[i][j][3]}});
+      }
+    }
+  }
+};
