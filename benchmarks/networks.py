@@ -1,13 +1,21 @@
-"""The networks that are benchmarked, each with a real picture and its ONNX twin for the peers."""
+"""The networks that are benchmarked.
 
+`SEEDED` has them all, made up from seeds, and needs no file and no optional package. `NETWORKS` has
+the samples with their published weights, a real picture, and an ONNX twin for the peers.
+"""
+
+import functools
 import os
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
+
 import graphdsl as dml
+from benchmarks.seeded import seeded_weights
 from graphdsl.tools.images import read_picture, resize
-from models import imagenet, mnist, mobilenet, squeezenet, style_transfer, super_resolution
+from models import imagenet, mnist, mobilenet, resnet, squeezenet, style_transfer, super_resolution
 from models.command_line import DATA
 from models.handwriting import read_digit
 from models.weights import Array, Weights
@@ -73,5 +81,59 @@ NETWORKS = {
         super_resolution.published_weights,
         lambda: super_resolution.to_input(resize(read_picture(DATA / "cat.png"), 224, 224)),
         "superres.onnx",
+    ),
+}
+
+
+@dataclass(frozen=True)
+class SeededNetwork:
+    title: str
+    declare: Callable[..., None]
+    channels: int
+    side: int
+    values: tuple[float, float]
+    """The range of the input."""
+    resizable: bool = False
+    gains: Mapping[str, float] = field(default_factory=dict)
+    """Damping for the layers that no ReLU follows, without which a deep network overflows half."""
+
+    def builder(
+        self, device: dml.Device | str, batch: int | str = 1, side: int | None = None
+    ) -> dml.GraphBuilder:
+        """`side` is the picture's height and width. The classifiers keep their own."""
+        builder = dml.GraphBuilder(device)
+        sides = [self._side(side)] * 2 if self.resizable else []
+        self.declare(builder, seeded_weights(self.gains), batch, *sides)
+        return builder
+
+    def input(self, batch: int = 1, side: int | None = None) -> Array:
+        shape = batch, self.channels, self._side(side), self._side(side)
+        return np.random.default_rng(0).uniform(*self.values, shape).astype(np.float32)
+
+    def _side(self, wanted: int | None) -> int:
+        return wanted if wanted and self.resizable else self.side
+
+
+SEEDED = {
+    "mnist": SeededNetwork("MNIST", mnist.declare, 1, 28, (0, 1)),
+    "squeezenet": SeededNetwork(
+        "SqueezeNet", squeezenet.declare, 3, 224, (-2, 2), gains={"conv25_weight": 0.3}
+    ),
+    "style": SeededNetwork(
+        "Style transfer", style_transfer.declare, 3, 720, (0, 255), resizable=True
+    ),
+    "mobilenet": SeededNetwork(
+        "MobileNetV2", mobilenet.declare, 3, 224, (-2, 2), gains={"batchnorm2_gamma": 0.55}
+    ),
+    "super_resolution": SeededNetwork(
+        "Super-resolution", super_resolution.declare, 1, 224, (0, 1), resizable=True
+    ),
+    "resnet50": SeededNetwork(
+        "ResNet-50",
+        functools.partial(resnet.declare, depth=50),
+        3,
+        224,
+        (-2, 2),
+        gains={"bn3.weight": 0.2, "fc.weight": 0.3},
     ),
 }
