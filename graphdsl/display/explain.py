@@ -6,7 +6,7 @@ from graphdsl.backends.interface import KernelInfo, Program
 from graphdsl.compiler.arena import place_buffers
 from graphdsl.compiler.costs import bytes_moved, flops
 from graphdsl.compiler.plan import ContractKernel, Kernel, Plan, ReduceKernel
-from graphdsl.display.markup import amount
+from graphdsl.display.markup import amount, counted
 from graphdsl.ir.evaluation import Sizes, evaluate
 
 
@@ -18,9 +18,9 @@ def explain(program: Program, heading: str, sizes: Sizes) -> str:
     work = sum(evaluate(flops(plan.kernels[number]), sizes) for number, _ in plan.launches(sizes))
     lines = [
         heading,
-        f"{_count(plan)} a run, {amount(work, 'FLOP')}; "
+        f"{counted(len(plan.kernels), 'kernel')} a run, {amount(work, 'FLOP')}; "
         f"an arena of {amount(place_buffers(plan, sizes).size, 'B')}; "
-        f"{_count(compiled.binding)} when weights are bound",
+        f"{counted(len(compiled.binding.kernels), 'kernel')} when weights are bound",
     ]
     if sizes:
         lines.append("Figures are for " + ", ".join(f"{x} = {size}" for x, size in sizes.items()))
@@ -51,7 +51,3 @@ def _tiling(kernel: Kernel) -> str:
         vectors = "the reduction" if kernel.along_reduction else "the results"
         return f"{kernel.reducer} of {over} values, in vectors along {vectors}"
     return f"vectors along rows of {kernel.axes[-1].extent}"
-
-
-def _count(plan: Plan) -> str:
-    return f"{len(plan.kernels)} kernel{'s' * (len(plan.kernels) != 1)}"

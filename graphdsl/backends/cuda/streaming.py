@@ -1,31 +1,44 @@
 """The hooks for map.cuh and reduce.cuh."""
 
-from collections.abc import Set
+from collections.abc import Sequence, Set
+from dataclasses import replace
 
 from graphdsl.backends.cuda.driver import Card
 from graphdsl.backends.cuda.hooks import Hooks, KernelCode, States, numbered, vector_width
 from graphdsl.backends.cuda.printer import Printer
 from graphdsl.backends.cuda.syntax import type_name
 from graphdsl.compiler.plan import Kernel, ReduceKernel, UpdateKernel, result
-from graphdsl.ir.index import ceil_divide
-from graphdsl.ir.shapes import estimate
+from graphdsl.ir.index import Variable, ceil_divide
+from graphdsl.ir.shapes import estimate, unproven
 from graphdsl.ir.tensor import Tensor
 
 _THREADS = 256
 _THREADS_TO_FILL = 1024
 """About this many threads on each multiprocessor hide the latency of memory."""
+_LARGEST_WINDOW = 25
 
 
 def map_code(kernel: Kernel, movable: Set[Tensor]) -> KernelCode:
-    narrowest = min(buffer.dtype.itemsize for buffer in kernel.writes)
-    width = vector_width(kernel.axes[-1], 8 if narrowest < 4 else 4)
+    """A single loop of any length runs in whole vectors, with the rest as one more item."""
+    most, last = _widest_vector(kernel.writes), kernel.axes[-1]
+    width = (
+        most if len(kernel.axes) == 1 and estimate(last.extent) > most else vector_width(last, most)
+    )
     item, indices = numbered("item", kernel.axes, width)
-    hooks = Hooks(kernel, movable)
-    hooks.sizes(items=item.extent)
-    with hooks.function("void compute()", item, width=width) as code:
-        code.store(kernel.rewritten(indices=indices).stores)
+    has_rest = vector_width(last, most) < width
+    items = ceil_divide(last.extent, width) if has_rest else item.extent
+    hooks, number = Hooks(kernel, movable), Variable("item", items)
+    hooks.sizes(items=items)
+    with hooks.function("void compute()", number, width=width) as code:
+        with code.where(unproven([item.extent - 1 - number] * has_rest)):
+            code.know(item, "item")
+            code.store(kernel.rewritten(indices=indices).stores if item.extent != 0 else ())
+        if has_rest:
+            rest = kernel.rewritten(indices={last: item.extent * width + code.lane})
+            within = (last.extent - 1 - item.extent * width - code.lane, number - item.extent)
+            code.store([replace(x, where=x.where + within) for x in rest.stores])
     text = hooks.text("map", ["map"], "run_map", _THREADS, 0)
-    return KernelCode(text, ceil_divide(item.extent, _THREADS))
+    return KernelCode(text, ceil_divide(items, _THREADS))
 
 
 def update_code(kernel: UpdateKernel, movable: Set[Tensor]) -> KernelCode:
@@ -43,7 +56,11 @@ def update_code(kernel: UpdateKernel, movable: Set[Tensor]) -> KernelCode:
 
 def reduce_code(kernel: ReduceKernel, movable: Set[Tensor], card: Card) -> KernelCode:
     along = kernel.along_reduction
-    width = vector_width((kernel.over if along else kernel.axes)[-1], 4)
+    width = vector_width(
+        (kernel.over if along else kernel.axes)[-1], _widest_vector(kernel.buffers)
+    )
+    while not along and _THREADS * width * 8 * len(kernel.reducer.start()) > card.shared_bytes:
+        width //= 2
     results = 1 if along else width
     item, kept = numbered("item", kernel.axes, results)
     step, reduced = numbered("step", kernel.over, width if along else 1)
@@ -52,7 +69,11 @@ def reduce_code(kernel: ReduceKernel, movable: Set[Tensor], card: Card) -> Kerne
 
     hooks = Hooks(kernel, movable)
     hooks.constants(WIDTH=width, TEAM=team, ALONG_REDUCTION=along, SWEEPS=bool(kernel.sweeps))
-    hooks.constants(RUN_LENGTH=kernel.run_length or 0)
+    is_window = team == 1 and isinstance(step.extent, int) and step.extent <= _LARGEST_WINDOW
+    hooks.constants(
+        RUN_LENGTH=kernel.run_length or 0,
+        WINDOW=estimate(step.extent) if is_window and step.extent else 0,
+    )
     hooks.sizes(items=item.extent, steps=step.extent)
     states = States(hooks, [kernel.reducer])
 
@@ -79,6 +100,11 @@ def reduce_code(kernel: ReduceKernel, movable: Set[Tensor], card: Card) -> Kerne
     shared = _THREADS * results * states.size if team > 1 else 0
     text = hooks.text("reduce", ["merge", "reduce"], "run_reduce", _THREADS, shared)
     return KernelCode(text, ceil_divide(item.extent, _THREADS // team))
+
+
+def _widest_vector(buffers: Sequence[Tensor]) -> int:
+    """Sixteen bytes of the narrowest, but no more lanes than registers comfortably hold."""
+    return 8 if min(buffer.dtype.itemsize for buffer in buffers) < 4 else 4
 
 
 def _team_size(items: int, steps: int, along_reduction: bool, card: Card) -> int:

@@ -50,7 +50,7 @@ def compress(node: Node) -> Expression:
     kept = kept[kept < high(x.shape[axis])]
     result = dml.take(x, node.constant(kept), axis)
     needed = int(kept.max(initial=-1)) + 1
-    node.require(result, "the condition is true past the end of the axis", x.shape[axis] - needed)
+    node.require(result, "the condition is true past the end of the axis", [x.shape[axis] - needed])
     return result
 
 

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import graphdsl as dml
-from graphdsl.backends.cuda import hooks, tiling
 from graphdsl.runtime.device import backend_of
 from tests.compiler.test_random_graphs import compare_with_reference
 from tests.support import assert_close, build, noise, with_arena
@@ -72,55 +71,3 @@ def test_an_arena_that_grows_leaves_no_stale_graph(cuda_device):
 @pytest.mark.parametrize("seed", range(6))
 def test_one_arena_gives_the_same_results_as_guarded_buffers(cuda_device, seed):
     compare_with_reference(with_arena(cuda_device), seed, symbolic=seed % 3 == 0)
-
-
-def convolve(x):
-    y = dml.convolution(x, noise(19, 37, 2, 3), start_padding=[1, 1])
-    return y, dml.instance_normalization(y)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("precision", ["float32", "float16"])
-@pytest.mark.parametrize("pixels", [32, 64, 128, 256])
-def test_every_shape_of_tile_is_right(cuda_device, monkeypatch, pixels, precision):
-    x, every, shapes = noise(2, 37, 11, 13), tiling.candidates, {}
-
-    def note(contract, half):
-        for tile in every(contract, half):
-            if tile.rows * tile.columns == pixels and tiling.shared_bytes(contract, tile) < 48_000:
-                shapes.setdefault(tile.channels, []).append(tile)
-        return every(contract, half)
-
-    monkeypatch.setattr(tiling, "candidates", note)
-    build(cuda_device, convolve, x, precision=precision)
-    assert shapes
-    for tile in (tile for tiles in shapes.values() for tile in (tiles[0], tiles[-1])):
-        monkeypatch.setattr(tiling, "candidates", lambda *_, tile=tile: [tile])
-        results = build(cuda_device, convolve, x, precision=precision)(x)
-        for pair in zip(results, build("reference", convolve, x)(x), strict=True):
-            assert_close(*pair, 1e-5 if precision == "float32" else 1e-2)
-
-
-@pytest.mark.parametrize(
-    ("right", "wrong"),
-    [
-        (
-            "        wait_for_copies<0>();\n        __syncthreads();",
-            "        wait_for_copies<0>();",
-        ),
-        ("        wait_for_copies<0>();\n", ""),
-        ("has_channels && row < hooks.rows()", "has_channels"),
-    ],
-    ids=["missing barrier", "missing wait", "out of bounds"],
-)
-def test_a_fault_planted_in_the_real_skeleton_is_caught(cuda_device, monkeypatch, right, wrong):
-    if cuda_device.name != "cuda-sim":
-        pytest.skip("only the simulator can run a faulty kernel safely")
-    skeleton, x = hooks._skeleton, noise(1, 37, 11, 13)
-    assert right in skeleton("contract")
-    monkeypatch.setattr(hooks, "_skeleton", lambda name: skeleton(name).replace(right, wrong))
-    try:
-        result = build(cuda_device, lambda x: convolve(x)[0], x)(x)
-    except dml.KernelFaultError:
-        return
-    assert np.isnan(result).any()

@@ -32,3 +32,11 @@ def test_one_hot_counts_from_the_end_since_opset_11(opset, expected):
     indices = np.float32([-1])
     model = one_node("OneHot", opset, [indices], [np.float32(3), np.int32([0, 1])])
     assert dml.from_onnx(model, "cpu").build()(indices).tolist() == [expected]
+
+
+def test_compress_never_invents_rows_of_a_symbolic_axis():
+    model = one_node("Compress", 11, [noise(3, 2)], [np.array([False, True, True])], axis=0)
+    built = dml.from_onnx(model, "cpu", shapes={"x0": ["N", 2]}).build()
+    assert built(noise(3, 2)).tolist() == noise(3, 2)[1:].tolist()
+    with pytest.raises(dml.ShapeError, match="past the end"):
+        built(noise(2, 2))

@@ -18,7 +18,14 @@ INLINE void run_reduce(const Hooks& hooks) {
 #pragma unroll
   for (int lane = 0; lane < WIDTH; ++lane) lanes[lane] = Hooks::start();
   Index next = has_item ? member : hooks.steps();
-  if constexpr (Hooks::RUN_LENGTH == 0) {
+  if constexpr (Hooks::WINDOW > 0) {
+    // Unrolled, a small window needs no division to find its taps, and loads them all at once.
+#pragma unroll
+    for (int step = 0; step < Hooks::WINDOW; ++step) {
+      if (has_item) hooks.accumulate(item, step, lanes);
+    }
+  } else if constexpr (Hooks::RUN_LENGTH == 0) {
+#pragma unroll 2
     for (; next < hooks.steps(); next += TEAM) hooks.accumulate(item, next, lanes);
   }
   while (Hooks::RUN_LENGTH > 0 && next < hooks.steps()) {
