@@ -6,38 +6,105 @@ import re
 import pytest
 
 import graphdsl as dml
+from benchmarks.audit import ARCHITECTURES, LEAST_USE, audit, share_used
+from benchmarks.kernels import PRECISIONS
+from benchmarks.machine_code import inspect
+from benchmarks.networks import SEEDED
+from graphdsl.backends.cuda.driver import Card
 from graphdsl.backends.cuda.executable import generate
 from graphdsl.backends.cuda.simulator import SIMULATED_CARD
+from graphdsl.backends.cuda.simulator.counting import total
 from graphdsl.backends.cuda.tiling import CudaTarget
 from graphdsl.compiler.pipeline import compile_graph
-from graphdsl.compiler.plan import ContractKernel
-from tests.models.networks import NETWORKS, declare
-from tests.nvrtc import compile_cubin
+from tests.nvrtc import compile_cubin, require_nvrtc
 from tests.random_graphs import declare_random_network
 from tests.support import graph_of
+
+T4 = Card("T4", 75, 40, 64 * 1024)
+RTX_5090 = Card("RTX 5090", 120, 170, 99 * 1024)
 
 compile_once = functools.cache(compile_cubin)
 
 
-def kernels_of(builder, precision):
+def kernels_of(builder, precision, card=SIMULATED_CARD):
     """Each kernel, those for binding included, with its text."""
-    compiled = compile_graph(graph_of(builder), CudaTarget(SIMULATED_CARD, precision))
+    compiled = compile_graph(graph_of(builder), CudaTarget(card, precision))
     for plan in (compiled.binding, compiled.running):
         for kernel in plan.kernels:
-            yield kernel, generate(kernel, {*plan.inputs, *plan.outputs}, SIMULATED_CARD).text
+            yield kernel, generate(kernel, {*plan.inputs, *plan.outputs}, card).text
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("architecture", [75, 80, 90, 120])
-@pytest.mark.parametrize("precision", ["float32", "float16"])
-@pytest.mark.parametrize("network", NETWORKS)
-def test_every_kernel_of_the_samples_compiles(network, precision, architecture):
-    for kernel, text in kernels_of(declare(network, "reference"), precision):
-        _, log = compile_once(text.source, architecture)
-        assert text.shared_bytes <= 48 * 1024
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("network", SEEDED)
+def test_the_samples_neither_spill_nor_conflict_nor_waste_fetches(network, precision):
+    require_nvrtc()
+    # The architectures take turns, to halve the time. `python -m benchmarks.kernels` tries both.
+    turn = list(SEEDED).index(network) + PRECISIONS.index(precision)
+    architecture = ARCHITECTURES[turn % len(ARCHITECTURES)]
+    audits = audit(SEEDED[network].builder("reference"), precision, 2, [architecture])
+    for one in audits:
+        misses = f"kernel {one.number}: {list(one.misses())}"
+        assert one.machine_codes[architecture].spilled_bytes == 0, misses
+        assert total(one.shared_sites(main_loop=True)).conflicts == 0, misses
+        assert not one.divisions(main_loop=True), misses
+        if one.is_contraction:
+            assert total(one.shared_sites(main_loop=True)).requests > 0
+            assert one.has("HMMA") == one.has("LDSM") == (precision != "float32")
+            assert one.has("LDGSTS")
+    assert share_used(audits, "load", "copy_async") >= LEAST_USE
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("card", "precision"),
+    [(T4, "float16"), (T4, "float32"), (RTX_5090, "float16"), (RTX_5090, "tf32")],
+    ids=lambda value: getattr(value, "name", value),
+)
+@pytest.mark.parametrize("network", ["mnist", "style"])
+def test_kernels_fit_the_oldest_and_newest_cards(network, card, precision):
+    for kernel, text in kernels_of(SEEDED[network].builder("reference"), precision, card):
+        _, log = compile_once(text.source, card.architecture)
+        assert text.shared_bytes <= card.shared_bytes
         assert re.findall(r"(\d+) bytes spill", log) == ["0", "0"], f"{kernel.operators}: {log}"
-        if isinstance(kernel, ContractKernel):
-            assert ("run_contract<HalfMultiplier" in text.source) == (precision == "float16")
+
+
+PLANTED = """\
+__device__ __forceinline__ {type} share({type} a, {type} b) {{ return {expression}; }}
+extern "C" __global__ void planted({type}* x) {{
+  x[0] = share(x[1], x[2]);
+}}"""
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize(
+    ("type", "expression", "expected"),
+    [
+        ("int", "a / b", {(1, 3)}),
+        ("unsigned", "a % b", {(1, 3)}),
+        ("long long", "a / b", {(3,), (4,)}),  # A quick path in place, and a subroutine.
+        ("int", "a / 7 + b % 3", set()),
+        ("float", "a / b", set()),
+    ],
+)
+def test_a_division_by_a_run_time_integer_is_traced_to_its_lines(
+    type, expression, expected, architecture
+):
+    require_nvrtc()
+    code = inspect(PLANTED.format(type=type, expression=expression), architecture)
+    assert {x.lines for x in code.instructions if x.divides} == expected
+
+
+def test_spills_are_reported():
+    require_nvrtc()
+    source = """extern "C" __global__ void __launch_bounds__(1024, 2) planted(volatile float* x) {
+      float held[64];
+      for (int i = 0; i < 64; ++i) held[i] = x[i];
+      for (int i = 0; i < 64; ++i) x[i] = held[63 - i];
+    }"""
+    code = inspect(source, 80)
+    assert code.registers == 32
+    assert code.spilled_bytes > 0
 
 
 @pytest.mark.slow

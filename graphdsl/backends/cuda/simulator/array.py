@@ -28,6 +28,10 @@ class SimulatedArray:
         return self.elements.shape
 
     @property
+    def strides(self) -> tuple[int, ...]:
+        return self.elements.strides
+
+    @property
     def dtype(self) -> np.dtype[Any]:
         return self.elements.dtype
 

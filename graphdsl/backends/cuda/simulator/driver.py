@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from graphdsl.backends.cuda.driver import Card, KernelText, Launch, Memory, stream_handle
+from graphdsl.backends.cuda.driver import Card, KernelText, Launch, Memory, Region, stream_handle
 from graphdsl.backends.cuda.simulator.array import SimulatedArray
 from graphdsl.backends.cuda.simulator.launcher import SimulatedFunction, run_checked
 from graphdsl.backends.cuda.simulator.memory import ALIGNMENT, Allocation, device_bytes, device_lock
@@ -28,9 +28,8 @@ SIMULATED_CARD = Card(
 class SimulatedStream:
     """See `Stream` for the meaning of each method."""
 
-    def __init__(self, runtime: ctypes.CDLL, card: Card) -> None:
-        self._runtime = runtime
-        self._card = card
+    def __init__(self, run: Callable[[Launch], None]) -> None:
+        self._run = run
 
     def upload(self, address: int, array: NDArray[Any]) -> None:
         _expect_contiguous(array)
@@ -44,10 +43,15 @@ class SimulatedStream:
 
     def launch(self, launches: Sequence[Launch]) -> None:
         for launch in launches:
-            run_checked(self._runtime, self._card, launch)
+            self._run(launch)
 
     def capture(self, launches: Sequence[Launch]) -> Callable[[], None]:
         return functools.partial(self.launch, tuple(launches))
+
+    def locate(self, array: Any) -> Region:
+        elements = _expect_simulated(array).elements
+        is_direct = elements.flags.c_contiguous and array.address % ALIGNMENT == 0
+        return Region(array, array.address, elements.nbytes, is_direct)
 
     def borrow(self, array: Any) -> Memory:
         source = _expect_simulated(array)
@@ -118,7 +122,7 @@ class SimulatedDriver:
         return SimulatedArray(memory, np.ndarray(shape, dtype, buffer=memory.bytes))
 
     def create_stream(self) -> SimulatedStream:
-        return SimulatedStream(self._runtime, self.card)
+        return SimulatedStream(functools.partial(run_checked, self._runtime, self.card))
 
 
 def _device_view(address: int, like: NDArray[Any]) -> NDArray[Any]:

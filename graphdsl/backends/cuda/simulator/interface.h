@@ -24,5 +24,11 @@ void copy_async(void* shared, const void* global, bool reads, int line);
 void commit_copies();
 void wait_for_copies(int pending);
 
+// Mirrored by _ACCESSES in counting.py.
+enum Access { LOAD, STORE, COPY, MATRIX_ROW };
+
+// Reports 16 bytes that the runtime moves for a kernel, which its instrumentation cannot see.
+void count_access(Access access, const void* address);
+
 }  // namespace simulator
 #pragma GCC visibility pop

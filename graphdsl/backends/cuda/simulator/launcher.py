@@ -32,6 +32,7 @@ class SimulatedFunction:
 class _Grid(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("kernel", "arguments", "shared", "watched")),
+        ("counting", ctypes.c_void_p),
         *((name, ctypes.c_uint) for name in ("blocks", "threads", "shared_bytes", "reverse")),
     )
 
@@ -47,16 +48,16 @@ class _Report(ctypes.Structure):
 
 def run_checked(runtime: ctypes.CDLL, card: Card, launch: Launch) -> None:
     """Run a launch in forward and in reverse order, and require that both write the same."""
-    _check_limits(card, launch)
+    check_limits(card, launch)
     with device_lock:
-        trial = _Trial(runtime, launch)
+        trial = Trial(runtime, launch)
         forward = [contents.copy() for contents in trial.run(reverse=False)]
         trial.rewind()
         trial.run(reverse=True)
         trial.expect_contents(forward)
 
 
-def _check_limits(card: Card, launch: Launch) -> None:
+def check_limits(card: Card, launch: Launch) -> None:
     text = launch.function.text
     parameters = ctypes.c_int.in_dll(launch.function.library, "graphdsl_parameters").value
     if not 0 < text.threads <= _MAX_THREADS or text.threads % _WARP_THREADS:
@@ -77,7 +78,7 @@ def _shared_memory(size: int) -> Allocation:
     return Allocation(size)
 
 
-class _Trial:
+class Trial:
     """A launch that can be run repeatedly from the same contents of memory."""
 
     def __init__(self, runtime: ctypes.CDLL, launch: Launch) -> None:
@@ -87,14 +88,17 @@ class _Trial:
         self._arguments = np.array(launch.arguments, np.int64)
         self._shared = _shared_memory(self._text.shared_bytes)
         self._allocations = reachable_allocations(self._arguments.tolist())
+        self.regions = (self._shared, *self._allocations)
+        self._counting: int | None = None
         self._initial = [allocation.bytes.copy() for allocation in self._allocations]
 
-    def run(self, *, reverse: bool) -> list[NDArray[np.uint8]]:
+    def run(self, *, reverse: bool, counting: int | None = None) -> list[NDArray[np.uint8]]:
         """Run the grid once, and return views of all that it could have written."""
+        self._counting = counting
         report = self._execute(reverse)
         if report.message:
             raise self._fault(report, report.message.decode(), report.address)
-        for allocation in (*self._allocations, self._shared):
+        for allocation in self.regions:
             if address := allocation.damaged_address():
                 raise self._fault(self._writer(address, reverse), "an out-of-bounds write", address)
         return [allocation.bytes for allocation in self._allocations]
@@ -129,6 +133,7 @@ class _Trial:
             arguments=self._arguments.ctypes.data,
             shared=self._shared.address,
             watched=watched,
+            counting=self._counting,
             blocks=self._launch.blocks,
             threads=self._text.threads,
             shared_bytes=self._text.shared_bytes,
@@ -139,7 +144,7 @@ class _Trial:
         return report
 
     def _reset_canaries(self) -> None:
-        for allocation in (*self._allocations, self._shared):
+        for allocation in self.regions:
             allocation.reset_canaries()
 
     def _fault(self, report: _Report, problem: str, address: int | None) -> KernelFaultError:

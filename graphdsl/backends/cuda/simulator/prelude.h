@@ -57,7 +57,15 @@ inline Half to_half(double value) { return {simulator::round_to_half(value)}; }
 
 inline unsigned char* shared_memory() { return simulator::shared_start; }
 
+#ifdef GRAPHDSL_COUNTING
+#define GRAPHDSL_COUNT(condition, access, address) if (condition) simulator::count_access(simulator::access, address)
+#else
+#define GRAPHDSL_COUNT(condition, access, address)
+#endif
+
 inline void copy_async(void* shared, const void* global, bool reads = true, int line = __builtin_LINE()) {
+  GRAPHDSL_COUNT(reads, COPY, global);
+  GRAPHDSL_COUNT(true, COPY, shared);
   simulator::copy_async(shared, global, reads, line);
 }
 
@@ -72,6 +80,7 @@ template <int COUNT>
 inline void load_matrices(unsigned (&fragment)[COUNT], const void* shared_row,
                           int line = __builtin_LINE()) {
   static_assert(COUNT == 1 || COUNT == 2 || COUNT == 4, "load_matrices loads one, two or four matrices");
+  GRAPHDSL_COUNT(threadIdx.x % 32 < 8 * COUNT, MATRIX_ROW, shared_row);
   simulator::load_matrices(fragment, COUNT, shared_row, line);
 }
 

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "collectives.h"
+#include "counter.h"
 #include "faults.h"
 #include "fibre.h"
 #include "interface.h"
@@ -27,6 +28,7 @@ struct Grid {
   const long long* arguments;
   unsigned char* shared;
   const unsigned char* watched;  // If not null, the report names the last thread to change it.
+  const Counting* counting;      // Null, unless the kernel was built for counting.
   unsigned blocks, threads, shared_bytes, reverse;
 };
 
@@ -91,6 +93,7 @@ void park(State state, int line) {
 }
 
 void run_thread() {
+  counter.roots[thread_index.x] = static_cast<const Frame*>(__builtin_frame_address(0));
   grid.kernel(grid.arguments);
   park(EXITED, 0);
 }
@@ -131,6 +134,7 @@ void run_warp(unsigned warp) {
   unsigned first = warp * LANES, end = first + LANES;
   while (true) {
     hand_over(scheduler, warp, 0);
+    if (grid.counting) counter.replay_warp();
     unsigned waiting = first;
     while (waiting < end && threads[waiting].position.state <= BARRIER) ++waiting;
     if (waiting == end) return;
@@ -161,6 +165,16 @@ void run_block() {
   do {
     for (unsigned step = 0; step < warps; ++step) run_warp(in_order(step, warps));
   } while (meet_at_barrier());
+}
+
+void count_blocks() {
+  counter.start(grid.counting);
+  for (unsigned step = 0; step < grid.counting->block_count; ++step) {
+    block_index.x = grid.counting->blocks[step];
+    counter.start_block();
+    run_block();
+  }
+  counter.deliver();
 }
 
 // Huge for an address before the start, so that one comparison checks both ends.
@@ -239,6 +253,7 @@ void graphdsl_run_grid(const Grid* request, Report* outcome) {
   if (grid.watched) watched_value = *grid.watched;
   CrashCatcher catcher;
   if (sigsetjmp(abandon_launch, /* restore the signal mask */ 1)) return;
+  if (grid.counting) return count_blocks();
   for (unsigned step = 0; step < grid.blocks; ++step) {
     block_index.x = in_order(step, grid.blocks);
     run_block();

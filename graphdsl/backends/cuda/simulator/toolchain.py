@@ -3,12 +3,13 @@
 import ctypes
 import functools
 import os
+import re
 import shlex
 import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from graphdsl.backends.cache import cached
@@ -25,9 +26,7 @@ _COMMON_FLAGS = (
 # A fortified longjmp refuses to leave a fibre's stack.
 _RUNTIME_FLAGS = ("-O2", "-pthread", "-U_FORTIFY_SOURCE")
 _KERNEL_FLAGS = (
-    # Peeling stands in for `#pragma unroll`: it doubles the speed of a register tile.
-    *("-O1", "-fpeel-loops", "-fwrapv", "-fno-exceptions", "-fno-asynchronous-unwind-tables"),
-    *("-fsanitize=alignment,bounds", "-fno-sanitize-recover=all", "-Werror=return-type"),
+    *("-fwrapv", "-fno-exceptions", "-fno-asynchronous-unwind-tables", "-Werror=return-type"),
     *("-include", "prelude.h"),
     # A kernel finds its symbols in the loaded runtime. Linking against nothing is much quicker.
     *(
@@ -35,6 +34,17 @@ _KERNEL_FLAGS = (
         if sys.platform == "darwin"
         else ("-nostdlib",)
     ),
+)
+_CHECKING_FLAGS = (
+    # Peeling stands in for `#pragma unroll`: it doubles the speed of a register tile.
+    *("-O1", "-fpeel-loops", "-fsanitize=alignment,bounds", "-fno-sanitize-recover=all"),
+)
+_COUNTING_FLAGS = (
+    # An optimiser would split vectors, and duplicate code that a warp runs together.
+    *("-O0", "-DGRAPHDSL_COUNTING", "-fsanitize-coverage=trace-pc"),
+    *("-gdwarf-4", "-g1"),  # With version 5, addr2line can name the wrong file.
+    *("-fsanitize=kernel-address", "--param=asan-instrumentation-with-call-threshold=0"),
+    *("--param=asan-stack=0", "--param=asan-globals=0"),
 )
 
 
@@ -68,8 +78,36 @@ def load_runtime(compiler: Compiler) -> ctypes.CDLL:
 @functools.cache
 def load_kernel(compiler: Compiler, entry: str, source: str) -> ctypes.CDLL:
     """Build and load a kernel. The runtime must be loaded already."""
-    exported = f"{source}\nGRAPHDSL_EXPORT({entry})\n"
-    return _load(_build(compiler, exported, _KERNEL_FLAGS, f"kernel {entry!r}"), ctypes.RTLD_LOCAL)
+    return _load(_build_kernel(compiler, entry, source, _CHECKING_FLAGS), ctypes.RTLD_LOCAL)
+
+
+@functools.cache
+def load_counted_kernel(compiler: Compiler, entry: str, source: str) -> tuple[ctypes.CDLL, bytes]:
+    """A kernel that reports its branches and accesses to the runtime, and its library's file."""
+    if sys.platform != "linux" or not shutil.which("addr2line"):
+        raise DeviceError("The simulator's counters need Linux, g++ and binutils' addr2line.")
+    binary = _build_kernel(compiler, entry, source, _COUNTING_FLAGS)
+    return _load(binary, ctypes.RTLD_LOCAL), binary
+
+
+def source_lines(library: ctypes.CDLL, binary: bytes, returns: Collection[int]) -> dict[int, int]:
+    """The line of the call before each return address, for those in the kernel's own text."""
+    if not returns:
+        return {}
+    details = (ctypes.c_size_t * 4)()  # A Dl_info, whose second field is where the library starts.
+    ctypes.CDLL(None).dladdr(library.graphdsl_thread, details)
+    with tempfile.NamedTemporaryFile(suffix=".so") as file:
+        file.write(binary)
+        file.flush()
+        offsets = (hex(address - details[1] - 1) for address in returns)
+        places = _run(["addr2line", "-s", "-e", file.name, *offsets]).stdout.splitlines()
+    matches = (re.match(r"source\.cpp:(\d+)", place) for place in places)
+    return {at: int(match[1]) for at, match in zip(returns, matches, strict=True) if match}
+
+
+def _build_kernel(compiler: Compiler, entry: str, source: str, flags: Sequence[str]) -> bytes:
+    exported = f'{source}\n#line 1 "export"\nGRAPHDSL_EXPORT({entry})\n'
+    return _build(compiler, exported, (*_KERNEL_FLAGS, *flags), f"kernel {entry!r}")
 
 
 def _build(compiler: Compiler, source: str, flags: Sequence[str], subject: str) -> bytes:
