@@ -108,7 +108,10 @@ class SeededNetwork:
 
     def input(self, batch: int = 1, side: int | None = None) -> Array:
         shape = batch, self.channels, self._side(side), self._side(side)
-        return np.random.default_rng(0).uniform(*self.values, shape).astype(np.float32)
+        generator = np.random.default_rng(0)
+        # Pooling makes all plain noise look alike, which would hide a mix-up within a batch.
+        contrast = generator.uniform(0.2, 1, (batch, self.channels, 1, 1))
+        return (generator.uniform(*self.values, shape) * contrast).astype(np.float32)
 
     def _side(self, wanted: int | None) -> int:
         return wanted if wanted and self.resizable else self.side
@@ -116,14 +119,17 @@ class SeededNetwork:
 
 SEEDED = {
     "mnist": SeededNetwork("MNIST", mnist.declare, 1, 28, (0, 1)),
-    "squeezenet": SeededNetwork(
-        "SqueezeNet", squeezenet.declare, 3, 224, (-2, 2), gains={"conv25_weight": 0.3}
-    ),
+    "squeezenet": SeededNetwork("SqueezeNet", squeezenet.declare, 3, 224, (-2, 2)),
     "style": SeededNetwork(
         "Style transfer", style_transfer.declare, 3, 720, (0, 255), resizable=True
     ),
     "mobilenet": SeededNetwork(
-        "MobileNetV2", mobilenet.declare, 3, 224, (-2, 2), gains={"batchnorm2_gamma": 0.55}
+        "MobileNetV2",
+        mobilenet.declare,
+        3,
+        224,
+        (-2, 2),
+        gains={"batchnorm2_gamma": 0.55, "pred_weight": 0.5},
     ),
     "super_resolution": SeededNetwork(
         "Super-resolution", super_resolution.declare, 1, 224, (0, 1), resizable=True

@@ -1,0 +1,1 @@
+"""The CUDA back end beside PyTorch: `python -m benchmarks.gpu`."""

@@ -1,0 +1,101 @@
+"""Times the CUDA back end beside PyTorch with cuDNN and torch.compile, against the targets."""
+
+import argparse
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import graphdsl as dml
+from benchmarks.gpu.cases import CASES, ENGINES, PRECISIONS, RESNET, Row
+from benchmarks.gpu.engines import Settings, oracle
+from benchmarks.gpu.report import describe_machine, print_progress, print_tables, write_json
+from benchmarks.gpu.schedule import Schedule
+from benchmarks.gpu.worker import oracle_path
+from benchmarks.networks import SEEDED
+from models.style_transfer import BORDER
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """The status is 1 if anything failed. What was skipped for lack of time is only marked."""
+    options = _parse(argv)
+    rows = _choose_rows(options)
+    try:
+        _benchmark(rows, options)
+    except (dml.GraphDSLError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    problems = [result.problem or "" for row in rows for result in row.results.values()]
+    return int(any(problem.startswith("failed") for problem in problems))
+
+
+def _benchmark(rows: Sequence[Row], options: argparse.Namespace) -> None:
+    deadline = time.monotonic() + options.budget
+    if not rows:
+        raise dml.GraphDSLError("style and resnet50 are measured in float16 only: add it")
+    device = dml.Device(options.device)
+    if device.name == "cuda" and not torch.cuda.is_available():
+        raise dml.GraphDSLError(f"PyTorch {torch.__version__} sees no GPU: install a CUDA build")
+    heading = {**describe_machine(device), "tune": options.tune, "budget_seconds": options.budget}
+    print(heading.get("warning") or device, heading["versions"], sep="\n", flush=True)
+    path, logs = options.output / "results.json", options.output / "logs"
+    logs.mkdir(parents=True, exist_ok=True)
+
+    def report(row: Row, engine: str) -> None:
+        write_json(path, heading, rows)
+        print_progress(row, engine)
+
+    with tempfile.TemporaryDirectory() as scratch:
+        settings = Settings(options.device, options.tune, Path(scratch, "card.lock"))
+        for case in {row.case.network: row.case for row in rows}.values():
+            np.save(oracle_path(case, settings), oracle(case))
+        engines = [engine for engine in ENGINES if engine in options.engines]
+        try:
+            Schedule(settings, logs, options.jobs, deadline, report).run(rows, engines)
+        finally:
+            print_tables(heading, rows, options.kernels)
+    print(f"Every figure is in {path}")
+
+
+def _choose_rows(options: argparse.Namespace) -> list[Row]:
+    return [
+        Row(
+            replace(
+                case,
+                batch=options.batch if case == RESNET else case.batch,
+                side=options.side if SEEDED[case.network].resizable else None,
+            )
+        )
+        for case in CASES
+        if case.network in options.networks and case.precision in options.precisions
+    ]
+
+
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser("python -m benchmarks.gpu", description=__doc__)
+    add = parser.add_argument
+    add("--networks", nargs="+", choices=SEEDED, default=list(SEEDED))
+    add("--precisions", nargs="+", choices=PRECISIONS, default=PRECISIONS)
+    add("--engines", nargs="+", choices=ENGINES, default=ENGINES)
+    add("--device", choices=["cuda", "cuda-sim"], default="cuda")
+    add("--tune", action="store_true", help="build with tune=True")
+    add("--budget", type=float, default=430, help="seconds; what is late is skipped (%(default)s)")
+    add("--jobs", type=int, default=os.cpu_count() or 1, help="cases prepared at once")
+    add("--side", type=int, help="a picture size for style and super_resolution")
+    add("--batch", type=int, default=RESNET.batch, help="for resnet50 (%(default)s)")
+    add("--kernels", type=int, default=8, help="how many to print for each case (%(default)s)")
+    add("--output", type=Path, default=Path("build", "gpu"), help="a folder (%(default)s)")
+    options = parser.parse_args(argv)
+    if min(options.jobs, options.batch) < 1 or options.kernels < 0:
+        parser.error("--jobs and --batch must be at least 1, and --kernels at least 0")
+    if not 0 < options.budget <= 86400:
+        parser.error("--budget must be above 0, and at most a day")
+    if options.side is not None and options.side <= BORDER:
+        parser.error(f"--side must be above {BORDER}")
+    return options
