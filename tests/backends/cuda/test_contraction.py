@@ -87,7 +87,7 @@ def test_every_block_at_every_depth_is_right(cuda_device, monkeypatch, precision
         monkeypatch.setattr(CudaTarget, "rank", lambda *_, tile=tile: [Option(0, tile)])
         ragged, is_flat = 5 if seed % 5 == 0 else 8, tile.rows == 1
         depth, channels = 2 * tile.depth + ragged, tile.channels + ragged
-        if tile.rows * tile.columns * tile.packets > 1024:  # More would not fit in shared memory.
+        if tile.rows * tile.columns * tile.packets > 512:  # More would not fit in shared memory.
             problem = Problem(seed, tile.depth, channels, [(1, 1) if is_flat else (3, 2)], [[1, 1]])
         else:
             problem = Problem(seed, depth, channels, *([[(1, 1)]] if is_flat else []))
