@@ -5,7 +5,15 @@ from typing import Any, get_args
 
 from graphdsl.display.pages import builder_page, expression_page
 from graphdsl.errors import ArgumentError, ArgumentTypeError, ShapeError
-from graphdsl.graph.arguments import as_array, as_dtype, as_integer, as_list, as_member, as_name
+from graphdsl.graph.arguments import (
+    as_array,
+    as_bool,
+    as_dtype,
+    as_integer,
+    as_list,
+    as_member,
+    as_name,
+)
 from graphdsl.graph.descriptions import TensorDesc
 from graphdsl.graph.enums import ExecutionFlags, TensorFlags
 from graphdsl.graph.operator_graph import OperatorGraph, declare_source
@@ -15,6 +23,7 @@ from graphdsl.ir.shapes import symbols_in
 from graphdsl.ir.tensor import Array, Tensor
 from graphdsl.ops.expression import Expression, scope_of, tensor_of
 from graphdsl.ops.lowering import GraphScope
+from graphdsl.runtime import tuning
 from graphdsl.runtime.device import Device, as_device
 from graphdsl.runtime.engine import Engine
 from graphdsl.runtime.model import Model
@@ -84,12 +93,14 @@ class GraphBuilder(GraphScope):
         *,
         precision: str = "float32",
         profiles: Sequence[Profile] = (),
+        tune: bool = False,
     ) -> Model:
         """Compile `outputs`, or else the marked ones, for this builder's device.
 
         `precision` is "float32", "tf32" or "float16". It permits rounding inside the model, and
         never changes the types of inputs and outputs. Each of `profiles` gets kernels of its own,
-        and sizes outside them all are refused. With none, any size works.
+        and sizes outside them all are refused. With none, any size works. `tune` times other
+        tiles for each convolution and matrix product on this device, and remembers the fastest.
         """
         flags, choices = as_member(flags, ExecutionFlags, "flags"), get_args(Precision)
         if not isinstance(precision, str) or precision not in choices:
@@ -100,7 +111,7 @@ class GraphBuilder(GraphScope):
         if not chosen:
             raise ArgumentError("there is nothing to build: mark a result with builder.output")
         tensors = {name: tensor_of(x, self._scope) for name, x in chosen.items()}
-        return self._scope.build(tensors, precision, profiles)  # type: ignore[arg-type]
+        return self._scope.build(tensors, precision, profiles, as_bool(tune, "tune"))  # type: ignore[arg-type]
 
     def _repr_html_(self) -> str:
         outputs = {name: tensor_of(x) for name, x in self._outputs.items()}
@@ -171,11 +182,16 @@ class _Scope:
         return self.expression(declaration.results[name])
 
     def build(
-        self, outputs: Mapping[str, Tensor], precision: Precision, profiles: Any = ()
+        self,
+        outputs: Mapping[str, Tensor],
+        precision: Precision,
+        profiles: Any = (),
+        tune: bool = False,
     ) -> Model:
         network = self.graph.extract(outputs)
         weights = {x: x.array for x in network.weights if x.array is not None}
-        return Model(Engine(network, self.device, precision, profiles), weights)
+        engine = Engine(network, self.device, precision, profiles)
+        return Model(engine.with_choices(tuning.tune(engine, weights)) if tune else engine, weights)
 
     def to_html(self, tensor: Tensor) -> str:
         return expression_page(self.graph, tensor)

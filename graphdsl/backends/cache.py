@@ -1,4 +1,4 @@
-"""The on-disk cache of compiled kernels. A fault in it costs time and nothing else."""
+"""The on-disk cache of compiled kernels and tuning. A fault in it costs time and nothing else."""
 
 import contextlib
 import hashlib
@@ -32,23 +32,40 @@ def digest_of_sources(*packages: str) -> str:
     )
 
 
-def cached(key: str, suffix: str, write: Callable[[], str], build: Callable[[str], bytes]) -> bytes:
-    """A binary from the cache, or else `build(write())`.
+def cached(
+    key: str, suffix: str, write_source: Callable[[], str], build: Callable[[str], bytes]
+) -> bytes:
+    """A binary from the cache, or else `build(write_source())`.
 
     `key` describes everything that affects the binary. The source is kept beside it, under
     `suffix`, for people to read.
     """
-    name = hashlib.sha256(key.encode()).hexdigest()[:32]
-    path = cache_folder() / "kernels" / f"{name}.bin"
+    if (binary := read(key, "kernels")) is None:
+        binary = build(source := write_source())
+        write(key, "kernels", binary)
+        _replace(_path(key, "kernels").with_suffix(suffix), source.encode())
+    return binary
+
+
+def read(key: str, section: str) -> bytes | None:
+    """What `write` stored, unless it is missing or damaged."""
     with contextlib.suppress(OSError):
-        entry = path.read_bytes()
+        entry = _path(key, section).read_bytes()
         if hashlib.sha256(entry[_DIGEST_BYTES:]).digest() == entry[:_DIGEST_BYTES]:
             return entry[_DIGEST_BYTES:]
-    binary = build(source := write())
+    return None
+
+
+def write(key: str, section: str, content: bytes) -> None:
+    _replace(_path(key, section), hashlib.sha256(content).digest() + content)
+
+
+def _path(key: str, section: str) -> Path:
+    return cache_folder() / section / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.bin"
+
+
+def _replace(path: Path, content: bytes) -> None:
     with contextlib.suppress(OSError):
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        entries = {".bin": hashlib.sha256(binary).digest() + binary, suffix: source.encode()}
-        for ending, content in entries.items():
-            with replacing(path.with_suffix(ending), durable=False) as file:
-                file.write(content)
-    return binary
+        with replacing(path, durable=False) as file:
+            file.write(content)

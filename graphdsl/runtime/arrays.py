@@ -1,5 +1,6 @@
 """Checks the arrays that a model is called with, and those that it is asked to fill."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,7 +18,7 @@ from graphdsl.runtime.binding import as_buffer
 def as_input(source: Source, data: Any, takes_gpu_arrays: bool) -> Any:
     """A packed host array of the input's type, or a GPU array just as it was given."""
     dtype, what = source.buffer.dtype, f"the input {source.name!r}"
-    if takes_gpu_arrays and is_gpu_array(data):
+    if takes_gpu_arrays and not isinstance(data, np.ndarray) and is_gpu_array(data):
         _expect_type(data, dtype, what)
         return data
     if source.desc.strides is not None:
@@ -84,5 +85,11 @@ def _host_view(buffer: Any, what: str) -> Any:
 
 
 def _expect_type(array: Any, dtype: DType, what: str) -> None:
-    if str(array.dtype).removeprefix("torch.") != dtype.name:
+    if not _is_same_type(array.dtype, dtype):
         raise ArgumentTypeError(f"{what} must be {dtype}, not {array.dtype}")
+
+
+@functools.lru_cache(typed=True)
+def _is_same_type(given: object, dtype: DType) -> bool:
+    """Remembered, as NumPy takes microseconds to name a type."""
+    return str(given).removeprefix("torch.") == dtype.name

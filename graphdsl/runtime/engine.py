@@ -5,7 +5,10 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from graphdsl.backends.interface import Call, Probe, Runner, is_gpu_array
+import numpy as np
+
+from graphdsl.backends.interface import Call, Probe, Runner
+from graphdsl.compiler.target import Choices, Decision
 from graphdsl.errors import ArgumentError, ArgumentTypeError
 from graphdsl.graph.arguments import as_mapping
 from graphdsl.graph.operator_graph import Network
@@ -13,10 +16,12 @@ from graphdsl.graph.records import Source
 from graphdsl.ir.evaluation import Sizes, Solution, evaluate
 from graphdsl.ir.index import Symbolic
 from graphdsl.ir.primitives import Precision
+from graphdsl.ir.shapes import estimate
 from graphdsl.ir.specialization import specialize
 from graphdsl.ir.tensor import Array
 from graphdsl.runtime.arrays import allocate, as_destinations, as_input, by_position, is_direct
 from graphdsl.runtime.device import Device, backend_of
+from graphdsl.runtime.manifest import Tuning
 from graphdsl.runtime.profiles import Ranges, nearest, resolve
 from graphdsl.runtime.signature import Signature
 
@@ -35,6 +40,7 @@ class Engine:
         precision: Precision,
         profiles: Any = (),
         fixed: Sizes | None = None,
+        tuning: Tuning | None = None,
     ) -> None:
         self.network, self.device, self.precision = network, device, precision
         self.signature = signature = Signature(network, fixed or {})
@@ -46,7 +52,14 @@ class Engine:
             specialize(network.graph, {**signature.fixed, **ranges.replacements()})
             for ranges in self.profiles
         ]
-        self.programs = [backend.compile(graph, precision) for graph in self.graphs]
+        others = dict(tuning or {})
+        own = others.pop(backend.description, {})
+        # A key names its hardware, so another description's may apply: a CPU with other threads.
+        choices = {key: name for group in (*others.values(), own) for key, name in group.items()}
+        self.programs = [backend.compile(graph, precision, choices) for graph in self.graphs]
+        taken = {x.key: x.chosen.name for x in self.decisions() if own.get(x.key) == x.chosen.name}
+        self.tuning: Tuning = {**others, backend.description: taken} if taken else others
+        """Without this device's stale choices."""
         self.lock = threading.RLock()
         self.arrays: Mapping[Source, Array] = {}
         self._prepared: Sequence[Any] | None = None
@@ -59,6 +72,24 @@ class Engine:
         self._solve = functools.lru_cache(_REMEMBERED_SHAPES)(
             functools.partial(_solve, signature, self.profiles)
         )
+
+    def decisions(self, profile: int | None = None) -> list[Decision]:
+        programs = self.programs if profile is None else [self.programs[profile]]
+        return [x for program in programs if program.compiled for x in program.compiled.decisions]
+
+    def usual_sizes(self, profile: int) -> Sizes:
+        """Those that a profile's kernels are chosen for."""
+        typical: Sizes = {symbol: estimate(symbol) for symbol in self.signature.symbols}
+        return {**typical, **self.profiles[profile].corner("opt"), **self.signature.fixed}
+
+    def with_choices(self, choices: Choices) -> "Engine":
+        """Compiled again, if there are any. It has no weights yet."""
+        if not choices:
+            return self
+        description = backend_of(self.device).description
+        tuning = {**self.tuning, description: {**self.tuning.get(description, {}), **choices}}
+        profiles, fixed = [x.as_profile() for x in self.declared_profiles], self.signature.fixed
+        return Engine(self.network, self.device, self.precision, profiles, fixed, tuning)
 
     def replace_weights(self, changes: Mapping[Source, Array]) -> None:
         """Runs read `_prepared` once, so each sees all of the old weights or all of the new."""
@@ -136,7 +167,7 @@ class Engine:
             raise ArgumentError(f"stream= needs a CUDA device, but this is {self.device}")
         inputs = [as_input(s, x, gpu) for s, x in zip(self.signature.sources, given, strict=True)]
         profile, call = self._solve(tuple([tuple(array.shape) for array in inputs]), only)
-        stays_on_gpu = gpu and any(map(is_gpu_array, inputs))
+        stays_on_gpu = gpu and not all(isinstance(array, np.ndarray) for array in inputs)
         if out is None:
             outputs = [None if stays_on_gpu else allocate(*output) for output in call.outputs]
         else:

@@ -2,9 +2,10 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, get_args
 
+from graphdsl.compiler.target import Choices
 from graphdsl.errors import ArgumentError, UnsupportedError
 from graphdsl.graph.arguments import as_choice, as_dtype, as_integer, as_name, as_size
 from graphdsl.graph.attributes import from_json, to_json
@@ -21,6 +22,8 @@ from graphdsl.ops.recording import Invocation, each_operand, record
 from graphdsl.runtime.profiles import Range, Ranges
 
 Json = dict[str, Any]
+Tuning = Mapping[str, Choices]
+"""By the description of the device that they were timed on."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,7 @@ class Saved:
     precision: Precision
     profiles: tuple[Ranges, ...]
     fixed: Sizes
+    tuning: Tuning = field(default_factory=dict)
 
 
 def describe(saved: Saved) -> tuple[Json, list[Array]]:
@@ -58,6 +62,7 @@ def describe(saved: Saved) -> tuple[Json, list[Array]]:
         "operators": operators,
         "checks": checks,
         "outputs": {name: numbers[tensor] for name, tensor in network.outputs.items()},
+        **({"tuning": saved.tuning} if saved.tuning else {}),
     }, arrays
 
 
@@ -80,7 +85,11 @@ def restore(manifest: Json, read_array: Callable[[int, Tensor], Array]) -> Saved
     )
     precision: Any = as_choice(manifest["precision"], get_args(Precision), "the precision")
     fixed: Sizes = {Symbol(name): as_integer(x, name, 0) for name, x in manifest["fixed"].items()}
-    return Saved(graph.extract(outputs), weights, precision, profiles, fixed)
+    tuning = {
+        device: {key: as_name(option) for key, option in choices.items()}
+        for device, choices in manifest.get("tuning", {}).items()
+    }
+    return Saved(graph.extract(outputs), weights, precision, profiles, fixed, tuning)
 
 
 def _describe_source(source: Source, weights: Mapping[Source, Array], arrays: list[Array]) -> Json:

@@ -1,12 +1,14 @@
 """Model: a compiled graph with its weights."""
 
 import io
+import itertools
 import os
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, Self
 
 from graphdsl.backends.interface import KernelInfo
+from graphdsl.compiler.target import Choices, Decision
 from graphdsl.display.explain import explain
 from graphdsl.display.pages import model_page
 from graphdsl.display.source import ShownKernel
@@ -16,7 +18,6 @@ from graphdsl.graph.arguments import as_bool, as_mapping
 from graphdsl.graph.descriptions import TensorDesc
 from graphdsl.graph.records import Source
 from graphdsl.ir.evaluation import Sizes
-from graphdsl.ir.shapes import estimate
 from graphdsl.ir.tensor import Array
 from graphdsl.ops.expression import tensor_of
 from graphdsl.runtime import archive
@@ -123,15 +124,17 @@ class Model(BindingQueries):
         kept = [x.without(fixed) for x in [x for x in declared if x.holds(fixed)] or declared]
         profiles = list(dict.fromkeys(ranges.as_profile() for ranges in kept if ranges.of))
         fixed |= engine.signature.fixed
-        twin = Engine(engine.network, engine.device, engine.precision, profiles, fixed)
-        return Model(twin, engine.arrays)
+        twin = Engine(
+            engine.network, engine.device, engine.precision, profiles, fixed, engine.tuning
+        )
+        return Model(twin.with_choices(_inherited(engine, twin)), engine.arrays)
 
     def to(self, device: Device | str) -> "Model":
         """A new model like this one, with its current weights, compiled for another device."""
         return _restore(self._saved(), as_device(device))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the graph, the current weights and the profiles to a file for `dml.load`."""
+        """Write the graph, current weights, profiles and tuning to a file for `dml.load`."""
         archive.save(self._saved(), as_path(path, "the model's file"))
 
     def close(self) -> None:
@@ -163,7 +166,9 @@ class Model(BindingQueries):
         with engine.lock:
             engine.expect_open()
             fixed, profiles = engine.signature.fixed, engine.declared_profiles
-            return Saved(engine.network, engine.arrays, engine.precision, profiles, fixed)
+            return Saved(
+                engine.network, engine.arrays, engine.precision, profiles, fixed, engine.tuning
+            )
 
     def _compute(self, bindings: Sequence[Any], expressions: Sequence[Any]) -> list[Any]:
         """`Device.compute`. Weights are prepared again only if one has a different `Binding`."""
@@ -203,13 +208,31 @@ def choose_sizes(engine: Engine, given: Mapping[str, int]) -> tuple[int, Sizes]:
     """The profile for some symbols' values, and those with a typical value for each other."""
     sizes = engine.signature.named(given)
     profile = nearest(engine.profiles, sizes)
-    typical: Sizes = {symbol: estimate(symbol) for symbol in engine.signature.symbols}
-    return profile, {**typical, **engine.profiles[profile].corner("opt"), **sizes}
+    usual = engine.usual_sizes(profile)
+    return profile, {x: sizes.get(x, usual[x]) for x in engine.signature.symbols}
+
+
+def _inherited(old: Engine, new: Engine) -> Choices:
+    """Fixing a symbol changes the keys, but a choice holds good at the sizes it was timed at."""
+    timed = {frozenset(old.usual_sizes(x).items()): x for x in range(len(old.profiles))}
+    choices = {}
+    for profile in range(len(new.profiles)):
+        if (source := timed.get(frozenset(new.usual_sizes(profile).items()))) is not None:
+            before, after = _by_place(old.decisions(source)), _by_place(new.decisions(profile))
+            for place, decision in before.items():
+                if decision.chosen != decision.options[0] and place in after:
+                    choices[after[place].key] = decision.chosen.name
+    return choices
+
+
+def _by_place(decisions: Sequence[Decision]) -> dict[tuple[str, int], Decision]:
+    groups = itertools.groupby(decisions, lambda decision: decision.operator)
+    return {(name, number): x for name, group in groups for number, x in enumerate(group)}
 
 
 def _restore(saved: Saved, device: Device) -> Model:
     profiles = [ranges.as_profile() for ranges in saved.profiles]
-    engine = Engine(saved.network, device, saved.precision, profiles, saved.fixed)
+    engine = Engine(saved.network, device, saved.precision, profiles, saved.fixed, saved.tuning)
     return Model(engine, saved.weights)
 
 

@@ -3,11 +3,15 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Protocol
+from types import SimpleNamespace
+from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from graphdsl.errors import ArgumentTypeError
+
+ALIGNMENT = 16
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,32 @@ class Memory(Protocol):
     def address(self) -> int: ...
 
 
+class Region(NamedTuple):
+    """Where a caller's GPU array lies. It keeps the array alive."""
+
+    array: Any
+    """Of the driver's own kind."""
+    address: int
+    size: int
+    is_direct: bool
+    """Whether kernels can use it as `Memory`: it is packed, aligned and on this card."""
+
+    def overlaps(self, other: "Region") -> bool:
+        if self.is_direct and other.is_direct:
+            end = min(self.address + self.size, other.address + other.size)
+            return max(self.address, other.address) < end
+        return bool(
+            self.size and other.size and np.shares_memory(self._outline(), other._outline())
+        )
+
+    def _outline(self) -> NDArray[Any]:
+        """A host array at the same addresses, for NumPy to reason about and never to read."""
+        array = self.array
+        layout = {"shape": array.shape, "strides": array.strides, "typestr": array.dtype.str}
+        interface = {**layout, "data": (self.address, True), "version": 3}
+        return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+
 class Stream(Protocol):
     """A queue of work, used by one thread at a time."""
 
@@ -67,6 +97,9 @@ class Stream(Protocol):
 
     def capture(self, launches: Sequence[Launch]) -> Callable[[], None]:
         """Record kernels as a CUDA graph without running them. Calling the result queues it."""
+
+    def locate(self, array: Any) -> Region:
+        """A GPU array (DLPack). If it is direct, what is queued next follows the work on it."""
 
     def borrow(self, array: Any) -> Memory:
         """The memory of a GPU array (DLPack), ordered after the work that produces it.
@@ -84,7 +117,7 @@ class Stream(Protocol):
         """Queue a pause of about this long."""
 
     def keep(self, *objects: object) -> None:
-        """Hold these until the work queued so far is done."""
+        """Hold these until the work queued so far is done, without waiting for it."""
 
     def inside(self, callers: Any) -> AbstractContextManager[None]:
         """What the block queues follows the work in the caller's stream, and precedes its next."""

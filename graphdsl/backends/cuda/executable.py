@@ -1,5 +1,6 @@
 """A plan as CUDA kernels, and the memory and stream that it runs on."""
 
+import math
 import weakref
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass
@@ -8,14 +9,18 @@ from typing import Any
 import numpy as np
 
 from graphdsl.backends.cuda.contraction import contract_code
-from graphdsl.backends.cuda.driver import Card, Driver, Launch, Memory
+from graphdsl.backends.cuda.driver import Card, Driver, Launch, Memory, Region
 from graphdsl.backends.cuda.hooks import KernelCode
 from graphdsl.backends.cuda.streaming import map_code, reduce_code, update_code
 from graphdsl.backends.interface import Call
 from graphdsl.compiler.arena import byte_size, place_buffers
 from graphdsl.compiler.plan import ContractKernel, Kernel, Plan, ReduceKernel, UpdateKernel
+from graphdsl.errors import ArgumentError
 from graphdsl.ir.evaluation import Sizes, evaluate
-from graphdsl.ir.tensor import Tensor
+from graphdsl.ir.tensor import Array, DType, Tensor
+
+Place = Array | Region | None
+"""An array on the host or on a GPU, or an output that is yet to be allocated."""
 
 
 def generate(kernel: Kernel, movable: Set[Tensor], card: Card) -> KernelCode:
@@ -119,31 +124,40 @@ class CudaRunner:
         self, call: Call, weights: Sequence[Memory], inputs: Sequence[Any], outputs: Sequence[Any]
     ) -> Sequence[Any]:
         plan, stream = self._executable.plan, self.stream
-        sources = [self._bring(call, *pair) for pair in zip(plan.inputs, inputs, strict=True)]
-        results = [
-            self._driver.allocate(byte_size(buffer, call.sizes))
-            if array is None
-            else self._block(buffer, byte_size(buffer, call.sizes))
-            for buffer, array in zip(plan.outputs, outputs, strict=True)
-        ]
-        self.launch(call, weights, [*sources, *results])
-        delivered = []
-        for array, memory, (shape, dtype) in zip(outputs, results, call.outputs, strict=True):
-            if isinstance(array, np.ndarray):
-                stream.download(array, memory.address)
-            elif array is not None:
-                stream.copy_into(array, memory.address)
-            delivered.append(
-                self._driver.as_array(memory, shape, dtype) if array is None else array
-            )
+        sources, targets = self._locate(inputs), self._locate(outputs)
+        _refuse_overlap(sources, targets)
+        movable = [*map(self._bring, plan.inputs, sources)]
+        results = [*map(self._room_for, plan.outputs, targets, call.outputs)]
+        self.launch(call, weights, movable + results)
+        delivered = list(outputs)
+        for place, (target, memory) in enumerate(zip(targets, results, strict=True)):
+            if target is None:
+                delivered[place] = self._driver.as_array(memory, *call.outputs[place])
+            elif not isinstance(target, Region):
+                stream.download(target, memory.address)
+            elif target is not memory:
+                stream.copy_into(target.array, memory.address)
         return delivered
 
-    def _bring(self, call: Call, buffer: Tensor, array: Any) -> Memory:
-        if not isinstance(array, np.ndarray):
-            return self.stream.borrow(array)
-        memory = self._block(buffer, byte_size(buffer, call.sizes))
-        self.stream.upload(memory.address, array)
+    def _locate(self, arrays: Sequence[Any]) -> list[Place]:
+        locate = self.stream.locate
+        return [x if x is None or isinstance(x, np.ndarray) else locate(x) for x in arrays]
+
+    def _bring(self, buffer: Tensor, source: Place) -> Memory:
+        if isinstance(source, Region):
+            return source if source.is_direct else self.stream.borrow(source.array)
+        assert source is not None
+        memory = self._block(buffer, source.nbytes)
+        self.stream.upload(memory.address, source)
         return memory
+
+    def _room_for(
+        self, buffer: Tensor, target: Place, output: tuple[tuple[int, ...], DType]
+    ) -> Memory:
+        if isinstance(target, Region) and target.is_direct:
+            return target
+        size = math.prod(output[0]) * output[1].itemsize
+        return self._driver.allocate(size) if target is None else self._block(buffer, size)
 
     def _block(self, owner: Tensor | None, size: int) -> Memory:
         """Memory that is kept between runs, and grows: a host array's stand-in, or the arena."""
@@ -178,3 +192,14 @@ class CudaRunner:
             if (blocks := evaluate(code.blocks, sizes)) > 0:
                 launches.append(Launch(executable.functions[number], blocks, arguments))
         return Job(weights, held, addresses, launches)
+
+
+def _refuse_overlap(sources: Sequence[Place], targets: Sequence[Place]) -> None:
+    others = [source for source in sources if isinstance(source, Region)]
+    for place, target in enumerate(targets):
+        if isinstance(target, Region):
+            if any(map(target.overlaps, others)):
+                raise ArgumentError(
+                    f"the out= buffer for output {place} overlaps an input or another output"
+                )
+            others.append(target)

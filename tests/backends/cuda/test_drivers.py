@@ -1,19 +1,28 @@
 """The `Driver` contract and the PTX wrappers, on the simulator and on a real GPU."""
 
+import functools
+import gc
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from importlib.resources import files
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
 
-from graphdsl.backends.cuda.cupy_driver import CupyDriver
+import graphdsl as dml
+from graphdsl.backends.cuda import cupy_driver, cupy_stream
+from graphdsl.backends.cuda.backend import CudaBackend
+from graphdsl.backends.cuda.cupy_driver import SPIN, CupyDriver
 from graphdsl.backends.cuda.driver import Card, KernelText, Launch
 from graphdsl.backends.cuda.simulator import SimulatedDriver
 from graphdsl.backends.cuda.simulator.toolchain import find_compiler
 from graphdsl.errors import DeviceError, OutOfMemoryError
+from tests.backends.cuda import lazy_cupy
 from tests.nvrtc import compile_cubin
+from tests.support import build
 
 PTX = (files("graphdsl.backends.cuda") / "kernels" / "ptx.cuh").read_text()
 
@@ -100,7 +109,7 @@ MATHS = (
 EVERY_HALF = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
 
 
-@pytest.fixture(scope="module", params=["simulator", "cupy"])
+@pytest.fixture(scope="module", params=["simulator", "stand-in", "cupy"])
 def driver(request):
     try:
         if request.param == "cupy":
@@ -108,7 +117,17 @@ def driver(request):
         find_compiler()
     except DeviceError as error:
         pytest.skip(str(error))
-    return SimulatedDriver()
+    if request.param == "simulator":
+        return SimulatedDriver()
+    with mock.patch.object(cupy_driver, "_import_cupy", lambda: lazy_cupy):
+        return CupyDriver()
+
+
+@pytest.fixture
+def cupy(driver):
+    if not isinstance(driver, CupyDriver):
+        pytest.skip("the simulator's streams queue nothing")
+    return driver.cupy
 
 
 @pytest.fixture
@@ -220,11 +239,155 @@ def test_gpu_arrays_of_any_strides_are_read_and_written(driver, stream, view, co
     np.testing.assert_array_equal(array.get(), values)
 
 
+def test_kernels_write_straight_into_an_out_array_that_suits_them(cuda_device, monkeypatch):
+    driver, copies = cuda_device._backend.driver, []
+    kind = type(stream := driver.create_stream())
+    copy_into = kind.copy_into
+    monkeypatch.setattr(kind, "copy_into", lambda *given: copies.append(copy_into(*given)))
+    model = build(cuda_device, lambda x: (x + 1, x + 2), (4,))
+    memory = to_device(driver, stream, np.zeros(20, np.float32))
+    stream.synchronize()
+    array = driver.as_array(memory, (20,), np.float32)
+    model(array[:4], out=(array[4:8], array[8:12]))
+    assert not copies
+    model(array[4:8], out=(array[12::2], array[13::2]))
+    assert len(copies) == 2
+    for out in [(array[:4], array[4:8]), (array[4:8], array[7:11]), (array[3:11:2], None)]:
+        with pytest.raises(dml.ArgumentError, match="overlaps an input or another output"):
+            model(array[:4], out=out)
+    np.testing.assert_array_equal(array.get(), [0] * 4 + [1] * 4 + [2] * 4 + [2, 3] * 4)
+
+
 def test_a_gpu_array_keeps_its_memory_alive(driver, stream):
     array = driver.as_array(to_device(driver, stream, np.array(7, np.int32)), (), np.int32)
     stream.synchronize()
     other = to_device(driver, stream, np.array(8, np.int32))
     assert (to_host(stream, other, (), np.int32), array.get()) == (8, 7)
+
+
+def test_uploads_far_ahead_of_the_gpu_all_arrive(driver, stream, monkeypatch):
+    monkeypatch.setattr(cupy_stream, "_PIECE_BYTES", 1024)
+    monkeypatch.setattr(cupy_stream, "_MOST_PINNED_BYTES", 4096)
+    values, memory = np.arange(20 * 333).reshape(20, 333), driver.allocate(8 * 20 * 333)
+    stream.delay(0.01)
+    for number, row in enumerate(values):
+        stream.upload(memory.address + number * row.nbytes, row)
+    np.testing.assert_array_equal(to_host(stream, memory, values.shape, values.dtype), values)
+
+
+def test_regions_overlap_only_where_elements_do(driver, stream):
+    array = driver.as_array(driver.allocate(256), (8, 8), np.float32)
+    views = [array[:4], array[4:], array[3:5], array[:, ::2], array[:, 1::2], array[:0]]
+    top, bottom, middle, even, odd, nothing = regions = list(map(stream.locate, views))
+    assert [region.is_direct for region in regions[:5]] == [True, True, True, False, False]
+    assert [top.overlaps(x) for x in (bottom, middle, even, nothing)] == [False, True, True, False]
+    assert not even.overlaps(odd)
+
+
+def test_each_action_is_timed_and_has_run(driver, stream, add):
+    memory = to_device(driver, stream, np.zeros(32, np.int64))
+    action = functools.partial(stream.launch, [Launch(add, 1, (memory.address, memory.address, 1))])
+    stream.delay(1e-3)
+    seconds = stream.time([action] * 3)
+    assert len(seconds) == 3
+    assert min(seconds) > 0
+    np.testing.assert_array_equal(to_host(stream, memory, 32, np.int64), 3)
+
+
+def test_speeds_are_in_cycles_and_bytes_a_second(driver):
+    cycles, traffic = driver.speeds()
+    assert 1e8 < cycles < 1e10 < traffic < 1e14
+
+
+def test_order_holds_from_stream_to_stream(driver, stream, cupy, add):
+    memories = [to_device(driver, stream, np.zeros(32, np.int64)) for _ in range(5)]
+    first, second = (cupy.cuda.Stream(non_blocking=True) for _ in range(2))
+
+    def step(number):
+        stream.delay(0.02 / number)
+        addresses = memories[number].address, memories[number - 1].address
+        stream.capture([Launch(add, 1, (*addresses, 1))])()
+
+    step(1)
+    with stream.inside(first):
+        step(2)
+    with stream.inside(second.ptr):
+        step(3)
+    with second:
+        np.testing.assert_array_equal(driver.as_array(memories[3], (32,), np.int64).get(), 3)
+    with stream.inside(0):
+        step(4)
+    np.testing.assert_array_equal(to_host(stream, memories[4], 32, np.int64), 4)
+
+
+def test_an_array_is_read_after_the_work_in_the_current_stream(driver, stream, cupy):
+    memory, producer = to_device(driver, stream, np.zeros(8)), driver.create_stream()
+    stream.synchronize()
+    with cupy.cuda.Stream(non_blocking=True):
+        with producer.inside(cupy.cuda.get_current_stream()):
+            producer.delay(0.02)
+            producer.upload(memory.address, np.ones(8))
+        region = stream.locate(driver.as_array(memory, (8,), np.float64))
+    np.testing.assert_array_equal(to_host(stream, region, 8, np.float64), 1)
+
+
+def test_keeping_never_waits_and_lets_go_once_the_work_is_done(stream, cupy):
+    caller = cupy.cuda.Stream(non_blocking=True)
+    with stream.inside(caller):
+        stream.delay(0.5)
+        event, kept = caller.record(), weakref.ref(array := np.ones(1))
+        for _ in range(300):
+            stream.keep(array)
+        del array
+        assert not event.done
+        assert kept() is not None
+        stream.keep(*range(100))
+        caller.synchronize()
+        stream.keep(*range(100))
+    assert kept() is None
+
+
+def test_a_dropped_stream_finishes_its_work_and_lets_go(driver, cupy, add):
+    stream = driver.create_stream()
+    memory = to_device(driver, stream, np.zeros(32, np.int64))
+    replay = stream.capture([Launch(add, 1, (memory.address, memory.address, 1))])
+    replay()
+    stream.keep(replay)
+    kept = weakref.ref(replay)
+    del stream, replay
+    gc.collect()
+    assert kept() is None
+    np.testing.assert_array_equal(driver.as_array(memory, (32,), np.int64).get(), 1)
+
+
+def test_a_chain_of_runs_in_a_callers_stream_never_waits(driver, stream, cupy):
+    device, caller = dml.Device("reference"), cupy.cuda.Stream(non_blocking=True)
+    device._backend = CudaBackend(driver, isolated=False)
+    context = build(device, lambda x: x + 1, (8,)).create_context()
+    memories = [to_device(driver, stream, np.zeros(8, np.float32)) for _ in range(2)]
+    stream.synchronize()
+    a, b = (driver.as_array(memory, (8,), np.float32) for memory in memories)
+    for _ in range(60):
+        a, b = context(a, out=b, stream=caller), a
+    if cupy is lazy_cupy:
+        assert caller.finished == 0
+    with caller:
+        np.testing.assert_array_equal(a.get(), 60)
+    np.testing.assert_array_equal(context(a).get(), 61)
+    np.testing.assert_array_equal(context(np.ones(8), stream=caller), 2)
+
+
+def test_a_pytorch_tensor_is_read_after_its_own_stream(stream, cupy):
+    if cupy is lazy_cupy or not (torch := pytest.importorskip("torch")).cuda.is_available():
+        pytest.skip("it needs PyTorch with a real GPU")
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(10**8)
+        region = stream.locate(torch.ones(8, device="cuda", requires_grad=True) * 3)
+    np.testing.assert_array_equal(to_host(stream, region, 8, np.float32), 3)
+
+
+def test_the_pause_compiles_for_real_gpus():
+    assert compile_cubin(SPIN, 75)[0].startswith(b"\x7fELF")
 
 
 def test_too_large_an_allocation_names_its_size(driver):
