@@ -27,6 +27,7 @@ class Context:
         self._profile = self._table.profile(profile)
         self._idle = {self._profile: [engine.create_runner(self._profile)]}
         self._shapes: dict[str, Sequence[int]] = {}
+        self._packed = [name for name, x in engine.signature.inputs.items() if x.strides is None]
         self._lock = threading.Lock()
 
     @property
@@ -45,7 +46,8 @@ class Context:
             results = self._engine.call(inputs, out, self._idle, self._profile, stream)
             declared, needed = self._engine.network.inputs, self._engine.signature.sources
             sources = needed if len(inputs) == len(needed) else declared
-            self._remember({source.name: x for source, x in zip(sources, inputs, strict=True)})
+            pairs = zip(sources, inputs, strict=True)
+            self._shapes = {x.name: _shape(data) for x, data in pairs if x.name in self._packed}
         return results
 
     def run(
@@ -59,7 +61,7 @@ class Context:
         with self._lock:
             self._expect_open()
             results = self._engine.run(inputs, out, self._idle, self._profile, stream)
-            self._remember(inputs or {})
+            self._shapes = {name: _shape((inputs or {})[name]) for name in self._packed}
         return results
 
     def set_binding_shape(self, binding: int | str, shape: Sequence[int]) -> bool:
@@ -105,10 +107,11 @@ class Context:
     def __repr__(self) -> str:
         return f"<Context on profile {self._profile} of {self._engine.signature}>"
 
-    def _remember(self, inputs: Mapping[str, Any]) -> None:
-        described = self._engine.signature.inputs.items()
-        self._shapes = {name: np.shape(inputs[name]) for name, x in described if x.strides is None}
-
     def _expect_open(self) -> None:
         if not self._idle:
             raise ArgumentError("the context has been closed")
+
+
+def _shape(data: Any) -> Sequence[int]:
+    """Quicker than `np.shape` for an array, which matters beside a run of microseconds."""
+    return tuple(data.shape) if hasattr(data, "shape") else np.shape(data)

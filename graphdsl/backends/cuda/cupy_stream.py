@@ -166,13 +166,12 @@ class CupyStream:
             return _Replay(self._gpu, self._queue, recorder.end_capture(), tuple(launches))
 
     def locate(self, array: Any) -> Region:
-        cupy = self._cupy
-        with self._gpu.current():
-            if not isinstance(array, cupy.ndarray):
-                array = self._from_dlpack(array)
-            pointer = array.data
-            is_here = pointer.device_id == self._gpu.index
-            if is_here:
+        if not isinstance(array, self._cupy.ndarray):
+            array = self._from_dlpack(array)
+        pointer = array.data
+        is_here = pointer.device_id == self._gpu.index
+        if is_here and self._queue.callers is None:
+            with self._gpu.current():
                 self._follow(self._produced)
         is_direct = is_here and array.flags.c_contiguous and pointer.ptr % ALIGNMENT == 0
         return Region(array, pointer.ptr, array.nbytes, is_direct)
@@ -254,7 +253,8 @@ class CupyStream:
         try:
             # PyTorch refuses to share a tensor that records gradients.
             plain = array.detach() if getattr(array, "requires_grad", False) else array
-            return self._cupy.from_dlpack(plain)
+            with self._gpu.current():
+                return self._cupy.from_dlpack(plain)
         except BufferError as error:
             raise ArgumentTypeError(f"a GPU array cannot be shared by DLPack: {error}") from error
 
