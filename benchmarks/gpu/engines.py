@@ -56,11 +56,10 @@ def oracle(case: Case) -> Array:
 
 def prepare_graphdsl(case: Case, settings: Settings) -> Ready:
     builder, input = case.builder(settings.device), case.input()
-    tuning: dict[str, Any] = {"tune": True} if settings.tune else {}
     with settings.card_to_itself() if settings.tune else contextlib.nullcontext():
-        model = builder.build(precision=case.precision, **tuning)
-    context, shape = model.create_context(), builder.outputs["output"].shape
-    out = np.full(shape, np.nan, np.float32)
+        model = builder.build(precision=case.precision, tune=settings.tune)
+    context = model.create_context()
+    out = np.full(context.get_binding_shape("output"), np.nan, np.float32)
     if not settings.has_gpu:
         context(input, out=out)
         return Ready(lambda: context(input, out=out), out, None, model)

@@ -1,5 +1,6 @@
 """The tables and the JSON file."""
 
+import contextlib
 import json
 import platform
 from collections.abc import Mapping, Sequence
@@ -21,10 +22,9 @@ NOT_A_GPU = "NOT GPU TIMINGS: the simulator and PyTorch's CPU build ran, to try 
 
 def describe_machine(device: dml.Device) -> dict[str, Any]:
     versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
-    for package in metadata.distributions():
-        name = package.metadata.get("Name", "")
-        if name.startswith(("graphdsl", "numpy", "cupy", "triton", "nvidia-cuda-nvrtc")):
-            versions[name] = package.version
+    for name in ("graphdsl", "numpy", "triton"):
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
     machine = {"device": str(device), "gpu_timings": device.name == "cuda", "versions": versions}
     if device.name != "cuda":
         return {**machine, "card": None, "warning": NOT_A_GPU}
@@ -32,6 +32,7 @@ def describe_machine(device: dml.Device) -> dict[str, Any]:
     import cupy
 
     versions["cuda"], versions["cudnn"] = torch.version.cuda, torch.backends.cudnn.version()
+    versions["cupy"], versions["nvrtc"] = cupy.__version__, cupy.cuda.nvrtc.getVersion()
     versions["cuda_driver"] = cupy.cuda.runtime.driverGetVersion()
     return {**machine, "card": torch.cuda.get_device_name()}
 

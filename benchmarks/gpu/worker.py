@@ -1,5 +1,6 @@
 """One engine on one case, in a process of its own: prepare, check, wait for quiet, and time."""
 
+import multiprocessing
 import os
 import statistics
 import time
@@ -34,6 +35,8 @@ def serve(case: Case, engine: str, settings: Settings, log: Path, parent: Connec
     with log.open("w") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
+    # With the inherited method, Inductor's locks would outlive a worker that is ended.
+    multiprocessing.set_start_method("fork", force=True)
     # Many workers compile at once, and by default each would take every core.
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "4")
     try:

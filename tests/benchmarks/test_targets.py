@@ -1,3 +1,4 @@
+import json
 from dataclasses import replace
 
 import pytest
@@ -42,6 +43,19 @@ def test_time_and_memory_are_ceilings():
 def test_no_verdict_is_given_without_every_peer_and_case():
     assert set(verdicts([row(case, compile=None) for case in CASES])) == {"incomplete"}
     assert TARGETS[2].verdict([row(Case("mnist", "float16"))]) == "incomplete"
+
+
+def test_a_cards_report_gives_the_verdicts(gpu, tmp_path, capsys):
+    heading, rows = (
+        {"gpu_timings": True, "card": "a card"},
+        [row(STYLE), row(CASES[1], compile=None)],
+    )
+    gpu.report.print_tables(heading, rows, 8)
+    gpu.report.write_json(tmp_path / "results.json", heading, rows)
+    printed, saved = capsys.readouterr().out, json.loads((tmp_path / "results.json").read_text())
+    assert "| at least 2.0 | 2 | - | met |" in printed and "Measured on a card" in printed
+    assert "| MNIST, float16 | 0.5 | 2 | - | 4 (one peer only) |" in printed
+    assert [x["verdict"] for x in saved["targets"][:3]] == ["met", "met", "incomplete"]
 
 
 def test_another_size_does_not_count():
