@@ -28,7 +28,7 @@ def open_model(
     profiles = profiles or [ranges.as_profile() for ranges in saved.profiles]
     precision = source.precision or saved.precision
     with progress(f"Compiling for {chosen.name}"):
-        engine = Engine(saved.network, chosen, precision, profiles, saved.fixed)  # type: ignore[arg-type]
+        engine = Engine(saved.network, chosen, precision, profiles, saved.fixed, saved.tuning)  # type: ignore[arg-type]
         return Model(engine, saved.weights)
 
 

@@ -11,6 +11,7 @@ from graphdsl.graph.records import Operator
 from graphdsl.ir.interpreter import compute, interpret
 from graphdsl.ir.primitives import Graph, Map, Primitive
 from graphdsl.ir.tensor import FLOAT16, Array, Tensor
+from graphdsl.runtime.made_up import relative_error
 from graphdsl.runtime.model import Model
 from graphdsl.tools.alone import Alone, varying_tensors
 from graphdsl.tools.check_report import CheckReport, KernelCheck
@@ -203,14 +204,3 @@ class _Checker:
         return CheckReport(
             device, tolerance, problem, operator, kernel, message, tuple(checked), outputs or {}
         )
-
-
-def relative_error(found: Array, expected: Array) -> float:
-    """Euclidean. Infinities and NaNs must be the same in both, or else it is infinite."""
-    found, expected = found.astype(np.float64), expected.astype(np.float64)
-    finite = np.isfinite(expected) & np.isfinite(found)
-    if not np.array_equal(found[~finite], expected[~finite], equal_nan=True):
-        return float("inf")
-    scale = np.abs(expected[finite]).max(initial=0) or 1  # Squares of doubles could overflow.
-    size = np.linalg.norm(expected[finite] / scale) or 1
-    return float(np.linalg.norm((found[finite] - expected[finite]) / scale) / size)

@@ -4,17 +4,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from graphdsl.builder import GraphBuilder, graph_of
 from graphdsl.errors import ArgumentError, ArgumentTypeError
 from graphdsl.graph.arguments import as_mapping
-from graphdsl.ir.evaluation import Sizes, evaluate
+from graphdsl.ir.evaluation import Sizes
 from graphdsl.ir.tensor import Array, Tensor
 from graphdsl.ops.expression import tensor_of
 from graphdsl.runtime.arrays import as_input
 from graphdsl.runtime.device import Device, as_device
 from graphdsl.runtime.engine import Engine, as_compiled
+from graphdsl.runtime.made_up import made_up, made_up_weight
 from graphdsl.runtime.model import Model, choose_sizes, engine_of
 from graphdsl.runtime.profiles import nearest
 
@@ -51,7 +50,7 @@ def as_model(subject: Any, device: Device | str | None = None) -> Model:
     if not subject.outputs:
         raise ArgumentError("there is nothing to build: mark a result with builder.output")
     network = graph_of(subject).extract({k: tensor_of(x) for k, x in subject.outputs.items()})
-    weights = {x: _made_up(x.buffer, {}) if x.array is None else x.array for x in network.weights}
+    weights = {x: made_up_weight(x.buffer) if x.array is None else x.array for x in network.weights}
     chosen = subject.device if device is None else as_device(device)
     return Model(Engine(network, chosen, "float32"), weights)
 
@@ -63,7 +62,7 @@ def prepare_trial(model: Model, inputs: Any, sizes: Mapping[str, int] | None) ->
         _, chosen = choose_sizes(engine, as_mapping(sizes or {}, "sizes"))
         everything = {**chosen, **signature.fixed}
         signature.check(everything)
-        inputs = {x.name: _made_up(x.buffer, everything) for x in signature.sources}
+        inputs = {x.name: made_up(x.buffer, everything) for x in signature.sources}
     elif sizes:
         raise ArgumentError("give inputs or sizes, and not both: the inputs decide the sizes")
     elif not isinstance(inputs, Mapping) and len(signature.inputs) == 1:
@@ -74,12 +73,3 @@ def prepare_trial(model: Model, inputs: Any, sizes: Mapping[str, int] | None) ->
     profile = nearest(engine.profiles, solved)
     signature.check(solved)
     return Trial(model, list(arrays.values()), profile, solved)
-
-
-def _made_up(tensor: Tensor, sizes: Sizes) -> Array:
-    """Floats from 0 to 1 and integers of 1 suit most uses: logarithms, indices, masks, divisors."""
-    shape = [evaluate(size, sizes) for size in tensor.shape]
-    if tensor.dtype.kind != "f":
-        return np.ones(shape, tensor.dtype)
-    values = np.random.default_rng(shape).uniform(0.01, 1, shape)
-    return np.asarray(values, tensor.dtype)

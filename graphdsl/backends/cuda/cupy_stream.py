@@ -236,14 +236,16 @@ class CupyStream:
         with self._gpu.current():
             if self._outer is None or self._outer.ptr != handle:
                 self._outer = self._cupy.cuda.Stream.from_external(_Handle(handle))
-            with self._outer:
-                self._queue.visit(self._outer)
-                self._gpu.thread.queue = self._outer
-                try:
-                    yield
-                finally:
-                    self._gpu.thread.queue = None
-                    self._queue.leave()
+            self._queue.visit(self._outer)
+            # Leaving a `with` on a stream would forget one that the user has chosen with `use`.
+            previous = self._cupy.cuda.get_current_stream()
+            self._gpu.thread.queue = self._outer.use()
+            try:
+                yield
+            finally:
+                self._gpu.thread.queue = None
+                previous.use()
+                self._queue.leave()
 
     def synchronize(self) -> None:
         _drain(self._gpu, self._queue)
@@ -291,13 +293,10 @@ class _Replay:
 
 
 def _enqueue(stream: Any, launches: Sequence[Launch]) -> None:
-    with stream:
-        for launch in launches:
-            text = launch.function.text
-            arguments = tuple(map(np.int64, launch.arguments))
-            launch.function.kernel(
-                (launch.blocks,), (text.threads,), arguments, shared_mem=text.shared_bytes
-            )
+    for launch in launches:
+        text, arguments = launch.function.text, tuple(map(np.int64, launch.arguments))
+        grid, block = (launch.blocks,), (text.threads,)
+        launch.function.kernel(grid, block, arguments, shared_mem=text.shared_bytes, stream=stream)
 
 
 def _unstage(host: int, offset: int, size: int, staging: Any) -> None:

@@ -120,6 +120,7 @@ def candidates(contract: Contract, operands: Precision, most_stages: int) -> Ite
         is_possible = pixels * channels <= 64 * THREADS if is_float else channels >= 8
         is_wasteful = (
             channels >= 2 * max(wanted, 8)
+            or (channels < 2 * packet < wanted and area > 16)  # It would store half sectors.
             or pixels >= 4 * max(area, 32)
             or (packets > fewest and packets * packet >= 2 * depth)
             or (packets == 1 and depth > 4 * packet and contract.is_pointwise)

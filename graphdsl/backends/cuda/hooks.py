@@ -133,9 +133,10 @@ class States:
         widest = max((dtype.itemsize for _, dtype in fields), default=1)
         self.size = widest * len(fields)
         """Bytes that are enough for the struct, padding included."""
-        hooks.add(
-            f"struct State {{ {' '.join(f'{type_name(t)} {name};' for name, t in fields)} }};"
-        )
+        members = " ".join(f"{type_name(dtype)} {name};" for name, dtype in fields)
+        # Aligned, it passes through shared memory in one access, and so without bank conflicts.
+        alignment = f"alignas({self.size}) " * (self.size in (8, 16))
+        hooks.add(f"struct {alignment}State {{ {members} }};")
         with hooks.function("static State start()") as code:
             parts = [code.value(part) for reducer in reducers for part in reducer.start()]
             code.line(f"return {{{', '.join(parts)}}};")

@@ -85,7 +85,11 @@ class CudaTarget:
         )
 
         staged = staging.halo_rows * staging.halo_columns * packets
-        traffic = (staged + taps * packets * tile.channels) * PACKET_BYTES / _CACHE_BYTES_PER_CYCLE
+        # Memory moves in sectors, of which a tile's share of a pixel may fill only a part.
+        is_split = depth_blocks > 1 and problem.run % (2 * tile.packet) == tile.packet
+        fetched = staged + is_split * staged / tile.packets + taps * packets * tile.channels
+        stored = pixels * max(tile.channels / tile.packet, 2)
+        traffic = (fetched + stored) * PACKET_BYTES / _CACHE_BYTES_PER_CYCLE
         loads = 1 if problem.run % tile.packet == 0 else min(problem.depth, tile.packet)
         instructions = THREADS * _STARTING_INSTRUCTIONS + staged * loads * _LOAD_INSTRUCTIONS
         instructions += pixels * tile.channels * tile.slices * _EPILOGUE_INSTRUCTIONS

@@ -52,9 +52,15 @@ class Stream:
 
     def __enter__(self):
         vars(_local).setdefault("stack", []).append(self)
+        return self.use()
 
     def __exit__(self, *exception):
         _local.stack.pop()
+        (_local.stack or [_default])[-1].use()
+
+    def use(self):
+        _local.current = self
+        return self
 
     def run_to(self, count):
         with self.lock:
@@ -87,7 +93,7 @@ _default = Stream()
 
 
 def get_current_stream():
-    return (getattr(_local, "stack", None) or [_default])[-1]
+    return getattr(_local, "current", _default)
 
 
 class Pinned:
@@ -168,12 +174,12 @@ class RawKernel:
             except DeviceError as error:
                 raise Failure(error) from None
 
-    def __call__(self, grid, block, arguments, shared_mem):
+    def __call__(self, grid, block, arguments, shared_mem, stream):
         assert all(type(argument) is np.int64 for argument in arguments)
         if self.name != "spin":
             text = KernelText(self.name, self.code, *block, shared_mem)
             launch = Launch(*_simulator().compile([text]), *grid, tuple(map(int, arguments)))
-            get_current_stream().work.append(lambda: _simulator().create_stream().launch([launch]))
+            stream.work.append(lambda: _simulator().create_stream().launch([launch]))
 
 
 def _copy(destination, source, size, kind, stream):

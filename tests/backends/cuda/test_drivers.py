@@ -320,6 +320,17 @@ def test_order_holds_from_stream_to_stream(driver, stream, cupy, add):
     np.testing.assert_array_equal(to_host(stream, memories[4], 32, np.int64), 4)
 
 
+def test_a_stream_that_the_user_chose_with_use_stays_current(stream, cupy):
+    before, chosen = cupy.cuda.get_current_stream(), cupy.cuda.Stream(non_blocking=True).use()
+    try:
+        stream.delay(0)
+        with stream.inside(0):
+            stream.delay(0)
+        assert cupy.cuda.get_current_stream() is chosen
+    finally:
+        before.use()
+
+
 def test_an_array_is_read_after_the_work_in_the_current_stream(driver, stream, cupy):
     memory, producer = to_device(driver, stream, np.zeros(8)), driver.create_stream()
     stream.synchronize()

@@ -43,7 +43,10 @@ INLINE void merge_interleaved(typename Hooks::State (&states)[COUNT]) {
   for (int i = 0; i < COUNT; ++i) slots[(thread - team) * COUNT + i * SPACING + team] = states[i];
   __syncthreads();
   for (int half = Hooks::THREADS * COUNT / 2; half >= SPACING * COUNT; half /= 2) {
-    for (int i = thread; i < half; i += Hooks::THREADS) slots[i] = Hooks::merge(slots[i], slots[i + half]);
+    for (int i = thread; i < half; i += Hooks::THREADS) {
+      const auto first = slots[i], second = slots[i + half];
+      slots[i] = Hooks::merge(first, second);
+    }
     __syncthreads();
   }
 #pragma unroll
