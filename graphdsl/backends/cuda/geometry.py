@@ -123,7 +123,7 @@ def candidates(contract: Contract, operands: Precision, most_stages: int) -> Ite
             or (channels < 2 * packet < wanted and area > 16)  # It would store half sectors.
             or pixels >= 4 * max(area, 32)
             or (packets > fewest and packets * packet >= 2 * depth)
-            or (packets == 1 and depth > 4 * packet and contract.is_pointwise)
+            or (packets == 1 and depth > packet)  # It would load half sectors.
         )
         if packets >= fewest and is_possible and not is_wasteful:
             steps = -(-depth // (packets * packet)) * taps
