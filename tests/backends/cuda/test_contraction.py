@@ -1,5 +1,6 @@
 """Every tile that the model or the tuner may choose."""
 
+import functools
 import os
 import random
 from dataclasses import replace
@@ -24,6 +25,13 @@ def force(monkeypatch, choose):
     """Have `choose(options)` pick the option of each contraction."""
     rank = CudaTarget.rank
     monkeypatch.setattr(CudaTarget, "rank", lambda *given: [choose(rank(*given))])
+
+
+def offer(target, tile, original, forms):
+    ways = (geometry.stage(forms[0], tile, along_pixels=x) for x in (False, True))
+    if max(x.shared_bytes for x in ways) > target.card.shared_bytes:
+        raise OverflowError("this problem is too large for the tile")
+    return [Option(0, tile)]
 
 
 def compare(device, network, x, precision, shape=None):
@@ -84,15 +92,16 @@ def test_every_block_at_every_depth_is_right(cuda_device, monkeypatch, precision
     if os.environ.get("GRAPHDSL_EVERY_TILE"):
         tiles = [tile for group in groups for tile in group]
     for seed, tile in enumerate(tiles):
-        monkeypatch.setattr(CudaTarget, "rank", lambda *_, tile=tile: [Option(0, tile)])
+        monkeypatch.setattr(CudaTarget, "rank", functools.partialmethod(offer, tile))
         ragged, is_flat = 5 if seed % 5 == 0 else 8, tile.rows == 1
         depth, channels = 2 * tile.depth + ragged, tile.channels + ragged
-        if tile.rows * tile.columns * tile.packets > 512:  # More would not fit in shared memory.
+        symbolic = ["N", "H", "W"] if seed % 2 else [2, 19, 21]
+        try:
+            problem = Problem(seed, depth, channels, [(1, 1)] if is_flat else WINDOWS)
+            compare(cuda_device, problem, problem.x, precision, [*symbolic, depth])
+        except OverflowError:
             problem = Problem(seed, tile.depth, channels, [(1, 1) if is_flat else (3, 2)], [[1, 1]])
-        else:
-            problem = Problem(seed, depth, channels, *([[(1, 1)]] if is_flat else []))
-        shape = ["N", "H", "W", problem.x.shape[3]] if seed % 2 else None
-        compare(cuda_device, problem, problem.x, precision, shape)
+            compare(cuda_device, problem, problem.x, precision, [*symbolic, tile.depth])
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
