@@ -3,14 +3,12 @@
 import argparse
 import functools
 import itertools
-import multiprocessing
 import os
 import random
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,6 +18,7 @@ import numpy as np
 import graphdsl as dml
 from benchmarks.timing import (
     check,
+    in_new_process,
     medians,
     print_heading,
     print_row,
@@ -68,10 +67,14 @@ def _style(device: dml.Device, batch: Size, height: Size, width: Size) -> dml.Gr
     return builder
 
 
-def _minilm(device: dml.Device, batch: Size, length: Size) -> dml.GraphBuilder:
+def minilm_file() -> Path:
     remedy = "Leave minilm out of --networks."
-    path = hub.fetch("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx", remedy)
-    return dml.from_onnx(path, device, shapes={name: [batch, length] for name in _tokens(1, 1)})
+    return hub.fetch("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx", remedy)
+
+
+def _minilm(device: dml.Device, batch: Size, length: Size) -> dml.GraphBuilder:
+    shapes = {name: [batch, length] for name in _tokens(1, 1)}
+    return dml.from_onnx(minilm_file(), device, shapes=shapes)
 
 
 def _pictures(largest: float, batch: int, height: int = 224, width: int = 224) -> dict[str, Any]:
@@ -140,14 +143,9 @@ def starts(families: Sequence[Family], options: argparse.Namespace) -> None:
         rounds = []
         for _ in range(options.rounds):
             with tempfile.TemporaryDirectory() as folder:
-                build = _in_new_process(_time_build, Path(folder), options.threads, profiled)
-                rounds.append((build, _in_new_process(_time_load, Path(folder), options.threads)))
+                build = in_new_process(_time_build, Path(folder), options.threads, profiled)
+                rounds.append((build, in_new_process(_time_load, Path(folder), options.threads)))
         print_row(title, *map(spread, zip(*rounds, strict=True)))
-
-
-def _in_new_process(function: Callable[..., float], *arguments: object) -> float:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(function, *arguments).result()
 
 
 def _time_build(folder: Path, threads: int | None, profiled: bool) -> float:

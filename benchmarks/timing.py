@@ -1,20 +1,24 @@
 """What the benchmarks share: checking a result, timing calls, and printing tables."""
 
+import multiprocessing
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from typing import TypeVar
 
 import numpy as np
 
 import graphdsl as dml
 from models.weights import Array
 
+T = TypeVar("T")
 Task = Callable[[], object]
 
 TOLERANCE = 1e-4
-_BURST_SECONDS = 0.3
+_BURST_SECONDS, _SHORT_BURST_SECONDS = 0.3, 0.15
 _SETTLING_SECONDS = 0.1
-"""ONNX Runtime's idle threads spin for a while, and would slow whatever ran next."""
+"""The peers' idle threads spin for a while, and would slow whatever ran next."""
 
 
 def check(title: str, result: Array, expected: Array, oracle: str) -> float:
@@ -46,6 +50,33 @@ def time_burst(task: Task) -> float:
 def take_turns(first: Task, second: Task, rounds: int) -> list[tuple[float, float]]:
     """A pair of times for each round. Taking turns lets drift affect both alike."""
     return [(time_burst(first), time_burst(second)) for _ in range(rounds)]
+
+
+def short_turns(tasks: Sequence[Task], rounds: int) -> list[list[float]]:
+    """Each task's milliseconds in each round. The order rotates, so that none is always first."""
+    times: list[list[float]] = [[] for _ in tasks]
+    for task in tasks:
+        task()
+    for round in range(rounds):
+        for turn in range(len(tasks)):
+            number = (round + turn) % len(tasks)
+            times[number].append(_time_short_burst(tasks[number]))
+    return times
+
+
+def _time_short_burst(task: Task) -> float:
+    """The first call wakes threads and fills caches. It counts only if it outlasts the burst."""
+    time.sleep(_SETTLING_SECONDS)
+    deadline = time.perf_counter() + _SHORT_BURST_SECONDS
+    times = [time_call(task)]
+    while time.perf_counter() < deadline:
+        times.append(time_call(task))
+    return statistics.median(times[1:] or times)
+
+
+def in_new_process(function: Callable[..., T], *arguments: object) -> T:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(function, *arguments).result()
 
 
 def medians(pairs: Sequence[tuple[float, float]]) -> list[str]:

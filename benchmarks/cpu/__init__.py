@@ -1,0 +1,1 @@
+"""The CPU back end beside ONNX Runtime and OpenVINO: `python -m benchmarks.cpu`."""

@@ -1,0 +1,5 @@
+import sys
+
+from benchmarks.cpu.command import main
+
+sys.exit(main())

@@ -1,0 +1,69 @@
+"""Times the CPU back end beside ONNX Runtime and OpenVINO: float32, NumPy arrays in and out."""
+
+import argparse
+import importlib.metadata
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import graphdsl as dml
+from benchmarks.cpu import calls, chart, kernels, memory, scaling, speed
+from benchmarks.cpu.cases import CASES
+from benchmarks.cpu.peers import PEERS, TITLES, import_peer
+from benchmarks.cpu.tables import Figures
+from graphdsl.backends.cpu.machine import host
+from graphdsl.files import saving
+
+_TABLES = {
+    "speed": speed.table,
+    "kernels": kernels.table,
+    "memory": memory.table,
+    "scaling": scaling.table,
+    "calls": calls.table,
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        _run(_parse(argv))
+    except dml.GraphDSLError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser("python -m benchmarks.cpu", description=__doc__)
+    parser.add_argument("--tables", nargs="+", choices=_TABLES, default=["speed"])
+    parser.add_argument("--networks", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
+    parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
+    parser.add_argument("--rounds", type=int, default=7, help="bursts for each engine")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="save every round's figures")
+    parser.add_argument("--chart", type=Path, metavar="FILE.svg", help="draw the table of speeds")
+    options = parser.parse_args(argv)
+    if min(options.rounds, *options.threads) < 1:
+        parser.error("--rounds and --threads must be at least 1")
+    if options.chart and ("speed" not in options.tables or options.chart.suffix != ".svg"):
+        parser.error("--chart needs the speed table, and a name that ends with .svg")
+    return options
+
+
+def _run(options: argparse.Namespace) -> None:
+    versions = {}
+    for name in options.peers if "speed" in options.tables else []:
+        import_peer(name)
+        versions[name] = importlib.metadata.version(name)
+    tables: dict[str, list[Figures]] = {}
+    for name in options.tables:
+        if tables:
+            print()
+        tables[name] = _TABLES[name](options).show()
+    if options.json:
+        with saving(options.json) as file:
+            report = {"cpu": host().cpu, "versions": versions, **tables}
+            file.write(json.dumps(report, indent=1).encode())
+    if options.chart:
+        rivals = "the faster of " * (len(versions) > 1) + " and ".join(TITLES[x] for x in versions)
+        chart.draw(tables["speed"], f"graphdsl's speed over {rivals}").save(options.chart)
