@@ -17,7 +17,12 @@ from graphdsl.runtime.binding import as_buffer
 
 def as_input(source: Source, data: Any, takes_gpu_arrays: bool) -> Any:
     """A packed host array of the input's type, or a GPU array just as it was given."""
-    dtype, what = source.buffer.dtype, f"the input {source.name!r}"
+    dtype = source.buffer.dtype
+    if type(data) is np.ndarray and data.dtype is dtype and source.desc.strides is None:
+        flags = data.flags
+        if flags.c_contiguous and flags.aligned:
+            return data
+    what = f"the input {source.name!r}"
     if takes_gpu_arrays and not isinstance(data, np.ndarray) and is_gpu_array(data):
         _expect_type(data, dtype, what)
         return data
@@ -38,6 +43,8 @@ def allocate(shape: tuple[int, ...], dtype: DType) -> Array:
 
 def by_position(out: Any, names: Sequence[str]) -> list[Any]:
     """The `out=` argument as one buffer or None for each output."""
+    if type(out) is np.ndarray and len(names) == 1:
+        return [out]
     if isinstance(out, Mapping):
         if unknown := [name for name in out if name not in names]:
             raise ArgumentError(f"out= names {unknown}, but the outputs are {list(names)}")
@@ -54,13 +61,13 @@ def as_destinations(
     """Each buffer as a GPU array or a NumPy view, once it is known to fit and to be alone."""
     destinations: list[Any] = []
     for buffer, name, (shape, dtype) in zip(buffers, names, call.outputs, strict=True):
-        what = f"the out= buffer for {name!r}"
         if buffer is not None:
+            what = f"the out= buffer for {name!r}"
             if not (gpu and is_gpu_array(buffer)):
                 buffer = _host_view(buffer, what)
-                others = [x for x in (*inputs, *destinations) if isinstance(x, np.ndarray)]
-                if any(np.shares_memory(buffer, other) for other in others):
-                    raise ArgumentError(f"{what} overlaps an input or another output")
+                for other in (*inputs, *destinations):
+                    if isinstance(other, np.ndarray) and np.shares_memory(buffer, other):
+                        raise ArgumentError(f"{what} overlaps an input or another output")
             _expect_type(buffer, dtype, what)
             if tuple(buffer.shape) != shape:
                 raise ShapeError(f"{what} is {describe(buffer.shape)}, not {describe(shape)}")
@@ -76,7 +83,8 @@ def is_direct(view: Any, stays_on_gpu: bool) -> bool:
 
 
 def _host_view(buffer: Any, what: str) -> Any:
-    if is_gpu_array(buffer) or not hasattr(buffer, "__dlpack__"):
+    is_plain = type(buffer) is np.ndarray
+    if not is_plain and (is_gpu_array(buffer) or not hasattr(buffer, "__dlpack__")):
         raise ArgumentTypeError(f"{what} must be an array that this device can write to")
     view = np.asarray(buffer)
     if not view.flags.writeable:
@@ -85,7 +93,7 @@ def _host_view(buffer: Any, what: str) -> Any:
 
 
 def _expect_type(array: Any, dtype: DType, what: str) -> None:
-    if not _is_same_type(array.dtype, dtype):
+    if array.dtype is not dtype and not _is_same_type(array.dtype, dtype):
         raise ArgumentTypeError(f"{what} must be {dtype}, not {array.dtype}")
 
 

@@ -46,8 +46,11 @@ class Context:
             results = self._engine.call(inputs, out, self._idle, self._profile, stream)
             declared, needed = self._engine.network.inputs, self._engine.signature.sources
             sources = needed if len(inputs) == len(needed) else declared
-            pairs = zip(sources, inputs, strict=True)
-            self._shapes = {x.name: _shape(data) for x, data in pairs if x.name in self._packed}
+            shapes = {}
+            for place, source in enumerate(sources):
+                if source.name in self._packed:
+                    shapes[source.name] = _shape(inputs[place])
+            self._shapes = shapes
         return results
 
     def run(

@@ -65,6 +65,7 @@ class Engine:
         self._prepared: Sequence[Any] | None = None
         self._closed = False
         self._takes_gpu_arrays = backend.takes_gpu_arrays
+        self._output_names = list(signature.outputs)
         self._read = [
             i for i, x in enumerate(signature.sources) if x.buffer in network.graph.inputs
         ]
@@ -119,8 +120,9 @@ class Engine:
         stream: Any = None,
     ) -> Any:
         """From inputs by position, to the output or a tuple of several."""
-        needed, declared = self.signature.sources, self.network.inputs
+        needed = self.signature.sources
         if len(inputs) != len(needed):
+            declared = self.network.inputs
             if len(inputs) != len(declared):
                 names = list(self.signature.inputs)
                 raise ArgumentTypeError(
@@ -135,9 +137,13 @@ class Engine:
     ) -> dict[str, Any]:
         """From inputs by name, to outputs by name."""
         results = self._execute(self.in_order(inputs), out, idle, only, stream)
-        return dict(zip(self.signature.outputs, results, strict=True))
+        if len(results) == 1:
+            return {self._output_names[0]: results[0]}
+        return dict(zip(self._output_names, results, strict=True))
 
     def in_order(self, inputs: Any) -> list[Any]:
+        if type(inputs) is dict and inputs.keys() == self.signature.inputs.keys():
+            return [inputs[name] for name in self.signature.inputs]
         given = {} if inputs is None else as_mapping(inputs, "inputs")
         refuse_unknown(given, self.network.inputs, "input")
         if missing := [name for name in self.signature.inputs if name not in given]:
@@ -162,39 +168,45 @@ class Engine:
     def _execute(
         self, given: Sequence[Any], out: Any, idle: Idle, only: int | None, stream: Any
     ) -> Sequence[Any]:
+        """Plain loops are used, as each comprehension or strict `zip` would add a twentieth."""
         prepared, gpu = self._prepared or self._refuse_to_run(), self._takes_gpu_arrays
         if stream is not None and not gpu:
             raise ArgumentError(f"stream= needs a CUDA device, but this is {self.device}")
-        inputs = [as_input(s, x, gpu) for s, x in zip(self.signature.sources, given, strict=True)]
-        profile, call = self._solve(tuple([tuple(array.shape) for array in inputs]), only)
+        inputs, shapes = [], []
+        for place, source in enumerate(self.signature.sources):
+            inputs.append(array := as_input(source, given[place], gpu))
+            shapes.append(tuple(array.shape))
+        profile, call = self._solve(tuple(shapes), only)
         stays_on_gpu = gpu and not all(isinstance(array, np.ndarray) for array in inputs)
+        outputs: list[Any] = []
         if out is None:
-            outputs = [None if stays_on_gpu else allocate(*output) for output in call.outputs]
+            for shape, dtype in call.outputs:
+                outputs.append(None if stays_on_gpu else allocate(shape, dtype))
         else:
-            names = list(self.signature.outputs)
-            buffers = by_position(out, names)
-            views = as_destinations(buffers, names, call, inputs, gpu)
-            outputs = [
-                view if is_direct(view, stays_on_gpu) else allocate(*output)
-                for view, output in zip(views, call.outputs, strict=True)
-            ]
+            buffers = by_position(out, self._output_names)
+            views = as_destinations(buffers, self._output_names, call, inputs, gpu)
+            for place, view in enumerate(views):
+                is_usable = is_direct(view, stays_on_gpu)
+                outputs.append(view if is_usable else allocate(*call.outputs[place]))
 
         runners = idle[profile]
         try:
             runner = runners.pop()
         except IndexError:
             runner = self.create_runner(profile)
-        read = [inputs[place] for place in self._read]
+        read = inputs if len(self._read) == len(inputs) else [inputs[x] for x in self._read]
         results = runner.run(call, prepared[profile], read, outputs, stream)
         if len(runners) < _MOST_IDLE_RUNNERS and not self._closed:
             runners.append(runner)
 
         if out is None:
             return results
-        for view, output in zip(views, outputs, strict=True):
-            if view is not None and view is not output:
-                view[...] = output
-        return [x if buffer is None else buffer for x, buffer in zip(results, buffers, strict=True)]
+        for place, view in enumerate(views):
+            if view is None:
+                buffers[place] = results[place]
+            elif view is not outputs[place]:
+                view[...] = outputs[place]
+        return buffers
 
     def _refuse_to_run(self) -> Sequence[Any]:
         self.expect_open()

@@ -3,6 +3,7 @@
 import ctypes
 import itertools
 import weakref
+from collections import Counter
 from collections.abc import Sequence
 
 from graphdsl.backends.cache import digest_of_sources
@@ -21,6 +22,8 @@ from graphdsl.ir.tensor import Array, Tensor
 
 _GRAIN_CYCLES = 6000
 """Less work than this is not worth handing to another thread."""
+_WAKING_CYCLES = 100_000
+"""A run with less than this to share is over before a sleeping worker could join it."""
 _GENERATORS = digest_of_sources("graphdsl.ir", "graphdsl.compiler", "graphdsl.backends.cpu")
 
 
@@ -71,8 +74,7 @@ class CpuRunner:
             self._weight_addresses = dict(zip(buffers, map(address, weights), strict=True))
             self._weights = weights
         job = self._jobs.get(call) or self._prepare(call)
-        job.point(job.input_slots, inputs)
-        job.point(job.output_slots, outputs)
+        job.point((*inputs, *outputs))
         self._pool.run(*job.request)
         return outputs
 
@@ -129,19 +131,19 @@ class Job:
                 words.append(addresses.get(buffer, 0))
             words.extend(sizes[symbol] for symbol in kernel.symbols)
         self._arguments = (ctypes.c_int64 * len(words))(*words)
-        self.input_slots, self.output_slots = (
-            [slots.get(buffer, []) for buffer in group] for group in (plan.inputs, plan.outputs)
-        )
+        given = enumerate((*plan.inputs, *plan.outputs))
+        self._slots = [(place, slot) for place, x in given for slot in slots.get(x, ())]
 
+        launched = Counter(number for number, _ in starts)
+        grains = _grains(executable.codes, launched, call.sizes, threads)
         steps = []
         for number, start in starts:
             code, library = executable.codes[number], executable.libraries[number]
             items = evaluate(code.items, call.sizes)
-            grain = _GRAIN_CYCLES // code.cycles + 1 if threads > 1 else items
             arguments = ctypes.addressof(self._arguments) + 8 * start
-            steps.append((library.address("kernel"), arguments, items, grain))
+            steps.append((library.address("kernel"), arguments, items, grains.get(number, items)))
         self._steps = (ctypes.c_int64 * (4 * len(steps)))(*itertools.chain(*steps))
-        shared = any(items > grain for *_, items, grain in steps)
+        shared = bool(grains)
         self.request = ctypes.addressof(self._steps), len(steps), scratch, scratch_bytes, shared
 
     def request_of(self, launch: int) -> tuple[int, int, int, int, bool]:
@@ -149,8 +151,22 @@ class Job:
         steps, _, scratch, scratch_bytes, shared = self.request
         return steps + 32 * launch, 1, scratch, scratch_bytes, shared
 
-    def point(self, slots: list[list[int]], arrays: Sequence[Array]) -> None:
-        for places, array in zip(slots, arrays, strict=True):
-            pointer = address(array)
-            for place in places:
-                self._arguments[place] = pointer
+    def point(self, arrays: Sequence[Array]) -> None:
+        """At the inputs and then the outputs."""
+        addresses, arguments = [*map(address, arrays)], self._arguments
+        for place, slot in self._slots:
+            arguments[slot] = addresses[place]
+
+
+def _grains(
+    codes: Sequence[KernelCode], launched: Counter[int], sizes: Sizes, threads: int
+) -> dict[int, int]:
+    """For each kernel that threads are to share, the fewest items that are worth taking at once."""
+    grains, cycles = {}, 0
+    for number, launches in launched.items():
+        code = codes[number]
+        items, grain = evaluate(code.items, sizes), _GRAIN_CYCLES // code.cycles + 1
+        if items > grain:
+            grains[number] = grain
+            cycles += launches * items * code.cycles
+    return grains if threads > 1 and cycles >= _WAKING_CYCLES else {}

@@ -1,11 +1,15 @@
 """Host memory for kernels."""
 
+import ctypes
+
 import numpy as np
 
 from graphdsl.errors import OutOfMemoryError
 from graphdsl.ir.tensor import Array
 
 CACHE_LINES = 128
+_OBJECT_HEADER = object.__basicsize__
+_word_at = ctypes.c_ssize_t.from_address
 
 
 def allocate(size: int) -> Array:
@@ -20,4 +24,8 @@ def allocate(size: int) -> Array:
 
 
 def address(array: Array) -> int:
-    return array.ctypes.data
+    """`array.ctypes.data`, without the microsecond or two that it takes.
+
+    This is `PyArray_DATA`, which is compiled into every NumPy extension and so cannot move.
+    """
+    return _word_at(id(array) + _OBJECT_HEADER).value

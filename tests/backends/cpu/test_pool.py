@@ -64,3 +64,10 @@ assert dml.activation_relu(x * 2).eval([-1, 3]).tolist() == [0, 6]
     environment = {**os.environ, "PATH": "", "GRAPHDSL_CACHE": str(tmp_path)}
     subprocess.run([sys.executable, "-c", script], check=True, timeout=60, env=environment)
     assert list(tmp_path.glob("kernels/*.ll"))
+
+
+def test_a_run_too_short_to_be_helped_starts_no_worker():
+    before, x = workers(), noise(20_000)
+    model = build(dml.Device("cpu", threads=2), lambda x: x + 1, x)
+    np.testing.assert_array_equal(model(x), x + 1)
+    assert not workers() - before
