@@ -1,33 +1,17 @@
 """Scalar functions rewritten as plain arithmetic, so that they stay in vector registers.
 
 LLVM would call the C library once for each lane, or, for half precision on some processors, a
-helper that the process does not have. The polynomials are within 4 units in the last place.
+helper that the process does not have.
 """
 
-import math
 from collections.abc import Callable
 
 import numpy as np
 
+from graphdsl.backends.cpu import polynomials
 from graphdsl.ir.scalar import Call, Scalar, call, cast, from_bits, select, to_bits
-from graphdsl.ir.tensor import FLOAT32, INT32, UINT32
+from graphdsl.ir.tensor import FLOAT32, UINT32
 
-_ROUNDER = 1.5 * 2**23
-"""Adding this rounds a small float32 to an integer, which is left in the low bits."""
-_LOG2_HEAD = 0.693359375
-"""The first nine bits of log(2): its product with any exponent is exact."""
-_ERF_SERIES = (
-    1.12837917,
-    0.636619382,
-    0.102777833,
-    -0.0191530718,
-    -0.000160381989,
-    0.00166701397,
-    -0.000632829795,
-    0.000117639383,
-    -9.25606415e-06,
-)
-"""`-log(erfc(x)) / x` on 0..4, fitted to minimise the largest relative error of `erf`."""
 _SIGN, _INFINITY = 0x8000_0000, 0x7F80_0000
 
 
@@ -35,51 +19,6 @@ def expand(node: Call) -> Scalar | None:
     expansion = _EXPANSIONS.get(node.function)
     is_double = node.operands[0].dtype.itemsize == 8
     return expansion(*node.operands) if expansion and not is_double else None
-
-
-def _clamp(x: Scalar, least: float, most: float) -> Scalar:
-    return call("minimum", call("maximum", x, least), most)
-
-
-def _split(x: Scalar) -> tuple[Scalar, Scalar]:
-    """`(n, p)` with `exp(x) = 2**n * (1 + p)`, from the Taylor series within log(2) / 2 of zero."""
-    rounded = x * (1 / math.log(2)) + _ROUNDER
-    whole = rounded - _ROUNDER
-    r = x - whole * _LOG2_HEAD - whole * (math.log(2) - _LOG2_HEAD)
-    series = r * (1 / math.factorial(7))
-    for order in range(6, 1, -1):
-        series = (series + 1 / math.factorial(order)) * r
-    exponent = cast(to_bits(rounded, FLOAT32), INT32) - int(np.float32(_ROUNDER).view(np.int32))
-    return exponent, series * r + r
-
-
-def _power_of_two(n: Scalar) -> Scalar:
-    return from_bits(cast((n + 127) * 2**23, UINT32), FLOAT32)
-
-
-def _exp(x: Scalar) -> Scalar:
-    # Two factors reach from the denormals to infinity, which one exponent field cannot.
-    n, p = _split(_clamp(x, -105, 89))
-    return (p + 1) * _power_of_two(n / 2) * _power_of_two(n - n / 2)
-
-
-def _small_expm1(x: Scalar) -> Scalar:
-    n, p = _split(_clamp(x, -20, 20))
-    return _power_of_two(n) * p + (_power_of_two(n) - 1)
-
-
-def _tanh(x: Scalar) -> Scalar:
-    grown = _small_expm1(x + x)
-    return grown / (grown + 2)
-
-
-def _erf(x: Scalar) -> Scalar:
-    size = call("minimum", abs(x), 4)
-    exponent = size * _ERF_SERIES[-1]
-    for coefficient in reversed(_ERF_SERIES[:-1]):
-        exponent = (exponent + coefficient) * size
-    negated = _small_expm1(-exponent)
-    return select(x < 0, negated, -negated)
 
 
 def _from_half_bits(half: Scalar) -> Scalar:
@@ -104,10 +43,15 @@ def _to_half_bits(x: Scalar) -> Scalar:
 
 
 _EXPANSIONS: dict[str, Callable[..., Scalar]] = {
-    "erf": _erf,
-    "exp": _exp,
-    "expm1": lambda x: select(x > 20, _exp(x), _small_expm1(x)),
-    "tanh": _tanh,
+    "cos": polynomials.cos,
+    "erf": polynomials.erf,
+    "exp": polynomials.exp,
+    "expm1": polynomials.expm1,
+    "log": polynomials.log,
+    "log1p": polynomials.log1p,
+    "pow": polynomials.power,
+    "sin": polynomials.sin,
+    "tanh": polynomials.tanh,
     "from_half_bits": _from_half_bits,
     "to_half_bits": _to_half_bits,
 }
