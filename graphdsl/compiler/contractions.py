@@ -19,6 +19,7 @@ from graphdsl.compiler.forms import (
     used_by_filter,
 )
 from graphdsl.compiler.target import Choices, Decision, Option, Target
+from graphdsl.compiler.winograd import transformed_filter
 from graphdsl.ir.index import ceil_divide
 from graphdsl.ir.primitives import Contract, Graph, Map, Primitive, Reduce, Tile
 from graphdsl.ir.reducers import Total
@@ -91,9 +92,11 @@ def _tiled(original: Contract, form: Form, tile: Tile) -> Iterator[Primitive]:
     whole = replace(form.frame, values=form.values())
     contract, *adding = _split(whole, tile) if tile.splits > 1 else [whole]
     assert isinstance(contract, Contract)
-    packing, first_element = _packed_filter(contract, tile)
-    yield packing
-    yield replace(contract, values=(contract.input, first_element), tile=tile)
+    filters = [_packed_filter(contract, tile)]
+    if tile.winograd:
+        filters.append(transformed_filter(contract, tile, filters[0][1]))
+    yield from (packing for packing, _ in filters)
+    yield replace(contract, values=(contract.input, *(first for _, first in filters)), tile=tile)
     yield from adding
     yield Map(original.operator, original.outputs, (Load(whole.output, form.indices),))
 

@@ -46,7 +46,9 @@ def bytes_moved(kernel: Kernel, sizes: Sizes) -> int:
         count = evaluate(product(extents(access.variables)), sizes)
         touched[access.tensor] += count * access.tensor.dtype.itemsize
     if isinstance(kernel, ContractKernel):
-        touched |= {x.tensor: byte_size(x.tensor, sizes) for x in loads(kernel.contract.filter)}
+        touched |= {
+            x.tensor: byte_size(x.tensor, sizes) for x in loads(kernel.contract.filters[-1])
+        }
     return sum(min(count, byte_size(buffer, sizes)) for buffer, count in touched.items())
 
 

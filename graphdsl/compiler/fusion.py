@@ -52,7 +52,7 @@ def fuse(graph: Graph) -> Fused:
 def _in_memory(primitive: Primitive) -> Iterable[Tensor]:
     """The inputs that cannot be computed where they are read."""
     if isinstance(primitive, Contract):
-        return (load.tensor for load in loads(primitive.filter))
+        return (load.tensor for load in loads(*primitive.filters))
     if isinstance(primitive, Update):
         return [primitive.initial]
     return primitive.parts if isinstance(primitive, Concat) else ()

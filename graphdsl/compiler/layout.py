@@ -31,7 +31,7 @@ def choose_layouts(fused: Fused, *, half: bool) -> Plan:
     """With `half`, float32 activations that stem from a contraction are stored as float16."""
     graph, layouts = fused.graph, _Layouts(fused)
     contractions = [x.contract for x in fused.kernels if isinstance(x, ContractKernel)]
-    filters = [load.tensor for contract in contractions for load in loads(contract.filter)]
+    filters = [load.tensor for contract in contractions for load in loads(*contract.filters)]
     for tensor in (*graph.inputs, *graph.weights, *graph.outputs, *filters):
         layouts.innermost[tensor], layouts.half[tensor] = len(tensor.shape) - 1, False
     for tensor in (x for kernel in fused.kernels for x in _too_delicate_for_half(kernel)):

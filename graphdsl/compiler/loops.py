@@ -1,5 +1,6 @@
 """The pass that orders and merges each kernel's loops to follow memory."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -59,3 +60,12 @@ def _merge(kernel: K, pair: Sequence[Variable]) -> tuple[K, Variable] | None:
     merged = kernel.rewritten(indices=dict(zip(pair, unflatten(axis, extents(pair)), strict=True)))
     simple = sum(map(depth, merged.indices())) <= sum(map(depth, kernel.indices()))
     return (merged, axis) if simple else None
+
+
+def is_denser_along(accesses: Sequence[Load], pixels: Variable, channels: Variable) -> bool:
+    """Whether, in the largest of these, pixels lie closer together than channels do."""
+    main = max(accesses, key=lambda load: estimate(*extents(load.variables)), default=None)
+    if main is None:
+        return False
+    along, across = (likely_step(main.indices[0], axis) or math.inf for axis in (pixels, channels))
+    return along < across

@@ -146,6 +146,11 @@ class ReduceKernel(Kernel):
     kind = "reduce"
 
     @property
+    def results(self) -> list[Slot]:
+        finished = self.reducer.finish(self.reducer.start())
+        return [result(number, value.dtype) for number, value in enumerate(finished)]
+
+    @property
     def run_length(self) -> int | None:
         """If the reduction may be of any length: how many steps to take between merges.
 

@@ -15,7 +15,7 @@ def split_stages(graph: Graph) -> tuple[Graph, Graph]:
     stored = (*graph.weights, *graph.constants)
     early = set(stored)
     filters = {
-        x.tensor for p in graph.primitives if isinstance(p, Contract) for x in loads(p.filter)
+        x.tensor for p in graph.primitives if isinstance(p, Contract) for x in loads(*p.filters)
     }
     binding, running = [], []
     for primitive in graph.primitives:

@@ -136,6 +136,8 @@ class Tile:
     """What the operands are rounded to."""
     splits: int = 1
     """Into how many separate sums K is cut, which a further kernel adds up."""
+    winograd: int = 0
+    """The side of a patch of results under Winograd's method, or 0 for the direct one."""
 
     @property
     def operand_type(self) -> DType:
@@ -146,6 +148,7 @@ class Tile:
 
     def __str__(self) -> str:
         operands = f"{self.operands} " * (self.operands != "float32")
+        operands += f"Winograd F({self.winograd}, 3) on " * (self.winograd > 0)
         size = f"{self.rows}x{self.columns} pixels x {self.channels} channels"
         return f"{operands}{size}, K{f' cut in {self.splits},' * (self.splits > 1)} by {self.depth}"
 
@@ -175,6 +178,11 @@ class Contract(Primitive):
     def filter(self) -> Scalar:
         """An expression of `outer`, `taps`, `k` and `n`."""
         return self.values[1]
+
+    @property
+    def filters(self) -> tuple[Scalar, ...]:
+        """`filter`, and after it the transformed one if the tile is for Winograd's method."""
+        return self.values[1:]
 
     @property
     def outer(self) -> tuple[Variable, ...]:

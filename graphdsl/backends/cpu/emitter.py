@@ -276,8 +276,12 @@ class Emitter:
     def _compute_index(self, node: Symbolic) -> Value:
         code = self.code
         if self.width > 1 and self._scope.lane in node.variables:
-            lanes = (substitute(node, {self._scope.lane: lane}) for lane in range(self.width))
-            return code.assemble([self._index(lane) for lane in lanes])
+            lanes = [substitute(node, {self._scope.lane: lane}) for lane in range(self.width)]
+            steps = [lane - lanes[0] for lane in lanes]
+            if not all(isinstance(step, int) for step in steps):
+                return code.assemble([self._index(lane) for lane in lanes])
+            offsets = Value("i64", self.width, f"<{', '.join(f'i64 {x}' for x in steps)}>")
+            return code.binary("add", code.broadcast(self._index(lanes[0]), self.width), offsets)
         if isinstance(node, ix.Sum) and node.constant:
             return code.binary("add", self._index(node - node.constant), integer(node.constant))
         operands = [self._index(operand) for operand in node.operands]

@@ -7,12 +7,13 @@ from collections import Counter
 from collections.abc import Sequence
 
 from graphdsl.backends.cache import digest_of_sources
-from graphdsl.backends.cpu.contraction import contract_code
+from graphdsl.backends.cpu.direct import Direct
 from graphdsl.backends.cpu.loops import KernelCode
 from graphdsl.backends.cpu.machine import Machine, load
 from graphdsl.backends.cpu.memory import CACHE_LINES, address, allocate
 from graphdsl.backends.cpu.pool import Pool
 from graphdsl.backends.cpu.streaming import map_code, reduce_code, update_code
+from graphdsl.backends.cpu.winograd import Winograd
 from graphdsl.backends.interface import Call
 from graphdsl.compiler.arena import Arena, byte_size, place_buffers
 from graphdsl.compiler.fingerprint import fingerprint
@@ -29,7 +30,7 @@ _GENERATORS = digest_of_sources("graphdsl.ir", "graphdsl.compiler", "graphdsl.ba
 
 def generate(kernel: Kernel, machine: Machine) -> KernelCode:
     if isinstance(kernel, ContractKernel):
-        return contract_code(kernel, machine)
+        return (Winograd if kernel.tile.winograd else Direct).code_for(kernel, machine)
     if isinstance(kernel, ReduceKernel):
         return reduce_code(kernel, machine)
     if isinstance(kernel, UpdateKernel):

@@ -6,6 +6,8 @@ import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from graphdsl.ir.tensor import DType
 
 
@@ -41,6 +43,7 @@ def register_type(dtype: DType) -> str:
 
 def literal(number: float, element: str, width: int = 1) -> Value:
     if element in ("float", "double"):
+        number = float(np.float32(number)) if element == "float" and number == number else number
         text = "0x" + struct.pack(">d", number).hex().upper()
     else:
         text = str(bool(number)).lower() if element == "i1" else str(number)
@@ -134,11 +137,20 @@ class Function:
     def offset(self, pointer: Value, element: str, count: Value) -> Value:
         return self.emit("ptr", count.width, f"getelementptr {element}, {pointer}, {count}")
 
-    def load(self, pointer: Value, element: str, width: int = 1) -> Value:
-        return self.emit(element, width, f"load {vector_type(element, width)}, {pointer}, align 1")
+    def load(self, pointer: Value, element: str, width: int = 1, *, anew: bool = False) -> Value:
+        """With `anew`, LLVM may not keep an equal earlier load in a register instead."""
+        kind = "volatile " * anew + vector_type(element, width)
+        return self.emit(element, width, f"load {kind}, {pointer}, align 1")
 
     def store(self, value: Value, pointer: Value) -> None:
         self.do(f"store {value}, {pointer}, align 1")
+
+    def clear(self, pointer: Value, size: Value) -> None:
+        self.call("llvm.memset.p0.i64", None, pointer, literal(0, "i8"), size, literal(False, "i1"))
+
+    def prefetch(self, pointer: Value) -> None:
+        """Into the level-2 cache. Any address will do: this never faults."""
+        self.call("llvm.prefetch.p0", None, pointer, *(literal(x, "i32") for x in (0, 2, 1)))
 
     def variable(self, initial: Value) -> "Cell":
         cell = Cell(self, Value("ptr", 1, f"%cell{next(self._numbers)}"), initial)
@@ -150,9 +162,13 @@ class Function:
     def loop(self, name: str, start: Value, stop: Value) -> Iterator[Value]:
         label = f"{name}.{next(self._numbers)}"
         counter = self.variable(start)
-        self.do(
-            f"br i1 {self.binary('icmp slt', start, stop).text}, label %{label}, label %{label}.end"
+        is_known = start.text.isdigit() and stop.text.isdigit()
+        enters = (
+            literal(int(start.text) < int(stop.text), "i1")
+            if is_known
+            else self.binary("icmp slt", start, stop)
         )
+        self.do(f"br {enters}, label %{label}, label %{label}.end")
         self._lines.append(f"{label}:")
         yield (count := counter.get())
         counter.set(following := self.binary("add nsw", count, integer(1)))

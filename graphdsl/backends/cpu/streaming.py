@@ -6,7 +6,8 @@ from graphdsl.backends.cpu.accumulator import Accumulator
 from graphdsl.backends.cpu.emitter import Emitter
 from graphdsl.backends.cpu.loops import KernelCode, Points, nested, vectors
 from graphdsl.backends.cpu.machine import Machine
-from graphdsl.compiler.plan import Kernel, ReduceKernel, UpdateKernel, result
+from graphdsl.backends.cpu.windows import is_windowed, window_code
+from graphdsl.compiler.plan import Kernel, ReduceKernel, UpdateKernel
 from graphdsl.ir.index import Variable, whole
 from graphdsl.ir.scalar import walk
 from graphdsl.ir.shapes import estimate, extents
@@ -23,6 +24,8 @@ def update_code(kernel: UpdateKernel, machine: Machine) -> KernelCode:
 
 
 def reduce_code(kernel: ReduceKernel, machine: Machine) -> KernelCode:
+    if is_windowed(kernel):
+        return window_code(kernel, machine)
     outer, inner = (1, machine.lanes) if kernel.along_reduction else (machine.lanes, 1)
     steps = estimate(*extents(kernel.over)) // inner + 1
     points = Points(kernel.axes, outer, steps * _cycles(kernel))
@@ -47,9 +50,6 @@ def _write_update(kernel: UpdateKernel, points: Points) -> str:
 def _write_reduce(kernel: ReduceKernel, points: Points, inner: int) -> str:
     """`inner` is the width of the vectors along the reduction."""
     emitter = Emitter(kernel)
-    slots = [
-        result(i, x.dtype) for i, x in enumerate(kernel.reducer.finish(kernel.reducer.start()))
-    ]
     for _ in points.visit(emitter):
         total = Accumulator(emitter, kernel.reducer, emitter.width)
         if kernel.along_reduction:
@@ -60,7 +60,7 @@ def _write_reduce(kernel: ReduceKernel, points: Points, inner: int) -> str:
         else:
             for _ in nested(emitter, kernel.over, unroll=True):
                 total.step(kernel.operands, kernel.where)
-        with emitter.knowing(dict(zip(slots, total.results(), strict=True))):
+        with emitter.knowing(dict(zip(kernel.results, total.results(), strict=True))):
             emitter.store(kernel.stores)
             for _ in nested(emitter, kernel.over[:-1]) if kernel.sweeps else ():
                 last = kernel.over[-1]

@@ -1,17 +1,17 @@
 """The hooks for contract.cuh."""
 
-import math
-from collections.abc import Sequence, Set
+from collections.abc import Set
 
 from graphdsl.backends.cuda.geometry import THREADS, CudaTile, Staging, stage
 from graphdsl.backends.cuda.hooks import Hooks, KernelCode, States, numbered, vector_width
 from graphdsl.backends.cuda.loader import describe_loader
 from graphdsl.backends.cuda.syntax import type_name
+from graphdsl.compiler.loops import is_denser_along
 from graphdsl.compiler.plan import ContractKernel, Store, result, tile_counts, tile_number
 from graphdsl.ir.index import Index, Symbolic, Variable, high, substitute, whole
 from graphdsl.ir.primitives import Contract
 from graphdsl.ir.scalar import Load, loads, rewrite
-from graphdsl.ir.shapes import estimate, extents, likely_step, volume
+from graphdsl.ir.shapes import estimate, extents, volume
 from graphdsl.ir.tensor import FLOAT32, Tensor
 
 _MOST_STATE_BYTES = 48 * 1024
@@ -21,7 +21,7 @@ def contract_code(kernel: ContractKernel, movable: Set[Tensor]) -> KernelCode:
     contract, tile = kernel.contract, kernel.tile
     assert isinstance(tile, CudaTile)
     outer, indices = numbered("outer", contract.outer)
-    along_pixels = _is_denser_along(loads(contract.input), contract.positions[1], contract.k)
+    along_pixels = is_denser_along(loads(contract.input), contract.positions[1], contract.k)
     staging = stage(contract, tile, along_pixels=along_pixels)
     hooks = Hooks(kernel, movable)
     _describe_tiling(hooks, contract, tile, staging)
@@ -37,15 +37,6 @@ def contract_code(kernel: ContractKernel, movable: Set[Tensor]) -> KernelCode:
     resident = 2 if tile.sums_per_thread >= 64 else 3
     text = hooks.text("contract", skeletons, run, THREADS, shared, resident)
     return KernelCode(text, outer.extent * volume(tile_counts(contract)))
-
-
-def _is_denser_along(accesses: Sequence[Load], pixels: Variable, channels: Variable) -> bool:
-    """Whether, in the largest of these, pixels lie closer together than channels do."""
-    main = max(accesses, key=lambda load: estimate(*extents(load.variables)), default=None)
-    if main is None:
-        return False
-    along, across = (likely_step(main.indices[0], axis) or math.inf for axis in (pixels, channels))
-    return along < across
 
 
 def _describe_tiling(hooks: Hooks, contract: Contract, tile: CudaTile, staging: Staging) -> None:
@@ -100,7 +91,7 @@ def _describe_epilogue(
     moved = kernel.rewritten(indices=indices | channels | pixels)
     hooks.constants(WIDTH=width, REDUCES=bool(kernel.reductions))
     targets = [] if kernel.reductions else kernel.targets()
-    hooks.constants(STORES_ALONG_PIXELS=_is_denser_along(targets, contract.pixels[1], contract.n))
+    hooks.constants(STORES_ALONG_PIXELS=is_denser_along(targets, contract.pixels[1], contract.n))
     hooks.sizes(channel_vectors=whole(vector.extent))
 
     head = "void epilogue(const Vector<float, WIDTH>& sums, State* states)"

@@ -1,0 +1,76 @@
+"""Applies a contraction's epilogue to sums in scratch memory, a pixel at a time."""
+
+from collections.abc import Iterator
+
+from graphdsl.backends.cpu.accumulator import Accumulator
+from graphdsl.backends.cpu.emitter import Emitter
+from graphdsl.backends.cpu.function import Value, integer
+from graphdsl.compiler.plan import ContractKernel, result, tile_number
+from graphdsl.ir.index import Index, Variable, whole
+from graphdsl.ir.shapes import unproven
+from graphdsl.ir.tensor import FLOAT32
+
+
+class Epilogue:
+    """For one tile of pixels, and the `count` channels from `start` on."""
+
+    def __init__(
+        self,
+        emitter: Emitter,
+        kernel: ContractKernel,
+        lanes: int,
+        start: Index,
+        count: int,
+        masked: bool,
+    ) -> None:
+        self._emitter, self._kernel, self.start, self._masked = emitter, kernel, start, masked
+        self.count = count
+        self._runs = [(first, min(lanes, count - first)) for first in range(0, count, lanes)]
+        self._totals = [
+            [Accumulator(emitter, side.reducer, width) for side in kernel.reductions]
+            for _, width in self._runs
+        ]
+
+    def apply(self, row: Index, column: Index, sums: Value) -> None:
+        emitter, kernel, code = self._emitter, self._kernel, self._emitter.code
+        for axis, index in zip(kernel.contract.pixels, (row, column), strict=True):
+            emitter.bind(axis, index)
+        for first, totals in self._vectors():
+            value = code.load(code.offset(sums, "float", integer(first)), "float", emitter.width)
+            with emitter.knowing({result(0, FLOAT32): value}):
+                emitter.store(kernel.stores)
+                for side, total in zip(kernel.reductions, totals, strict=True):
+                    total.step(side.values, side.where)
+
+    def store_partials(self, number: Index) -> None:
+        self._emitter.bind(tile_number(self._kernel.contract), number)
+        for _, totals in self._vectors():
+            for side, total in zip(self._kernel.reductions, totals, strict=True):
+                for target, part in zip(side.targets, total.state(), strict=True):
+                    self._emitter.write(target, part)
+
+    def _vectors(self) -> Iterator[tuple[int, list[Accumulator]]]:
+        emitter, n = self._emitter, self._kernel.contract.n
+        for (first, width), totals in zip(self._runs, self._totals, strict=True):
+            channel = self.start + first + Variable("lane", width).index
+            within = unproven([whole(n.extent) - 1 - channel] * self._masked)
+            with emitter.lanes(n, self.start + first, width), emitter.where(within):
+                yield first, totals
+
+
+def each_kind_of_block(
+    emitter: Emitter, kernel: ContractKernel, lanes: int, block: Variable
+) -> Iterator[Epilogue]:
+    """Branch on whether a block of channels is a full one or the rest, and yield for each."""
+    size, extent = kernel.tile.channels, whole(kernel.contract.n.extent)
+    full, rest = Variable("block.full", extent // size), extent % size
+    if full.extent != 0:
+        with emitter.where((full.extent - 1 - block,) if rest != 0 else ()):
+            emitter.bind(full, block)
+            yield Epilogue(emitter, kernel, lanes, full.index * size, size, masked=False)
+    if rest != 0:
+        with emitter.where((block - full.extent,)):
+            count = rest if isinstance(rest, int) else size
+            yield Epilogue(
+                emitter, kernel, lanes, full.extent * size, count, not isinstance(rest, int)
+            )

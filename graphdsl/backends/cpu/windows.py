@@ -1,0 +1,76 @@
+"""The template for depthwise convolutions and poolings: reductions over a small sliding window.
+
+Several neighbouring results are computed at once, so that they share their loads.
+"""
+
+import itertools
+from functools import partial
+
+from graphdsl.backends.cpu.accumulator import Accumulator
+from graphdsl.backends.cpu.emitter import Emitter
+from graphdsl.backends.cpu.loops import KernelCode, each_item, nested, vectors
+from graphdsl.backends.cpu.machine import Machine
+from graphdsl.compiler.plan import ReduceKernel
+from graphdsl.ir.index import Index, Variable, substitute, whole
+from graphdsl.ir.scalar import loads, rewrite, walk
+from graphdsl.ir.shapes import estimate, extents, unproven, volume
+
+_MOST_TAPS, _MOST_NODES = 49, 40
+
+
+def is_windowed(kernel: ReduceKernel) -> bool:
+    """Whether a step along the window is a step along the pixels, with channels in the lanes."""
+    taps = volume(extents(kernel.over))
+    is_small = isinstance(taps, int) and 1 < taps <= _MOST_TAPS and len(kernel.axes) > 2
+    if not is_small or kernel.along_reduction or kernel.sweeps:
+        return False
+    is_short = sum(1 for _ in walk(*kernel.values())) <= _MOST_NODES
+    wanted = {kernel.axes[-2], kernel.over[-1]}
+    return is_short and any(wanted <= load.variables for load in loads(*kernel.operands))
+
+
+def window_code(kernel: ReduceKernel, machine: Machine) -> KernelCode:
+    """An item is a row."""
+    cycles = estimate(*extents(kernel.axes[-2:] + kernel.over)) // machine.lanes + 1
+    return KernelCode(partial(_write, kernel, machine), volume(extents(kernel.axes[:-2])), cycles)
+
+
+def _write(kernel: ReduceKernel, machine: Machine) -> str:
+    emitter, width = Emitter(kernel), whole(kernel.axes[-2].extent)
+    most = 7 if machine.registers > 16 and len(kernel.reducer.start()) == 1 else 4
+    count = min(range(most, 3, -1), key=lambda count: estimate(width) % count)
+    group, rest = Variable("group", width // count), Variable("rest", width % count)
+    for _ in each_item(emitter, kernel.axes[:-2]):
+        if group.extent != 0:
+            with emitter.loop(group):
+                _neighbours(emitter, kernel, [group * count + i for i in range(count)], machine)
+        if rest.extent != 0:
+            with emitter.loop(rest):
+                _neighbours(emitter, kernel, [group.extent * count + rest], machine)
+    return emitter.code.text()
+
+
+def _neighbours(
+    emitter: Emitter, kernel: ReduceKernel, columns: list[Index], machine: Machine
+) -> None:
+    """Equal expressions are one object, so a load that two results share is made once."""
+    column, channel = kernel.axes[-2:]
+    *outer, last = kernel.over
+    for _ in vectors(emitter, channel, machine.lanes):
+        totals = [Accumulator(emitter, kernel.reducer, emitter.width) for _ in columns]
+        for _ in nested(emitter, outer):
+            for (x, total), tap in itertools.product(
+                zip(columns, totals, strict=True), range(estimate(last.extent))
+            ):
+                place = {column: x, last: tap}
+                operands = [rewrite(operand, indices=place) for operand in kernel.operands]
+                where = unproven(substitute(condition, place) for condition in kernel.where)
+                for operand in () if where else operands:
+                    emitter.value(operand)  # Outside the step's own scope, for the next to find.
+                total.step(operands, where)
+        for x, total in zip(columns, totals, strict=True):
+            with (
+                emitter.fixing(column, x),
+                emitter.knowing(dict(zip(kernel.results, total.results(), strict=True))),
+            ):
+                emitter.store(kernel.stores)

@@ -1,0 +1,242 @@
+"""The template for Winograd's method, which compiler/winograd.py explains.
+
+A tile is a grid of patches, each of m x m results. Their inputs are transformed once for the tile. Then
+for each point of the transform, the patches are the pixels of a small ordinary contraction, whose taps
+are the filter's pieces. Last, each patch's products are transformed back and given to the epilogue.
+
+The transforms would spread a NaN or an infinity over a whole patch, so such a patch is computed again
+directly.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from graphdsl.backends.cpu.epilogue import Epilogue
+from graphdsl.backends.cpu.function import Function, Value, integer, literal
+from graphdsl.backends.cpu.machine import Machine
+from graphdsl.backends.cpu.multiplier import Multiplier, Walk
+from graphdsl.backends.cpu.template import Template, whole_lines
+from graphdsl.compiler.plan import ContractKernel
+from graphdsl.compiler.winograd import PIECE, Transforms, pieces, transforms
+from graphdsl.ir.index import Index, Variable, ceil_divide, minimum
+from graphdsl.ir.shapes import estimate, extents, volume
+
+
+class Winograd(Template):
+    def __init__(self, kernel: ContractKernel, machine: Machine) -> None:
+        super().__init__(kernel, machine)
+        tile, depth = self.tile, estimate(self.depth)
+        self._size, self._side = tile.winograd, tile.winograd + PIECE - 1
+        self._transforms, self._pieces = transforms(tile.winograd), pieces(self.contract)
+        self._most = tile.rows // self._size, tile.columns // self._size
+        self._patches = ceil_divide(self.rows, self._size), ceil_divide(self.columns, self._size)
+        most_inputs = [
+            count + more - 1 for count, more in zip(self._most, self._pieces, strict=True)
+        ]
+
+        self._width = min(self.lanes, 1 << (depth - 1).bit_length())
+        self._pitch = -(-depth // self._width) * self._width
+        staged_rows, staged_columns = (count * self._size + PIECE - 1 for count in most_inputs)
+        self._strides = staged_columns * self._pitch, self._pitch, 1
+        # A batch of patches is multiplied at once. Strips need evenly spaced inputs, so with
+        # several pieces a batch is one row.
+        self._is_by_rows = self._pieces != (1, 1)
+        self._batch = self._most[1] * (1 if self._is_by_rows else self._most[0])
+        self._input_columns: Index = most_inputs[1] if self._is_by_rows else self._patches[1]
+        # An odd number of cache lines keeps the points of a patch out of one another's cache sets.
+        self._products_pitch = _odd_lines((self._batch + tile.strip) * tile.channels * tile.run)
+        self._inputs_pitch = _odd_lines(
+            (most_inputs[0] * most_inputs[1] + tile.strip) * self._pitch
+        )
+
+        # Scratch holds a patch's sums, a batch's products, and the transformed and staged inputs.
+        self._products_at = whole_lines(self._size**2 * tile.channels)
+        self._inputs_at = self._products_at + self._side**2 * self._products_pitch
+        self._staged_at = self._inputs_at + self._side**2 * self._inputs_pitch
+        self.scratch_floats = self._staged_at + staged_rows * self._strides[0]
+
+    def prepare_tile(self) -> None:
+        code, emitter, size = self.code, self.emitter, self._size
+        down, across = (
+            count + more - 1 for count, more in zip(self._patches, self._pieces, strict=True)
+        )
+        self.stage(
+            self._staged_at,
+            (down * size + PIECE - 1, across * size + PIECE - 1),
+            self._strides,
+            padded=True,
+        )
+        code.comment("Transform the inputs")
+        y, x = Variable("patch.y", down), Variable("patch.x", across)
+        vector = Variable("k.vector", self._pitch // self._width)
+        with emitter.loop(y), emitter.loop(x), emitter.loop(vector):
+            k = vector * self._width
+            source = self.scratch(
+                self._staged_at + (y * self._strides[0] + x * self._pitch) * size + k
+            )
+            target = self.scratch(self._inputs_at + (y * self._input_columns + x) * self._pitch + k)
+            grid = self._transform(_forward, source, self._strides[:2], self._width)
+            for point, value in enumerate(value for row in grid for value in row):
+                code.store(value, code.offset(target, "float", integer(point * self._inputs_pitch)))
+
+    def compute_block(self, epilogue: Epilogue) -> None:
+        emitter, (down, across) = self.emitter, self._patches
+        multiplier = Multiplier(emitter, self.tile, self.lanes, epilogue.count)
+        y, x = Variable("patch.y", self._most[0]), Variable("patch.x", self._most[1])
+        if not self._is_by_rows:
+            self._multiply(multiplier, epilogue, 0, down * across)
+        with emitter.loop(y, 0, down):
+            if self._is_by_rows:
+                self._multiply(multiplier, epilogue, y, across)
+            with emitter.loop(x, 0, across):
+                is_finite = self._transform_back(
+                    multiplier, x if self._is_by_rows else y * across + x
+                )
+                self._finish_patch(
+                    multiplier, epilogue, (y * self._size, x * self._size), is_finite
+                )
+
+    def _multiply(
+        self, multiplier: Multiplier, epilogue: Epilogue, row: Index, count: Index
+    ) -> None:
+        code, emitter, tile = self.code, self.emitter, self.tile
+        code.comment(f"At each point, multiply {tile.strip} patches at a time")
+        taps, transformed = self._pieces[0] * self._pieces[1], self.contract.filters[1]
+        walk = Walk(
+            self._pieces,
+            self._pieces[1],
+            self.depth,
+            self._input_columns * self._pitch,
+            self._pitch,
+        )
+        point, strip = (
+            Variable("point", self._side**2),
+            Variable("strip", -(-self._batch // tile.strip)),
+        )
+        block = self.filter_block(transformed, point.extent * taps)
+        first, pixels = row * self._input_columns, self._batch * self._size**2
+        share = -(-pixels // estimate(point.extent, strip.extent))
+        with emitter.loop(point):
+            filter = code.offset(
+                block, "float", emitter.index(point * taps * self.depth * tile.channels)
+            )
+            ahead = self.look_ahead(transformed, filter, taps, estimate(strip.extent))
+            with emitter.loop(strip, 0, ceil_divide(count, tile.strip)):
+                self.prefetch(
+                    epilogue, row * pixels + (point * strip.extent + strip) * share, share
+                )
+                start = (
+                    self._inputs_at
+                    + point * self._inputs_pitch
+                    + (first + strip * tile.strip) * self._pitch
+                )
+                inputs = [self.scratch(start + patch * self._pitch) for patch in range(tile.strip)]
+                each = tile.channels * tile.run
+                target = self.scratch(
+                    self._products_at + point * self._products_pitch + strip * tile.strip * each
+                )
+                for patch, sums in enumerate(multiplier.multiply(inputs, filter, walk, ahead)):
+                    for vector, value in enumerate(sums):
+                        place = integer(patch * each + vector * self.lanes)
+                        code.store(value, code.offset(target, "float", place))
+
+    def _transform_back(self, multiplier: Multiplier, patch: Index) -> Value:
+        """Leaves a patch's sums at the start of scratch, and says whether they are all finite."""
+        code, emitter, tile = self.code, self.emitter, self.tile
+        code.comment("Transform the products")
+        total = code.variable(literal(0, "float", self.lanes))
+        with emitter.loop(vector := Variable("vector", multiplier.vectors)):
+            source = self.scratch(
+                self._products_at + patch * tile.channels * tile.run + vector * self.lanes
+            )
+            pitches = self._side * self._products_pitch, self._products_pitch
+            grid = list(self._transform(_backward, source, pitches, self.lanes))
+            for pixel, value in enumerate(value for row in grid for value in row):
+                multiplier.store(value, self.scratch(pixel * tile.channels), vector)
+            # Between them, the corners depend on every product.
+            corners = (code.binary("fadd", row[0], row[-1]) for row in (grid[0], grid[-1]))
+            total.set(code.binary("fadd", total.get(), code.binary("fadd", *corners)))
+        finite = code.binary(
+            "fcmp olt",
+            code.intrinsic("fabs", total.get()),
+            literal(float("inf"), "float", self.lanes),
+        )
+        return code.call(f"llvm.vector.reduce.and.{finite.suffix}", literal(False, "i1"), finite)
+
+    def _finish_patch(
+        self,
+        multiplier: Multiplier,
+        epilogue: Epilogue,
+        corner: tuple[Index, Index],
+        is_finite: Value,
+    ) -> None:
+        emitter, contract, size = self.emitter, self.contract, self._size
+        row, column = Variable("row", size), Variable("column", size)
+        y, x = corner[0] + row, corner[1] + column
+        with (
+            emitter.loop(row, 0, minimum(size, self.rows - corner[0])),
+            emitter.loop(column, 0, minimum(size, self.columns - corner[1])),
+        ):
+            sums = self.scratch((row * size + column) * self.tile.channels)
+            with emitter.unless(is_finite):
+                input = self.scratch(self._staged_at + y * self._strides[0] + x * self._pitch)
+                filter = self.filter_block(contract.filter, volume(extents(contract.taps)))
+                (direct,) = multiplier.multiply(
+                    [input], filter, self.walk(self._strides), unroll=False
+                )
+                for vector, value in enumerate(direct):
+                    multiplier.store(value, sums, vector)
+            epilogue.apply(self.origin[0] + y, self.origin[1] + x, sums)
+
+    def _transform(
+        self,
+        line: Callable[[Function, Transforms, Sequence[Value]], list[Value]],
+        source: Value,
+        pitches: tuple[int, ...],
+        width: int,
+    ) -> Iterator[list[Value]]:
+        """Apply `line` down each column of a square in memory, and then along each row."""
+        code, side = self.code, range(self._side)
+        columns = []
+        for x in side:
+            places = (
+                code.offset(source, "float", integer(y * pitches[0] + x * pitches[1])) for y in side
+            )
+            columns.append(
+                line(code, self._transforms, [code.load(p, "float", width) for p in places])
+            )
+        return (line(code, self._transforms, row) for row in zip(*columns, strict=True))
+
+
+def _forward(code: Function, matrices: Transforms, values: Sequence[Value]) -> list[Value]:
+    """The rows for opposite points differ only in the sign of every other term."""
+    results = []
+    for pair in range(matrices.pairs):
+        terms = list(zip(matrices.input[2 * pair], matrices.input[2 * pair + 1], strict=True))
+        same = _combine(code, [(a + b) / 2 for a, b in terms], values)
+        opposite = _combine(code, [(a - b) / 2 for a, b in terms], values)
+        results += [code.binary("fadd", same, opposite), code.binary("fsub", same, opposite)]
+    return results + [_combine(code, row, values) for row in matrices.input[2 * matrices.pairs :]]
+
+
+def _backward(code: Function, matrices: Transforms, values: Sequence[Value]) -> list[Value]:
+    """Even powers need only the sums of the values at opposite points, and odd ones the differences."""
+    paired = 2 * matrices.pairs
+    pairs = list(zip(values[:paired:2], values[1:paired:2], strict=True))
+    joined = [[code.binary(operation, *pair) for pair in pairs] for operation in ("fadd", "fsub")]
+    return [
+        _combine(code, [*row[:paired:2], *row[paired:]], [*joined[power % 2], *values[paired:]])
+        for power, row in enumerate(matrices.output)
+    ]
+
+
+def _combine(code: Function, factors: Sequence[float], values: Sequence[Value]) -> Value:
+    terms = sorted((x for x in zip(factors, values, strict=True) if x[0]), key=lambda x: x[0] != 1)
+    (factor, total), *rest = ((literal(a, "float", b.width), b) for a, b in terms)
+    total = total if terms[0][0] == 1 else code.binary("fmul", factor, total)
+    for factor, value in rest:
+        total = code.intrinsic("fmuladd", factor, value, total)
+    return total
+
+
+def _odd_lines(floats: int) -> int:
+    return (-(-floats // 16) | 1) * 16
