@@ -1,7 +1,10 @@
 """How much a kernel computes and moves."""
 
+import math
+
 from graphdsl.compiler.arena import byte_size
 from graphdsl.compiler.plan import ContractKernel, Kernel, ReduceKernel, UpdateKernel
+from graphdsl.compiler.winograd import PIECE, pieces
 from graphdsl.ir.evaluation import Sizes, evaluate
 from graphdsl.ir.index import Index, product, substitute, total, variables
 from graphdsl.ir.primitives import Contract, Primitive, Reduce
@@ -37,6 +40,15 @@ def flops(kernel: Kernel) -> Index:
         each = _operations(*kernel.operands) + 1 + _operations(*(x.value for x in kernel.sweeps))
         return stores + each * product(extents(kernel.loops()))
     return stores
+
+
+def executed_flops(kernel: Kernel, sizes: Sizes) -> float:
+    """Like `flops`, less the multiplications that Winograd's method saves."""
+    direct = evaluate(flops(kernel), sizes)
+    if not isinstance(kernel, ContractKernel) or not (size := kernel.tile.winograd):
+        return direct
+    each = math.prod(pieces(kernel.contract)) * ((size + PIECE - 1) / size) ** 2
+    return direct * each / estimate(*extents(kernel.contract.taps))
 
 
 def bytes_moved(kernel: Kernel, sizes: Sizes) -> int:

@@ -2,8 +2,8 @@
 
     results = A [(G filter G^T) * (B input B^T)] A^T
 
-The matrices evaluate and interpolate polynomials at m + 1 points and at infinity. A larger filter is
-cut into 3x3 pieces. With m = 3 those lie one block apart, and so share their transformed inputs.
+The matrices evaluate and interpolate polynomials at m + 1 points and at infinity. A larger filter
+is cut into 3x3 pieces. With m = 3 those lie a block apart, and so share their transformed inputs.
 """
 
 import functools
@@ -21,7 +21,7 @@ Matrix = tuple[tuple[float, ...], ...]
 
 PIECE = 3
 _POINTS = {2: (1, -1, 0), 3: (1, -1, 0, 0.5), 4: (0.625, -0.625, 1.5, -1.5, 0)}
-"""Those for 4 give a quarter of the error of the usual 1 and 2. Opposites come first, in pairs."""
+"""Those for 4 round better than the usual 1 and 2. Opposites come first, in pairs."""
 
 
 @dataclass(frozen=True)

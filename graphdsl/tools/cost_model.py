@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 
 from graphdsl.backends.interface import Probe, Rates
 from graphdsl.builder import GraphBuilder
-from graphdsl.compiler.costs import bytes_moved, flops
+from graphdsl.compiler.costs import bytes_moved, executed_flops
 from graphdsl.compiler.plan import Plan
 from graphdsl.graph.arguments import as_bool, as_choice, as_integer, as_list
 from graphdsl.graph.records import Declaration, Operator
-from graphdsl.ir.evaluation import Sizes, Solution, evaluate
+from graphdsl.ir.evaluation import Sizes, Solution
 from graphdsl.ir.tensor import Tensor
 from graphdsl.runtime.device import Device, backend_of
 from graphdsl.runtime.engine import Engine, as_compiled
@@ -80,7 +80,7 @@ class CostModel:
         launches = Counter(number for number, _ in plan.launches(compiled_sizes))
         milliseconds = []
         for number, kernel in enumerate(plan.kernels):
-            arithmetic = evaluate(flops(kernel), compiled_sizes) / rates.flops_per_second
+            arithmetic = executed_flops(kernel, compiled_sizes) / rates.flops_per_second
             traffic = bytes_moved(kernel, compiled_sizes) / rates.bytes_per_second
             each = max(arithmetic, traffic) + rates.launch_seconds
             milliseconds.append(1000 * each * launches[number])

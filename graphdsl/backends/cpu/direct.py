@@ -1,14 +1,15 @@
 """The direct template for convolutions and matrix products.
 
-It multiplies a strip of pixels in registers, and applies the epilogue while the sums are fresh. A table
-gives the place of each span of pixels, so a strip may run over the end of a row. An input that needs no
-loader and lies well is read in place.
+It multiplies a strip of pixels in registers, and applies the epilogue while the sums are fresh. A
+table gives the place of each span of pixels, so a strip may run over the end of a row. An input
+that needs no loader and lies well is read in place.
 """
 
 from graphdsl.backends.cpu.epilogue import Epilogue
-from graphdsl.backends.cpu.function import integer
+from graphdsl.backends.cpu.function import Cell, Value, integer
 from graphdsl.backends.cpu.machine import Machine
 from graphdsl.backends.cpu.multiplier import Multiplier
+from graphdsl.backends.cpu.staging import Strides
 from graphdsl.backends.cpu.template import Template, whole_lines
 from graphdsl.compiler.loops import is_denser_along
 from graphdsl.compiler.plan import ContractKernel
@@ -34,8 +35,8 @@ class Direct(Template):
         )
         self._in_place = self._strides_in_place()
         columns = whole_lines(columns) if self._is_planar else columns
-        planar = columns, 1, rows * columns
-        staged = planar if self._is_planar else (columns * self.depth, self.depth, 1)
+        planar = Strides(columns, 1, rows * columns)
+        staged = planar if self._is_planar else Strides(columns * self.depth, self.depth)
         self._strides = self._in_place or staged
         self._spans = ceil_divide(self.columns, tile.span)
         # Scratch holds the table, one strip's sums, and the staged input.
@@ -49,61 +50,57 @@ class Direct(Template):
         self._list_spans()
         if not self._in_place:
             down, across = self.contract.windows
-            stage = self.stage_planes if self._is_planar else self.stage
+            stage = self.stage.planes if self._is_planar else self.stage.pixels
             stage(self._staged_at, (down.span(self.rows), across.span(self.columns)), self._strides)
 
     def compute_block(self, epilogue: Epilogue) -> None:
         code, emitter, contract, tile = self.code, self.emitter, self.contract, self.tile
-        code.comment(f"Multiply {tile.strip} pixels by {epilogue.count} channels at a time")
-        multiplier, taps = (
-            Multiplier(emitter, tile, self.lanes, epilogue.count),
-            volume(extents(contract.taps)),
-        )
-        filter, most_strips = (
-            self.filter_block(contract.filter, taps),
-            -(-tile.rows * tile.columns // tile.strip),
-        )
-        ahead = self.look_ahead(contract.filter, filter, taps, most_strips)
-        width = self._spans * tile.span
-        count, strip = self.rows * width, Variable("strip", most_strips)
-        row, column = Variable("row", tile.rows), Variable("column", tile.columns)
-        next_row, next_column = code.variable(integer(0)), code.variable(integer(0))
+        multiplier = Multiplier(emitter, tile, self.lanes, epilogue.count)
+        taps, most = volume(extents(contract.taps)), -(-tile.rows * tile.columns // tile.strip)
+        filter = self.filter_block(contract.filter, taps)
+        ahead = self.prefetch.filter(contract.filter, filter, taps, most)
+        count, strip = self.rows * self._spans * tile.span, Variable("strip", most)
+        next_pixel = code.variable(integer(0)), code.variable(integer(0))
         with emitter.loop(strip, 0, ceil_divide(count, tile.strip)):
-            self.prefetch(epilogue, strip * tile.strip, tile.strip)
-            spans, step = tile.strip // tile.span, contract.windows[1].stride * self._strides[1]
-            starts = [
-                code.load(self.scratch(strip * spans + i, "ptr"), "ptr") for i in range(spans)
-            ]
-            inputs = [
-                code.offset(x, "float", emitter.index(i * step))
-                for x in starts
-                for i in range(tile.span)
-            ]
-            for number, sums in enumerate(
-                multiplier.multiply(inputs, filter, self.walk(self._strides), ahead)
-            ):
-                for vector, value in enumerate(sums):
-                    multiplier.store(
-                        value, self.scratch(self._sums_at + number * tile.channels), vector
-                    )
-
+            first = strip * tile.strip
+            self.prefetch.pixels(epilogue, first, tile.strip)
+            code.comment(f"Multiply {tile.strip} pixels by {epilogue.count} channels")
+            sums = multiplier.multiply(self._inputs(strip), filter, self.walk(self._strides), ahead)
+            for pixel, values in enumerate(sums):
+                for vector, value in enumerate(values):
+                    multiplier.store(value, self._sums(pixel), vector)
             code.comment("Apply the epilogue")
-            pixel = Variable("pixel", tile.strip)
-            with emitter.loop(pixel, 0, minimum(tile.strip, count - strip * tile.strip)):
-                if tile.rows == 1:
-                    emitter.bind(column, strip * tile.strip + pixel)
-                else:
-                    emitter.bind(row, y := next_row.get())
-                    emitter.bind(column, x := next_column.get())
-                    following = code.binary("add", x, integer(1))
-                    wraps = code.binary("icmp eq", following, emitter.index(width))
-                    next_column.set(code.select(wraps, integer(0), following))
-                    next_row.set(code.binary("add", y, code.convert("zext", wraps, "i64")))
+            with emitter.loop(
+                step := Variable("pixel", tile.strip), 0, minimum(tile.strip, count - first)
+            ):
+                row, column = (0, first + step) if tile.rows == 1 else self._advance(*next_pixel)
                 with emitter.where((self.columns - 1 - column,) if tile.span > 1 else ()):
-                    sums_at = self.scratch(self._sums_at + pixel * tile.channels)
-                    epilogue.apply(self.origin[0] + row.index, self.origin[1] + column, sums_at)
+                    epilogue.apply(self.origin[0] + row, self.origin[1] + column, self._sums(step))
 
-    def _strides_in_place(self) -> tuple[Index, Index, Index] | None:
+    def _sums(self, pixel: Index) -> Value:
+        return self.scratch(self._sums_at + pixel * self.tile.channels)
+
+    def _inputs(self, strip: Variable) -> list[Value]:
+        """The address of the first input under each of a strip's pixels."""
+        code, span, spans = self.code, self.tile.span, self.tile.strip // self.tile.span
+        step = self.contract.windows[1].stride * self._strides.column
+        starts = [code.load(self.scratch(strip * spans + i, "ptr"), "ptr") for i in range(spans)]
+        offsets = [self.emitter.index(pixel * step) for pixel in range(span)]
+        return [code.offset(start, "float", offset) for start in starts for offset in offsets]
+
+    def _advance(self, next_row: Cell, next_column: Cell) -> tuple[Index, Index]:
+        """Take the tile's next pixel. Counting is cheaper than dividing by a width that varies."""
+        code, emitter = self.code, self.emitter
+        row, column = Variable("row", self.tile.rows), Variable("column", self.tile.columns)
+        emitter.bind(row, y := next_row.get())
+        emitter.bind(column, x := next_column.get())
+        following = code.binary("add", x, integer(1))
+        wraps = code.binary("icmp eq", following, emitter.index(self._spans * self.tile.span))
+        next_column.set(code.select(wraps, integer(0), following))
+        next_row.set(code.binary("add", y, code.convert("zext", wraps, "i64")))
+        return row, column
+
+    def _strides_in_place(self) -> Strides | None:
         """The input's strides, if the multiplication can read it where it is."""
         contract, input = self.contract, self.contract.input
         is_plain = isinstance(input, Load) and input.tensor.dtype == FLOAT32
@@ -119,7 +116,11 @@ class Direct(Template):
         row = 0 if down.size == 1 else row
         column = 0 if across.size == 1 and self.tile.span == 1 else column
         is_near = k == 1 or self._is_planar or contract.depth == 1
-        return (row, column, k) if is_near and not any(map(variables, (row, column, k))) else None
+        return (
+            Strides(row, column, k)
+            if is_near and not any(map(variables, (row, column, k)))
+            else None
+        )
 
     def _list_spans(self) -> None:
         code, emitter, contract, tile = self.code, self.emitter, self.contract, self.tile
@@ -138,7 +139,7 @@ class Direct(Template):
             else:
                 steps = row * down.stride, span * tile.span * across.stride
                 pointer = self.scratch(
-                    self._staged_at + steps[0] * self._strides[0] + steps[1] * self._strides[1]
+                    self._staged_at + steps[0] * self._strides.row + steps[1] * self._strides.column
                 )
             code.store(pointer, self.scratch(row * self._spans + span, "ptr"))
         # The last strip's spare spans repeat the first, and their sums are ignored.

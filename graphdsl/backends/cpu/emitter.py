@@ -134,6 +134,10 @@ class Emitter:
         element = register_type(_stored_type(load.tensor.dtype))
         return self.code.offset(self._buffers[load.tensor], element, self.index(load.indices[0]))
 
+    def scratch(self, offset: Index, element: str = "float") -> Value:
+        """An address in the thread's own memory."""
+        return self.code.offset(Value("ptr", 1, "%scratch"), element, self.index(offset))
+
     def value(self, node: Scalar) -> Value:
         if node not in self._scope.values:
             value = self._compute(node)

@@ -1,4 +1,4 @@
-"""The innermost loops of a contraction: a strip of pixels times a block of channels, in registers."""
+"""A contraction's innermost loops: a strip of pixels times a block of channels, in registers."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from graphdsl.backends.cpu.function import Cell, Value, integer, literal
 from graphdsl.ir.index import Index, Variable
 from graphdsl.ir.primitives import Tile
 
-UNBOUNDED = 2**62
+_UNBOUNDED = 2**62
 """The extent of a counter whose loop is given its bounds."""
 _LINE_BYTES = 64
 _UNROLLED_PRODUCTS = 96
@@ -96,7 +96,7 @@ class Multiplier:
             and columns * length <= 12
         )
         copies = columns if is_short and not is_joined and isinstance(columns, int) else 1
-        y, x, group = (Variable(name, UNBOUNDED) for name in ("tap.y", "tap.x", "k.group"))
+        y, x, group = (Variable(name, _UNBOUNDED) for name in ("tap.y", "tap.x", "k.group"))
 
         def some(first: Index, count: int) -> Iterator[tuple[Index, Index]]:
             self._prefetch(ahead, 4 * copies * count * run * channels)

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from graphdsl.backends.cache import digest_of_sources
@@ -14,8 +14,11 @@ from graphdsl.ir.primitives import Contract, Tile
 from graphdsl.ir.shapes import estimate, extents
 
 _PIXELS, _WIDEST = 192, 48
-_CACHED_BYTES = 192 * 1024
-"""A tile's input of this size leaves room for a block of the filter in a level-2 cache."""
+_CACHED_BYTES = {16: 192 * 1024, 32: 384 * 1024}
+"""A tile's input of this size leaves room for a block of the filter in a level-2 cache.
+
+It goes by the number of registers, since the cores that have more also have larger caches.
+"""
 _FILTER_BLOCK_BYTES = 640 * 1024
 _MOST_POINTERS = 8
 """Each span of a strip has its own pointer, and x86-64 has few to spare."""
@@ -75,6 +78,7 @@ class _Planner:
         self._machine, self._form, self._lanes = machine, form, machine.lanes
         self._height, self._width, self._channels = map(estimate, extents(form.axes[-3:]))
         self._outer, self._depth = estimate(*extents(form.outer)), estimate(form.depth)
+        self._room = _CACHED_BYTES[machine.registers]
         self._taps = estimate(*extents(form.taps))
         # Taps that were folded into K are gathered one by one, unless they hold whole vectors.
         is_folded = form.is_pointwise and not original.is_pointwise
@@ -82,20 +86,22 @@ class _Planner:
 
     def register_tiles(self) -> Iterator[_Registers]:
         lanes, registers, depth = self._lanes, self._machine.registers, self._form.depth
+        # One holds an input. For Arm, LLVM loads several ahead, and would spill to do so.
+        free = registers - (1 if self._machine.triple.startswith("x86") else 6)
         needed = -(-self._channels // lanes)
         for vectors in range(1, min(needed, 4) + 1):
             if vectors == needed or vectors >= 2:
-                yield _Registers(lanes * vectors, depth, 1, vectors, (registers - 1) // vectors - 1)
+                yield _Registers(lanes * vectors, depth, 1, vectors, free // vectors - 1)
         if (few := self._channels) <= min(lanes // 2, 4) and self._depth > lanes // 2:
             # Too few output channels to fill a vector: run the vectors along K instead.
             padded = ceil_divide(depth, lanes) * lanes
-            yield _Registers(few, padded, lanes, few, (registers - 1) // few - 1)
+            yield _Registers(few, padded, lanes, few, free // few - 1)
 
     def direct(self, registers: _Registers) -> Iterator[tuple[float, CpuTile]]:
         height, width, (down, across) = self._height, self._width, self._form.windows
         block_bytes = 4 * self._taps * self._depth * registers.channels
         is_static = isinstance(self._form.depth, int) and registers.run == 1
-        splits = -(-block_bytes // _FILTER_BLOCK_BYTES) if is_static and height * width > 1 else 1
+        splits = -(-block_bytes // _FILTER_BLOCK_BYTES) if is_static else 1
         splits = min(splits, max(self._depth // 64, 1))
         depth = -(-self._depth // (splits * 16)) * 16 if splits > 1 else registers.depth
         most = min(registers.most_pixels, height * width)
@@ -109,7 +115,7 @@ class _Planner:
                 unit = strip if height == 1 and columns < width else span
                 columns = -(-columns // unit) * unit
                 staged = estimate(down.span(rows), across.span(columns))
-                if 4 * staged * estimate(depth) <= _CACHED_BYTES * self._machine.registers // 16:
+                if 4 * staged * estimate(depth) <= self._room:
                     break
             if staged > 2 * rows * columns * self._taps:
                 return  # The windows are so sparse that folding them is better.
@@ -123,7 +129,7 @@ class _Planner:
                 strip=strip,
                 span=span,
             )
-            strips = self._sum_over_tiles(tile, lambda y, x, n=strip: -(-y * x // n))
+            strips = self._strips(tile)
             multiplying = strips * self._strip_cycles(registers, strip, self._taps)
             staging = self._tiles(tile) * staged * self._staging_cycles()
             yield self._total(tile, multiplying, staging, self._taps), tile
@@ -140,7 +146,7 @@ class _Planner:
             strip = min(min(registers.most_pixels, 16) - fewer, height * width)
             if strip < 1:
                 continue
-            room = _CACHED_BYTES // (4 * points * max(self._depth, self._lanes))
+            room = self._room // (4 * points * max(self._depth, self._lanes))
             down, across = _patch_grid(height, width, strip, room, more_down, more_across)
             tile = CpuTile(
                 down * size,
@@ -152,15 +158,7 @@ class _Planner:
                 strip=strip,
             )
 
-            def count_strips(y: int, x: int, size: int = size, strip: int = strip) -> int:
-                y, x = -(-y // size), -(-x // size)
-                return y * -(-x // strip) if taps > 1 else -(-y * x // strip)
-
-            multiplying = (
-                points
-                * self._sum_over_tiles(tile, count_strips)
-                * self._strip_cycles(registers, strip, taps)
-            )
+            multiplying = points * self._strips(tile) * self._strip_cycles(registers, strip, taps)
             each = points * _VECTOR_CYCLES
             outputs = self._blocks(tile) * registers.vectors * (1 + (registers.run > 1))
             inputs = self._tiles(tile) * (down + more_down) * (across + more_across)
@@ -217,13 +215,17 @@ class _Planner:
     def _tiles(self, tile: CpuTile) -> int:
         return -(-self._height // tile.rows) * -(-self._width // tile.columns)
 
-    def _sum_over_tiles(self, tile: CpuTile, count: Callable[[int, int], int]) -> int:
-        """Of a function of a tile's rows and columns, which are fewer at the picture's edges."""
+    def _strips(self, tile: CpuTile) -> int:
+        """In one picture. A tile at its edge has fewer."""
+        size, is_by_rows = tile.winograd or 1, tile.winograd and pieces(self._form) != (1, 1)
         rows, columns = (
-            ((step, size // step), (size % step, 1))
-            for size, step in ((self._height, tile.rows), (self._width, tile.columns))
+            ((step // size, length // step), (-(-(length % step) // size), 1))
+            for length, step in ((self._height, tile.rows), (self._width, tile.columns))
         )
-        return sum(a * b * count(y, x) for y, a in rows for x, b in columns)
+        return sum(
+            a * b * (y * -(-x // tile.strip) if is_by_rows else -(-y * x // tile.strip))
+            for (y, a), (x, b) in itertools.product(rows, columns)
+        )
 
 
 @functools.lru_cache(maxsize=1024)

@@ -1,11 +1,12 @@
 """The template for Winograd's method, which compiler/winograd.py explains.
 
-A tile is a grid of patches, each of m x m results. Their inputs are transformed once for the tile. Then
-for each point of the transform, the patches are the pixels of a small ordinary contraction, whose taps
-are the filter's pieces. Last, each patch's products are transformed back and given to the epilogue.
+A tile is a grid of patches, each of m x m results. Their inputs are transformed once for the tile.
+Then for each point of the transform, the patches are the pixels of a small ordinary contraction,
+whose taps are the filter's pieces. Last, each patch's products are transformed back and given to
+the epilogue.
 
-The transforms would spread a NaN or an infinity over a whole patch, so such a patch is computed again
-directly.
+The transforms would spread a NaN or an infinity over a whole patch, so such a patch is computed
+again directly.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -14,6 +15,7 @@ from graphdsl.backends.cpu.epilogue import Epilogue
 from graphdsl.backends.cpu.function import Function, Value, integer, literal
 from graphdsl.backends.cpu.machine import Machine
 from graphdsl.backends.cpu.multiplier import Multiplier, Walk
+from graphdsl.backends.cpu.staging import Strides
 from graphdsl.backends.cpu.template import Template, whole_lines
 from graphdsl.compiler.plan import ContractKernel
 from graphdsl.compiler.winograd import PIECE, Transforms, pieces, transforms
@@ -36,7 +38,8 @@ class Winograd(Template):
         self._width = min(self.lanes, 1 << (depth - 1).bit_length())
         self._pitch = -(-depth // self._width) * self._width
         staged_rows, staged_columns = (count * self._size + PIECE - 1 for count in most_inputs)
-        self._strides = staged_columns * self._pitch, self._pitch, 1
+        self._row_pitch = staged_columns * self._pitch
+        self._strides = Strides(self._row_pitch, self._pitch)
         # A batch of patches is multiplied at once. Strips need evenly spaced inputs, so with
         # several pieces a batch is one row.
         self._is_by_rows = self._pieces != (1, 1)
@@ -52,14 +55,14 @@ class Winograd(Template):
         self._products_at = whole_lines(self._size**2 * tile.channels)
         self._inputs_at = self._products_at + self._side**2 * self._products_pitch
         self._staged_at = self._inputs_at + self._side**2 * self._inputs_pitch
-        self.scratch_floats = self._staged_at + staged_rows * self._strides[0]
+        self.scratch_floats = self._staged_at + staged_rows * self._row_pitch
 
     def prepare_tile(self) -> None:
         code, emitter, size = self.code, self.emitter, self._size
         down, across = (
             count + more - 1 for count, more in zip(self._patches, self._pieces, strict=True)
         )
-        self.stage(
+        self.stage.pixels(
             self._staged_at,
             (down * size + PIECE - 1, across * size + PIECE - 1),
             self._strides,
@@ -71,10 +74,10 @@ class Winograd(Template):
         with emitter.loop(y), emitter.loop(x), emitter.loop(vector):
             k = vector * self._width
             source = self.scratch(
-                self._staged_at + (y * self._strides[0] + x * self._pitch) * size + k
+                self._staged_at + (y * self._row_pitch + x * self._pitch) * size + k
             )
             target = self.scratch(self._inputs_at + (y * self._input_columns + x) * self._pitch + k)
-            grid = self._transform(_forward, source, self._strides[:2], self._width)
+            grid = self._transform(_forward, source, (self._row_pitch, self._pitch), self._width)
             for point, value in enumerate(value for row in grid for value in row):
                 code.store(value, code.offset(target, "float", integer(point * self._inputs_pitch)))
 
@@ -119,9 +122,9 @@ class Winograd(Template):
             filter = code.offset(
                 block, "float", emitter.index(point * taps * self.depth * tile.channels)
             )
-            ahead = self.look_ahead(transformed, filter, taps, estimate(strip.extent))
+            ahead = self.prefetch.filter(transformed, filter, taps, estimate(strip.extent))
             with emitter.loop(strip, 0, ceil_divide(count, tile.strip)):
-                self.prefetch(
+                self.prefetch.pixels(
                     epilogue, row * pixels + (point * strip.extent + strip) * share, share
                 )
                 start = (
@@ -178,7 +181,7 @@ class Winograd(Template):
         ):
             sums = self.scratch((row * size + column) * self.tile.channels)
             with emitter.unless(is_finite):
-                input = self.scratch(self._staged_at + y * self._strides[0] + x * self._pitch)
+                input = self.scratch(self._staged_at + y * self._row_pitch + x * self._pitch)
                 filter = self.filter_block(contract.filter, volume(extents(contract.taps)))
                 (direct,) = multiplier.multiply(
                     [input], filter, self.walk(self._strides), unroll=False
@@ -219,7 +222,7 @@ def _forward(code: Function, matrices: Transforms, values: Sequence[Value]) -> l
 
 
 def _backward(code: Function, matrices: Transforms, values: Sequence[Value]) -> list[Value]:
-    """Even powers need only the sums of the values at opposite points, and odd ones the differences."""
+    """At opposite points, even powers need only the values' sum, and odd ones their difference."""
     paired = 2 * matrices.pairs
     pairs = list(zip(values[:paired:2], values[1:paired:2], strict=True))
     joined = [[code.binary(operation, *pair) for pair in pairs] for operation in ("fadd", "fsub")]

@@ -1,6 +1,7 @@
 """Code for processors other than this one."""
 
 import dataclasses
+import re
 
 import pytest
 
@@ -12,7 +13,7 @@ from graphdsl.backends.cpu.tiling import CpuTarget
 from graphdsl.compiler.pipeline import compile_graph
 from tests.compiler.test_random_graphs import compare_with_reference
 from tests.models.networks import declare
-from tests.support import graph_of
+from tests.support import graph_of, noise
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -38,3 +39,35 @@ def test_kernels_cross_compile_to_vector_code(machine, instruction):
     plan = compile_graph(graph_of(declare("mnist", "reference")), CpuTarget(machine)).running
     sources = [generate(kernel, machine).write() for kernel in plan.kernels]
     assert instruction in "".join(compile_object(x, machine, assembly=True) for x in sources)
+
+
+@pytest.mark.parametrize(
+    "machine",
+    [
+        Machine.of("x86_64-unknown-linux-gnu", "haswell", "+avx,+avx2,+fma"),
+        Machine.of("x86_64-unknown-linux-gnu", "skylake-avx512", "+avx,+avx512f"),
+        Machine.of("aarch64-unknown-linux-gnu", "generic", "+neon"),
+    ],
+    ids=["avx2", "avx512", "neon"],
+)
+@pytest.mark.parametrize(
+    ("channels", "depth", "window", "stride"),
+    [(96, 64, 1, 1), (64, 64, 3, 1), (32, 16, 3, 2), (16, 3, 9, 1), (3, 16, 9, 1), (64, 3, 7, 2)],
+)
+def test_no_multiplying_loop_spills_a_vector(machine, channels, depth, window, stride):
+    builder = dml.GraphBuilder("reference")
+    x, filter = builder.input("x", [1, 96, 96, depth]), noise(channels, depth, window, window)
+    y = dml.convolution(x.transpose(0, 3, 1, 2), filter, strides=[stride] * 2)
+    builder.output("y", y.transpose(0, 2, 3, 1))
+    (kernel,) = compile_graph(graph_of(builder), CpuTarget(machine)).running.kernels
+    assembly = compile_object(generate(kernel, machine).write(), machine, assembly=True)
+    # Such a loop is a block that branches to itself, and has multiply-adds but no transform's adds.
+    blocks = re.findall(r"^(\.LBB\w+):((?:\n(?!\.LBB).*)*)", assembly, re.MULTILINE)
+    loops = [
+        body
+        for label, body in blocks
+        if re.search(rf"{label}\b", body) and re.search("fmadd|fmla", body)
+        if not re.search("vaddps|fadd", body)
+    ]
+    assert loops
+    assert not re.findall(r".*(?:%[xyz]mm.*%rsp|%rsp.*%[xyz]mm|\bq\d+, .*\[sp).*", "".join(loops))
