@@ -1,6 +1,7 @@
 """Every tile that the model or the tuner may choose."""
 
 import functools
+import itertools
 import os
 import random
 from dataclasses import replace
@@ -66,9 +67,9 @@ class Problem:
 def every_tile(precision):
     """Each block of threads at each depth, with pipelines and shapes of tile taken in turn."""
     builder = dml.GraphBuilder("reference")
-    for depth, channels in [(3, 200), (8, 200), (200, 200)]:
-        x = builder.input(f"x{depth}", [1, depth, 64, 64])
-        builder.output(f"y{depth}", dml.convolution(x, noise(channels, depth, 3, 3)))
+    for depth, channels in itertools.product([3, 8, 200], [4, 200]):
+        x = builder.input(f"x{depth}.{channels}", [1, depth, 64, 64])
+        builder.output(f"y{depth}.{channels}", dml.convolution(x, noise(channels, depth, 3, 3)))
     decisions = compile_graph(graph_of(builder), CudaTarget(SIMULATED_CARD, precision)).decisions
     tiles = {}
     for option in (x for decision in decisions for x in decision.options):
