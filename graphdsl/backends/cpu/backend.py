@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from graphdsl.backends.cpu.executable import CpuRunner, Executable
 from graphdsl.backends.cpu.machine import Machine, host
-from graphdsl.backends.cpu.memory import allocate
+from graphdsl.backends.cpu.memory import allocate_together
 from graphdsl.backends.cpu.pool import Pool
 from graphdsl.backends.cpu.probe import CpuProbe
 from graphdsl.backends.cpu.rates import measure_rates
@@ -55,7 +55,7 @@ class CpuProgram:
 
     def prepare(self, weights: Sequence[Array]) -> tuple[Array, ...]:
         given = (*weights, *self.compiled.constants)
-        prepared = [allocate(byte_size(buffer, {})) for buffer in self._binding.plan.outputs]
+        prepared = allocate_together([byte_size(x, {}) for x in self._binding.plan.outputs])
         CpuRunner(self._binding, self._pool).run(Call({}, ()), given, (), prepared)
         everything = (*given, *prepared)
         return tuple(everything[place] for place in self.compiled.handover)

@@ -1,6 +1,8 @@
 """Host memory for kernels."""
 
 import ctypes
+import itertools
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -21,6 +23,13 @@ def allocate(size: int) -> Array:
             f"the model needs {size:,} bytes, which the system refused"
         ) from None
     return block[-address(block) % CACHE_LINES :][:size]
+
+
+def allocate_together(sizes: Sequence[int]) -> list[Array]:
+    """In one block, which if it is large gets huge pages, and so fewer misses in the TLB."""
+    starts = [0, *itertools.accumulate(-(-size // CACHE_LINES) * CACHE_LINES for size in sizes)]
+    block = allocate(starts[-1])
+    return [block[start : start + size] for start, size in zip(starts, sizes, strict=False)]
 
 
 def address(array: Array) -> int:

@@ -17,6 +17,10 @@ _CACHED_FILTER_BYTES, _CACHED_TENSOR_BYTES = 128 * 1024, 512 * 1024
 _LINE_FLOATS = 16
 
 
+def is_far(access: Load) -> bool:
+    return 4 * estimate(*access.tensor.shape) > _CACHED_TENSOR_BYTES
+
+
 class Prefetcher:
     def __init__(
         self, emitter: Emitter, kernel: ContractKernel, origin: tuple[Index, Index], block: Variable
@@ -60,8 +64,7 @@ class Prefetcher:
         """The first two that run along the channels of a large tensor."""
         contract = self._kernel.contract
         known = {*contract.axes, *contract.positions, contract.k}
-        large = (x for x in accesses if 4 * estimate(*x.tensor.shape) > _CACHED_TENSOR_BYTES)
-        plain = (x for x in large if pixel in x.variables and x.variables <= known)
+        plain = (x for x in accesses if is_far(x) and pixel in x.variables and x.variables <= known)
         return [x for x in plain if likely_step(x.indices[0], axis) == 1][:2]
 
     def _run(self, load: Scalar, axis: Variable, start: Index, count: int) -> None:

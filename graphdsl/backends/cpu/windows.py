@@ -10,9 +10,10 @@ from graphdsl.backends.cpu.accumulator import Accumulator
 from graphdsl.backends.cpu.emitter import Emitter
 from graphdsl.backends.cpu.loops import KernelCode, each_item, nested, vectors
 from graphdsl.backends.cpu.machine import Machine
+from graphdsl.backends.cpu.prefetching import is_far
 from graphdsl.compiler.plan import ReduceKernel
 from graphdsl.ir.index import Index, Variable, substitute, whole
-from graphdsl.ir.scalar import loads, rewrite, walk
+from graphdsl.ir.scalar import Load, at, loads, rewrite, walk
 from graphdsl.ir.shapes import estimate, extents, unproven, volume
 
 _MOST_TAPS, _MOST_NODES = 49, 40
@@ -57,6 +58,7 @@ def _neighbours(
     column, channel = kernel.axes[-2:]
     *outer, last = kernel.over
     for _ in vectors(emitter, channel, machine.lanes):
+        _prefetch_next_row(emitter, kernel, columns)
         totals = [Accumulator(emitter, kernel.reducer, emitter.width) for _ in columns]
         for _ in nested(emitter, outer):
             for (x, total), tap in itertools.product(
@@ -74,3 +76,19 @@ def _neighbours(
                 emitter.knowing(dict(zip(kernel.results, total.results(), strict=True))),
             ):
                 emitter.store(kernel.stores)
+
+
+def _prefetch_next_row(emitter: Emitter, kernel: ReduceKernel, columns: list[Index]) -> None:
+    """What these results' neighbours below will touch, which the hardware does not foresee."""
+    row, column = kernel.axes[-3:-1]
+    every_tap = itertools.product(*(range(estimate(tap.extent)) for tap in kernel.over))
+    places = [(x, *taps) for taps in every_tap for x in columns]
+    for access in (*loads(*kernel.operands), *kernel.targets()):
+        if is_far(access) and row in access.variables <= set(kernel.loops()):
+            here, below = (
+                dict.fromkeys(at(access, (row, column, *kernel.over), (y, *x)) for x in places)
+                for y in (row, row + 1)
+            )
+            for load in (x for x in below if isinstance(x, Load) and x not in here):
+                first = Load(load.tensor, (emitter.first_lane(load.indices[0]),))
+                emitter.code.prefetch(emitter.address(first))
