@@ -11,6 +11,9 @@ from graphdsl.ir.primitives import Contract, Primitive, Reduce
 from graphdsl.ir.scalar import Call, Scalar, loads, walk
 from graphdsl.ir.shapes import estimate, extents
 
+_TRANSFORM_OPERATIONS = 7
+"""For each point of a Winograd transform: about five to compute it, a load and a store."""
+
 
 def products(contract: Contract) -> Index:
     """Twice the multiply-adds of the direct method. A transposed convolution adds no zeros."""
@@ -43,12 +46,18 @@ def flops(kernel: Kernel) -> Index:
 
 
 def executed_flops(kernel: Kernel, sizes: Sizes) -> float:
-    """Like `flops`, less the multiplications that Winograd's method saves."""
+    """The arithmetic that is really done, as FLOPs at a peak that only multiply-adds reach."""
     direct = evaluate(flops(kernel), sizes)
-    if not isinstance(kernel, ContractKernel) or not (size := kernel.tile.winograd):
-        return direct
-    each = math.prod(pieces(kernel.contract)) * ((size + PIECE - 1) / size) ** 2
-    return direct * each / estimate(*extents(kernel.contract.taps))
+    if not isinstance(kernel, ContractKernel):
+        return 2 * direct
+    contract, results = kernel.contract, evaluate(product(extents(kernel.axes)), sizes)
+    epilogue = 2 * results * _operations(*kernel.values()[1:])
+    if not (size := kernel.tile.winograd):
+        return direct + epilogue
+    points = ((size + PIECE - 1) / size) ** 2
+    multiplying = direct * points * math.prod(pieces(contract)) / estimate(*extents(contract.taps))
+    inputs = results * estimate(contract.depth) / estimate(contract.n.extent)
+    return multiplying + 2 * _TRANSFORM_OPERATIONS * points * (inputs + results) + epilogue
 
 
 def bytes_moved(kernel: Kernel, sizes: Sizes) -> int:

@@ -5,7 +5,7 @@ table gives the place of each span of pixels, so a strip may run over the end of
 that needs no loader and lies well is read in place.
 """
 
-from graphdsl.backends.cpu.epilogue import Epilogue
+from graphdsl.backends.cpu.epilogue import Epilogue, is_brief
 from graphdsl.backends.cpu.function import Cell, Value, integer
 from graphdsl.backends.cpu.machine import Machine
 from graphdsl.backends.cpu.multiplier import Multiplier
@@ -15,10 +15,10 @@ from graphdsl.compiler.loops import is_denser_along
 from graphdsl.compiler.plan import ContractKernel
 from graphdsl.ir.index import Index, Variable, ceil_divide, high, minimum, substitute, variables
 from graphdsl.ir.scalar import Load, at, loads
-from graphdsl.ir.shapes import extents, volume
+from graphdsl.ir.shapes import estimate, extents, volume
 from graphdsl.ir.tensor import FLOAT32
 
-_FEW_PLANES = 4
+_FEW_PLANES, _SHORT_SUM = 4, 192
 
 
 class Direct(Template):
@@ -39,6 +39,10 @@ class Direct(Template):
         staged = planar if self._is_planar else Strides(columns * self.depth, self.depth)
         self._strides = self._in_place or staged
         self._spans = ceil_divide(self.columns, tile.span)
+        # With a short sum, passing it through memory would be a fair share of the work.
+        is_short = estimate(*extents(contract.taps), contract.depth) <= _SHORT_SUM
+        is_row = tile.rows == tile.span == tile.run == 1
+        self._finishes_in_registers = is_short and is_row and is_brief(kernel)
         # Scratch holds the table, one strip's sums, and the staged input.
         self._sums_at = whole_lines(2 * (tile.rows * tile.columns + tile.strip))
         self._staged_at = self._sums_at + whole_lines(tile.strip * tile.channels)
@@ -66,16 +70,26 @@ class Direct(Template):
             self.prefetch.pixels(epilogue, first, tile.strip)
             code.comment(f"Multiply {tile.strip} pixels by {epilogue.count} channels")
             sums = multiplier.multiply(self._inputs(strip), filter, self.walk(self._strides), ahead)
-            for pixel, values in enumerate(sums):
-                for vector, value in enumerate(values):
-                    multiplier.store(value, self._sums(pixel), vector)
             code.comment("Apply the epilogue")
-            with emitter.loop(
-                step := Variable("pixel", tile.strip), 0, minimum(tile.strip, count - first)
-            ):
-                row, column = (0, first + step) if tile.rows == 1 else self._advance(*next_pixel)
-                with emitter.where((self.columns - 1 - column,) if tile.span > 1 else ()):
-                    epilogue.apply(self.origin[0] + row, self.origin[1] + column, self._sums(step))
+            if self._finishes_in_registers:
+                columns = [minimum(first + i, count - 1) for i in range(tile.strip)]
+                epilogue.apply_to_registers(
+                    self.origin[0], [self.origin[1] + x for x in columns], sums
+                )
+            else:
+                for pixel, values in enumerate(sums):
+                    for vector, value in enumerate(values):
+                        multiplier.store(value, self._sums(pixel), vector)
+                self._finish(epilogue, first, minimum(tile.strip, count - first), next_pixel)
+
+    def _finish(
+        self, epilogue: Epilogue, first: Index, count: Index, next_pixel: tuple[Cell, Cell]
+    ) -> None:
+        emitter, tile = self.emitter, self.tile
+        with emitter.loop(step := Variable("pixel", tile.strip), 0, count):
+            row, column = (0, first + step) if tile.rows == 1 else self._advance(*next_pixel)
+            with emitter.where((self.columns - 1 - column,) if tile.span > 1 else ()):
+                epilogue.apply(self.origin[0] + row, self.origin[1] + column, self._sums(step))
 
     def _sums(self, pixel: Index) -> Value:
         return self.scratch(self._sums_at + pixel * self.tile.channels)
@@ -142,7 +156,7 @@ class Direct(Template):
                     self._staged_at + steps[0] * self._strides.row + steps[1] * self._strides.column
                 )
             code.store(pointer, self.scratch(row * self._spans + span, "ptr"))
-        # The last strip's spare spans repeat the first, and their sums are ignored.
-        first_span = code.load(self.scratch(0, "ptr"), "ptr")
+        # The last strip's spare spans repeat the last, so storing their results does no harm.
+        last = code.load(self.scratch(self.rows * self._spans - 1, "ptr"), "ptr")
         for spare in range(tile.strip // tile.span - 1):
-            code.store(first_span, self.scratch(self.rows * self._spans + spare, "ptr"))
+            code.store(last, self.scratch(self.rows * self._spans + spare, "ptr"))

@@ -1,14 +1,18 @@
 """Applies a contraction's epilogue to sums in scratch memory, a pixel at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from graphdsl.backends.cpu.accumulator import Accumulator
 from graphdsl.backends.cpu.emitter import Emitter
 from graphdsl.backends.cpu.function import Value, integer
 from graphdsl.compiler.plan import ContractKernel, result, tile_number
+from graphdsl.ir.functions import MATHS
 from graphdsl.ir.index import Index, Variable, whole
-from graphdsl.ir.shapes import unproven
+from graphdsl.ir.scalar import Guard, Load, Lookup, loads, walk
+from graphdsl.ir.shapes import likely_step, unproven
 from graphdsl.ir.tensor import FLOAT32
+
+_BRIEF_NODES = 16
 
 
 class Epilogue:
@@ -42,6 +46,24 @@ class Epilogue:
                 for side, total in zip(kernel.reductions, totals, strict=True):
                     total.step(side.values, side.where)
 
+    def apply_to_registers(
+        self, row: Index, columns: Sequence[Index], sums: list[list[Value]]
+    ) -> None:
+        """For several pixels at once, which then share their channels' parameters."""
+        emitter, kernel = self._emitter, self._kernel
+        pixels = kernel.contract.pixels
+        places = [emitter.index(column) for column in columns]
+        emitter.bind(pixels[0], row)
+        for vector, _ in enumerate(self._vectors()):
+            for load in loads(*(store.value for store in kernel.stores)):
+                if pixels[1] not in load.variables:
+                    emitter.value(load)
+            for place, values in zip(places, sums, strict=True):
+                value = emitter.code.pick(values[vector], range(emitter.width))
+                with emitter.knowing({result(0, FLOAT32): value}):
+                    emitter.bind(pixels[1], place)
+                    emitter.store(kernel.stores)
+
     def store_partials(self, number: Index) -> None:
         self._emitter.bind(tile_number(self._kernel.contract), number)
         for _, totals in self._vectors():
@@ -56,6 +78,18 @@ class Epilogue:
             within = unproven([whole(n.extent) - 1 - channel] * self._masked)
             with emitter.lanes(n, self.start + first, width), emitter.where(within):
                 yield first, totals
+
+
+def is_brief(kernel: ContractKernel) -> bool:
+    """Whether an epilogue is simple enough to be repeated for every pixel of a strip."""
+    nodes = list(walk(*(store.value for store in kernel.stores)))
+    is_plain = not any(
+        isinstance(x, Guard | Lookup) or getattr(x, "function", "") in MATHS for x in nodes
+    )
+    accesses = [*kernel.targets(), *(x for x in nodes if isinstance(x, Load))]
+    is_dense = all(likely_step(x.indices[0], kernel.contract.n) <= 1 for x in accesses)
+    is_whole = not kernel.reductions and not any(store.where for store in kernel.stores)
+    return is_plain and is_dense and is_whole and len(nodes) <= _BRIEF_NODES
 
 
 def each_kind_of_block(

@@ -116,9 +116,11 @@ class Function:
         return self.pick(one, [0] * width)
 
     def pick(self, vector: Value, lanes: Sequence[int]) -> Value:
+        if list(lanes) == list(range(vector.width)):
+            return vector
         if len(lanes) == 1:
             element = f"extractelement {vector}, i32 {lanes[0]}"
-            return vector if vector.width == 1 else self.emit(vector.element, 1, element)
+            return self.emit(vector.element, 1, element)
         mask = f"<{len(lanes)} x i32> <{', '.join(f'i32 {lane}' for lane in lanes)}>"
         return self.emit(
             vector.element, len(lanes), f"shufflevector {vector}, {vector.type} poison, {mask}"

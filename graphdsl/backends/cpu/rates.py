@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import timeit
+from statistics import median
 
 import numpy as np
 
@@ -32,10 +33,10 @@ def _one_core(machine: Machine) -> tuple[float, float]:
     kernel = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)(library.address("kernel"))
     here, there = allocate(_COPIED_BYTES), allocate(_COPIED_BYTES)
     here[:] = there[:] = 0
-    multiplying = min(
+    multiplying = median(
         timeit.repeat(lambda: kernel(0, address(here), 0, _STEPS), number=1, repeat=9)
     )
-    copying = min(timeit.repeat(lambda: np.copyto(there, here), number=1, repeat=9))
+    copying = median(timeit.repeat(lambda: np.copyto(there, here), number=1, repeat=9))
     return 2 * machine.lanes * _CHAINS * _STEPS / multiplying, 2 * _COPIED_BYTES / copying
 
 

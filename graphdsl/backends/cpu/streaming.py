@@ -9,12 +9,12 @@ from graphdsl.backends.cpu.machine import Machine
 from graphdsl.backends.cpu.windows import is_windowed, window_code
 from graphdsl.compiler.plan import Kernel, ReduceKernel, UpdateKernel
 from graphdsl.ir.index import Variable, whole
-from graphdsl.ir.scalar import walk
-from graphdsl.ir.shapes import estimate, extents
+from graphdsl.ir.scalar import Call, Load, Lookup, walk
+from graphdsl.ir.shapes import estimate, extents, likely_step
 
 
 def map_code(kernel: Kernel, machine: Machine) -> KernelCode:
-    points = Points(kernel.axes, machine.lanes, _cycles(kernel))
+    points = Points(kernel.axes, 1 if _only_gathers(kernel) else machine.lanes, _cycles(kernel))
     return KernelCode(partial(_write_map, kernel, points), points.items, points.cycles)
 
 
@@ -84,6 +84,13 @@ def _reduce_along_lanes(
         with emitter.loop(axis, block.extent * width):
             run.step(kernel.operands, kernel.where)
     total.absorb(wide)
+
+
+def _only_gathers(kernel: Kernel) -> bool:
+    """Vectors would be put together a lane at a time, which is no faster and is slow to compile."""
+    nodes = list(walk(*kernel.values()))
+    steps = [likely_step(x.indices[0], kernel.axes[-1]) for x in nodes if isinstance(x, Load)]
+    return min(steps, default=0) > 1 and not any(isinstance(x, Call | Lookup) for x in nodes)
 
 
 def _cycles(kernel: Kernel) -> int:
