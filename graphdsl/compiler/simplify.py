@@ -2,14 +2,16 @@
 
 from dataclasses import replace
 
+import graphdsl.limits as limits
 from graphdsl.ir.interpreter import compute
+from graphdsl.ir.magnitude import effort
 from graphdsl.ir.primitives import Concat, Graph, Primitive, Update
 from graphdsl.ir.scalar import Load, Scalar, constant
 
 
 def fold_constants(graph: Graph) -> Graph:
     """Compute what depends on constants alone, and write single numbers into their readers."""
-    constants = dict(graph.constants)
+    constants, allowance = dict(graph.constants), limits.FOLDING
 
     def literal(load: Load) -> Scalar:
         array = constants.get(load.tensor)
@@ -20,7 +22,9 @@ def fold_constants(graph: Graph) -> Graph:
         known = all(tensor in constants for tensor in primitive.inputs)
         # An update is left for binding, as the interpreter would take its steps one by one.
         is_quick = not isinstance(primitive, Update) and not primitive.is_broadcast
-        if known and is_quick and not primitive.is_symbolic:
+        # So is anything large. Taking at most half of what is left keeps room for small ones.
+        if known and is_quick and not primitive.is_symbolic and 2 * effort(primitive) <= allowance:
+            allowance -= effort(primitive)
             constants.update(zip(primitive.outputs, compute(primitive, constants, {}), strict=True))
         else:
             kept.append(

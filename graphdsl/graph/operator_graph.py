@@ -10,6 +10,7 @@ from graphdsl.graph.arguments import as_dtype
 from graphdsl.graph.descriptions import TensorDesc, packed_strides, reach
 from graphdsl.graph.records import Declaration, Operator, Requirement, Role, Source
 from graphdsl.ir.index import total, whole
+from graphdsl.ir.magnitude import expect_shape_in_limits
 from graphdsl.ir.primitives import Graph, Map
 from graphdsl.ir.scalar import Load
 from graphdsl.ir.shapes import axes_over, position
@@ -184,10 +185,12 @@ class OperatorGraph:
 def declare_source(name: str, role: Role, desc: TensorDesc, array: Array | None) -> Declaration:
     """A source. One with strides is a flat buffer and a view of it."""
     shape, strides, dtype = tuple(desc.sizes), desc.strides, as_dtype(desc.data_type)
+    expect_shape_in_limits(shape)
     buffer = tensor = Tensor(name, shape, dtype)
     primitives: tuple[Map, ...] = ()
     if strides is not None and tuple(strides) != packed_strides(shape):
         buffer = Tensor(name, (reach(shape, strides),), dtype)
+        expect_shape_in_limits(buffer.shape)
         indices = position(axes_over(shape))
         offset = total(i * whole(stride) for i, stride in zip(indices, strides, strict=True))
         primitives = (Map("", (tensor,), (Load(buffer, (offset,)),)),)

@@ -17,6 +17,8 @@ import zlib
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias, Union
 
+import graphdsl.limits as limits
+from graphdsl.errors import ShapeError
 from graphdsl.ir.interned import Interned
 
 Index: TypeAlias = Union[int, "Symbolic"]
@@ -394,10 +396,18 @@ def _multiply(a: Index, b: Index) -> Index:
     if isinstance(b, int):
         terms, constant = split_terms(a)
         return _make_sum({term: scale * b for term, scale in terms.items()}, constant * b)
+    sides = _monomials(a), _monomials(b)
+    # Each squaring doubles the factors, so a few dozen would fill any memory.
+    degree = sum(max(len(term) for term, _ in side) for side in sides)
+    if degree > limits.FACTORS or math.prod(map(len, sides)) > limits.TERMS:
+        raise ShapeError(
+            f"a product of symbolic sizes passes the limit of {limits.FACTORS} factors or "
+            f"{limits.TERMS:,} terms; give the inputs known sizes"
+        )
     return total(
         _multiply(_make_term(left + right), left_scale * right_scale)
-        for left, left_scale in _monomials(a)
-        for right, right_scale in _monomials(b)
+        for left, left_scale in sides[0]
+        for right, right_scale in sides[1]
     )
 
 

@@ -7,10 +7,12 @@ value is an ordinary array, or an array of objects if some elements are symbolic
 from collections.abc import Iterable, Iterator
 from typing import TypeGuard
 
+import graphdsl.limits as limits
 from graphdsl.errors import UnsupportedError
 from graphdsl.graph.operator_graph import OperatorGraph
 from graphdsl.graph.records import Source
 from graphdsl.ir.interpreter import compute
+from graphdsl.ir.magnitude import effort
 from graphdsl.ir.primitives import Loop, Primitive
 from graphdsl.ir.tensor import Array, Tensor
 from graphdsl.onnx.symbolic import compute_symbolically, is_sizes
@@ -33,6 +35,7 @@ class Folder:
         self._graph = graph
         self._arrays: dict[Tensor, Array] = {}
         self._producers: dict[Tensor, Primitive] = {}
+        self._allowance = limits.FOLDING
         self.initializers: set[Tensor] = set()
         """The weights that may be read, at the price of becoming constants."""
 
@@ -48,6 +51,8 @@ class Folder:
             )
         for source in open_sources:
             self._graph.freeze(source.buffer)
+        if _effort(steps) > self._allowance:
+            raise NotKnownError(f"working it out passes the limit of {limits.FOLDING:,} elements")
         array = self._evaluate(tensor_of(expression), steps)
         if array is None or (array.dtype == object and not (symbolic and is_sizes(array))):
             raise NotKnownError("varies with symbolic sizes; fix them with shapes=")
@@ -57,7 +62,9 @@ class Folder:
         tensor = tensor_of(expression)
         if any(map(_is_open, self._trace(tensor))):
             return False
-        array = self._evaluate(tensor, list(self._trace(tensor)))
+        if _effort(steps := list(self._trace(tensor))) > self._allowance:
+            return False
+        array = self._evaluate(tensor, steps)
         return array is not None and array.dtype != object
 
     def varies(self, expression: Expression) -> bool:
@@ -74,6 +81,7 @@ class Folder:
                 assert step.array is not None
                 arrays[step.buffer] = step.array
                 continue
+            self._allowance -= effort(step)
             symbolic = step.is_symbolic or any(arrays[x].dtype == object for x in step.inputs)
             results = compute_symbolically(step, arrays) if symbolic else compute(step, arrays, {})
             if results is None:
@@ -105,6 +113,10 @@ class Folder:
                 return declaration.subject
             self._producers.update({x: p for p in declaration.primitives for x in p.outputs})
         return self._producers[tensor]
+
+
+def _effort(steps: Iterable[Source | Primitive]) -> int:
+    return sum(effort(step) for step in steps if isinstance(step, Primitive))
 
 
 def _is_open(step: Source | Primitive) -> TypeGuard[Source]:

@@ -5,6 +5,7 @@ from os import PathLike
 from typing import TYPE_CHECKING, Any, TypeAlias, Union
 
 from graphdsl.builder import GraphBuilder
+from graphdsl.limits import within_means
 from graphdsl.onnx.dependency import require_onnx
 from graphdsl.ops.expression import Expression
 from graphdsl.runtime.device import Device
@@ -31,7 +32,8 @@ def from_onnx(
     require_onnx()
     from graphdsl.onnx.models import import_model
 
-    return import_model(source, GraphBuilder(device), shapes, values)
+    with within_means("import the ONNX model"):
+        return import_model(source, GraphBuilder(device), shapes, values)
 
 
 def include_onnx(
@@ -47,4 +49,5 @@ def include_onnx(
     require_onnx()
     from graphdsl.onnx.models import include_model
 
-    return include_model(source, inputs, prefix)
+    with within_means("import the ONNX model"):
+        return include_model(source, inputs, prefix)

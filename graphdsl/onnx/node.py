@@ -10,6 +10,7 @@ import onnx
 from onnx import AttributeProto, GraphProto, NodeProto
 from onnx.defs import OpSchema
 
+import graphdsl.limits as limits
 from graphdsl.builder import GraphBuilder, graph_of
 from graphdsl.errors import ArgumentError, ArgumentTypeError, ShapeError, UnsupportedError
 from graphdsl.graph.records import Requirement
@@ -17,7 +18,7 @@ from graphdsl.ir.index import Index, high
 from graphdsl.ir.shapes import unproven
 from graphdsl.ir.tensor import Array, DType
 from graphdsl.onnx.folding import NotKnownError
-from graphdsl.onnx.reading import element_type, read_tensor
+from graphdsl.onnx.reading import element_type
 from graphdsl.ops.expression import Expression, tensor_of
 
 if TYPE_CHECKING:
@@ -124,14 +125,16 @@ class Node:
     def integers(self, key: Key, default: Any = None) -> Any:
         """An argument as a flat list of `int`, or `default` if it is absent."""
         array = self.known(key)
-        return default if array is None else [int(x) for x in array.flat]
+        return default if array is None else self._as_sizes(key, array)
 
     def sizes(self, key: Key, default: Any = None) -> Any:
         """Like `integers`, but an item may be a symbolic size."""
-        if (array := self._fold(key, symbolic=True)) is None:
-            return default
-        sizes: list[Index] = [x if array.dtype == object else int(x) for x in array.flat]
-        return sizes
+        array = self._fold(key, symbolic=True)
+        return default if array is None else self._as_sizes(key, array)
+
+    def integer(self, key: Key, default: Any = None) -> Any:
+        """An argument with one element as an `int`, or `default` if it is absent."""
+        return default if self.number(key) is None else self.integers(key)[0]
 
     def number(self, key: Key, default: Any = None) -> Any:
         """An argument with one element as a Python number, or `default` if it is absent."""
@@ -145,9 +148,16 @@ class Node:
         """An array or a number as an expression that keeps its type beside any other."""
         return self.frame.translation.constant(np.asarray(value, dtype))
 
-    def call(self, graph: GraphProto, arguments: Sequence[Any] = ()) -> list[Any]:
-        """The results of a graph attribute, which also sees the values around this node."""
-        return self.frame.call_graph(graph, arguments)
+    def call(self, graph: GraphProto, arguments: Sequence[Any] = (), rounds: int = 1) -> list[Any]:
+        """The results of a graph attribute, which also sees the values around this node.
+
+        A loop says how many `rounds` it expects, so that too many are refused before the first.
+        """
+        return self.frame.call_graph(graph, arguments, rounds)
+
+    def expect_few_parts(self, count: int, what: str) -> None:
+        if count > limits.PARTS:
+            self.refuse(f"{what} has {count:,} items, but the limit is {limits.PARTS:,}")
 
     def expand(self) -> tuple[Any, ...]:
         """The results by ONNX's own definition of this operator as a function."""
@@ -172,6 +182,12 @@ class Node:
             return None
         return self.value_of(value, self._describe(key), symbolic=symbolic)
 
+    def _as_sizes(self, key: Key, array: Array) -> list[Index]:
+        self.expect_few_parts(array.size, self._describe(key))
+        if array.dtype.kind == "f" and not np.isfinite(array).all():
+            raise ArgumentError(f"{self._describe(key)} must be integers, not {array.tolist()}")
+        return [x if array.dtype == object else int(x) for x in array.flat]
+
     def _describe(self, key: Key) -> str:
         if isinstance(key, int) and self.schema and key < len(self.schema.inputs):
             key = self.schema.inputs[key].name
@@ -184,5 +200,5 @@ class Node:
             case list():
                 return [self._decode(item) for item in value]
             case onnx.TensorProto() | onnx.SparseTensorProto():
-                return read_tensor(value, self.frame.translation.origin)
+                return self.frame.translation.read(value)
         return value

@@ -9,7 +9,8 @@ import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import ModelProto, SparseTensorProto, TensorProto
 
-from graphdsl.errors import ArgumentError, ArgumentTypeError, UnsupportedError
+import graphdsl.limits as limits
+from graphdsl.errors import ArgumentError, ArgumentTypeError, ShapeError, UnsupportedError
 from graphdsl.files import identify
 from graphdsl.ir.tensor import Array, DType
 
@@ -55,6 +56,10 @@ def element_type(code: int) -> DType:
 
 
 def read_tensor(tensor: TensorProto | SparseTensorProto, origin: Path | None) -> Array:
+    if len(tensor.dims) > limits.RANK:
+        raise ShapeError(f"a tensor has {len(tensor.dims):,} axes, but the limit is {limits.RANK}")
+    if min(tensor.dims, default=0) < 0:
+        raise ShapeError(f"a tensor's sizes {list(tensor.dims)} must not be negative")
     if isinstance(tensor, SparseTensorProto):
         return _densify(tensor, origin)
     dtype = element_type(tensor.data_type)

@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
+import math
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto
+from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, SparseTensorProto
 from onnx.defs import OpSchema
 
+import graphdsl.limits as limits
 from graphdsl.builder import GraphBuilder, graph_of
 from graphdsl.errors import ArgumentError, GraphDSLError, UnsupportedError
 from graphdsl.ir.tensor import FLOAT64, Array
-from graphdsl.onnx import functions
+from graphdsl.onnx import census, functions
 from graphdsl.onnx.batches import Batches
 from graphdsl.onnx.folding import Folder, NotKnownError
 from graphdsl.onnx.node import Node
-from graphdsl.onnx.reading import read_tensor
+from graphdsl.onnx.reading import element_type, read_tensor
 from graphdsl.onnx.refusals import BlockedError, Refusal, RefusedModelError
 from graphdsl.onnx.registry import converters
 from graphdsl.ops.expression import Expression, tensor_of
@@ -27,7 +29,6 @@ REFUSED = object()
 """Stands for a value that a refusal has left unknown."""
 
 OLDEST_OPSET = 7
-_DEEPEST_NESTING = 48
 
 
 class Translation:
@@ -36,16 +37,31 @@ class Translation:
     def __init__(
         self, model: ModelProto, origin: Path | None, builder: GraphBuilder, prefix: str
     ) -> None:
+        census.expect_few_nodes(len(model.graph.node))
+        census.expect_text(model)
         self.builder, self.origin, self.prefix = builder, origin, prefix
         self.graph = graph_of(builder)
         self.folder = Folder(self.graph)
         self.batches = Batches(self.folder)
         self.functions = {(functions.domain_of(x), x.name, x.overload): x for x in model.functions}
+        census.expect_small_expansion(model.graph.node, self.functions)
+        self.tally = census.Tally()
+        self._sparse_bytes = 0
         self.refusals: list[Refusal] = []
         self.weights: dict[str, tuple[Any, Expression]] = {}
         graph = model.graph
         names = [x.name for x in (*graph.input, *graph.initializer)]
         self.names = {prefix + x for x in names + [y for node in graph.node for y in node.output]}
+
+    def read(self, tensor: Any) -> Array:
+        if isinstance(tensor, SparseTensorProto):
+            elements = abs(math.prod(tensor.dims[: limits.RANK]))
+            self._sparse_bytes += elements * element_type(tensor.values.data_type).itemsize
+            if self._sparse_bytes > limits.SPARSE_BYTES:
+                raise UnsupportedError(
+                    f"sparse tensors pass the limit of {limits.SPARSE_BYTES:,} bytes once filled in"
+                )
+        return read_tensor(tensor, self.origin)
 
     def constant(self, array: Array) -> Expression:
         return _typed(self.builder.constant(array))
@@ -55,7 +71,7 @@ class Translation:
         earlier, expression = self.weights.get(name, (None, None))
         if expression is not None and earlier == tensor:
             return expression
-        array = read_tensor(tensor, self.origin)
+        array = self.read(tensor)
         # Two branches may each have a tensor of one name, and only one can be the weight.
         if array.dtype.kind != "f" or expression is not None:
             return self.constant(array)
@@ -85,6 +101,8 @@ class Frame:
     functions_in_use: tuple[FunctionProto, ...] = ()
     converting: str = ""
     """The node in hand."""
+    repeats: int = 1
+    """How many times the loops around this frame will run it."""
 
     def declare_initializers(self, graph: GraphProto) -> None:
         dense = [(x.name, x) for x in graph.initializer]
@@ -111,6 +129,8 @@ class Frame:
                         results = self._convert(proto)
             except BlockedError:
                 pass
+            except census.TooManyNodesError:
+                raise
             except GraphDSLError as error:
                 self._refuse(self.converting, error)
             self.values.update((x, y) for x, y in zip(proto.output, results, strict=False) if x)
@@ -120,11 +140,13 @@ class Frame:
             raise ArgumentError(f"no input, initializer or earlier node gives the value {name!r}")
         return self.values[name] if name else None
 
-    def call_graph(self, graph: GraphProto, arguments: Sequence[Any]) -> list[Any]:
+    def call_graph(self, graph: GraphProto, arguments: Sequence[Any], rounds: int) -> list[Any]:
+        census.expect_few_nodes(self.repeats * rounds * (1 + len(graph.node)))
+        self.translation.tally.add(1 + len(graph.initializer))
         if len(arguments) != len(graph.input):
             raise ArgumentError(f"its graph must take {len(arguments)} inputs")
         values = dict(zip((x.name for x in graph.input), arguments, strict=True))
-        inner = self._nested(values=self.values.new_child(values))
+        inner = self._nested(values=self.values.new_child(values), repeats=self.repeats * rounds)
         inner.declare_initializers(graph)
         inner.run(graph.node)
         return inner._results(x.name for x in graph.output)
@@ -137,6 +159,7 @@ class Frame:
         return self._call_function(function, node.proto, node.values)
 
     def _convert(self, proto: NodeProto) -> Sequence[Any]:
+        self.translation.tally.add_node(map(self.values.get, proto.input))
         proto = functions.with_attributes(proto, self.attributes)
         domain = functions.domain_of(proto)
         values = [self.look_up(name) for name in proto.input]
@@ -205,10 +228,8 @@ class Frame:
         return inner._results(name if wanted else "" for name, wanted in pairs)
 
     def _nested(self, **changes: Any) -> Frame:
-        if len(self.callers) >= _DEEPEST_NESTING:
-            raise ArgumentError(
-                f"graphs and functions are nested more than {_DEEPEST_NESTING} deep"
-            )
+        if len(self.callers) >= limits.NESTING:
+            raise ArgumentError(f"graphs and functions are nested more than {limits.NESTING} deep")
         return replace(self, callers=(*self.callers, self.converting), **changes)
 
     def _results(self, names: Iterable[str]) -> list[Any]:

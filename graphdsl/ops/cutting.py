@@ -1,6 +1,7 @@
 """Operators that cut tensors, extend them and put them side by side."""
 
 import builtins
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -166,7 +167,7 @@ def split(input: Tensor, axis: int, output_axis_sizes: Sequence[Any]) -> list[Te
             lambda at: Load(input, (*at[:axis], start + at[axis], *at[axis + 1 :])),
         )
 
-    return [part(total(sizes[:place]), size) for place, size in enumerate(sizes)]
+    return list(map(part, itertools.accumulate(sizes, initial=0), sizes))
 
 
 @operator

@@ -10,6 +10,7 @@ from graphdsl.graph.descriptions import TensorDesc
 from graphdsl.graph.operator_graph import OperatorGraph
 from graphdsl.graph.records import Requirement
 from graphdsl.ir.index import Index, Shape, Step, Symbolic, Variable, expand, high
+from graphdsl.ir.magnitude import expect_shape_in_limits
 from graphdsl.ir.primitives import (
     Concat,
     Contract,
@@ -48,6 +49,7 @@ class Lowering:
     lookups: int = 0
 
     def new_tensor(self, shape: Sequence[Index], dtype: DType) -> Tensor:
+        expect_shape_in_limits(shape)
         self.tensors += 1
         return Tensor(f"{self.name}.{self.tensors}", tuple(shape), dtype)
 

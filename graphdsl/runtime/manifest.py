@@ -17,6 +17,7 @@ from graphdsl.ir.index import Symbol
 from graphdsl.ir.primitives import Precision
 from graphdsl.ir.shapes import symbols_in
 from graphdsl.ir.tensor import Array, Tensor
+from graphdsl.limits import DECLARATIONS
 from graphdsl.ops.library import OPERATORS
 from graphdsl.ops.recording import Invocation, each_operand, record
 from graphdsl.runtime.profiles import Range, Ranges
@@ -40,6 +41,7 @@ class Saved:
 
 def describe(saved: Saved) -> tuple[Json, list[Array]]:
     network = saved.network
+    _expect_few(len(network.declarations))
     arrays: list[Array] = []
     numbers: dict[Tensor, int] = {}
     sources, operators = [], []
@@ -68,6 +70,7 @@ def describe(saved: Saved) -> tuple[Json, list[Array]]:
 
 def restore(manifest: Json, read_array: Callable[[int, Tensor], Array]) -> Saved:
     """Declare everything again, so that each operator checks its arguments as it first did."""
+    _expect_few(len(manifest["sources"]) + len(manifest["operators"]))
     graph = OperatorGraph()
     values: list[Tensor] = []
     weights: dict[Source, Array] = {}
@@ -90,6 +93,14 @@ def restore(manifest: Json, read_array: Callable[[int, Tensor], Array]) -> Saved
         for device, choices in manifest.get("tuning", {}).items()
     }
     return Saved(graph.extract(outputs), weights, precision, profiles, fixed, tuning)
+
+
+def _expect_few(declarations: int) -> None:
+    if declarations > DECLARATIONS:
+        raise UnsupportedError(
+            f"the model has {declarations:,} sources and operators, but the limit for a saved one "
+            f"is {DECLARATIONS:,}"
+        )
 
 
 def _describe_source(source: Source, weights: Mapping[Source, Array], arrays: list[Array]) -> Json:

@@ -9,7 +9,9 @@ from graphdsl.graph.arguments import as_integer, as_list, as_name, is_list
 from graphdsl.graph.operator_graph import Network
 from graphdsl.ir.evaluation import Sizes, Solution
 from graphdsl.ir.index import Index, RangedSymbol, Symbol, Symbolic
+from graphdsl.ir.magnitude import expect_graph_in_limits
 from graphdsl.ir.shapes import symbols_in
+from graphdsl.limits import PROFILES
 from graphdsl.runtime.signature import Signature, describe_sizes
 
 _CORNERS = ("min", "opt", "max")
@@ -105,8 +107,11 @@ class Ranges:
 def resolve(profiles: Any, network: Network, signature: Signature) -> tuple[Ranges, ...]:
     """The `profiles=` argument, with each one checked at its three corners."""
     listed = [profiles] if isinstance(profiles, Profile) else profiles
+    listed = [] if listed is None else as_list(listed, "profiles")
+    if len(listed) > PROFILES:
+        raise ArgumentError(f"there are {len(listed):,} profiles, but the limit is {PROFILES}")
     resolved = []
-    for number, profile in enumerate(() if listed is None else as_list(listed, "profiles")):
+    for number, profile in enumerate(listed):
         if not isinstance(profile, Profile):
             raise ArgumentTypeError(f"profiles must be a list of dml.Profile, not {profiles!r}")
         try:
@@ -148,4 +153,5 @@ def _resolve(profile: Profile, network: Network, signature: Signature) -> Ranges
             raise ArgumentError(f"it gives no range for {', '.join(missing)}")
         signature.check(Solution({**sizes, **signature.fixed}))
         corners.append(sizes)
+    expect_graph_in_limits(network.graph, {**corners[-1], **signature.fixed})
     return Ranges({x: Range(*sorted(sizes[x] for sizes in corners)) for x in signature.symbols})

@@ -164,8 +164,8 @@ def test_a_closed_model_refuses_work_but_its_results_remain(device):
 
 
 def test_a_result_too_large_for_memory_is_the_librarys_error():
-    model = build("reference", lambda x: dml.reinterpret(x, x.dtype, [2**31] * 2, [0, 0]), [1])
-    with refused(dml.OutOfMemoryError, "float32[2147483648, 2147483648]"):
+    model = build("reference", lambda x: dml.reinterpret(x, x.dtype, [2**20] * 2, [0, 0]), [1])
+    with refused(dml.OutOfMemoryError, "float32[1048576, 1048576]"):
         model([0])
 
 

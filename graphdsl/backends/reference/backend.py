@@ -6,8 +6,10 @@ from graphdsl.backends.interface import Call, KernelInfo
 from graphdsl.compiler.target import Choices
 from graphdsl.ir.evaluation import Sizes
 from graphdsl.ir.interpreter import interpret
+from graphdsl.ir.magnitude import expect_graph_in_limits
 from graphdsl.ir.primitives import Graph, Precision
 from graphdsl.ir.tensor import Array
+from graphdsl.limits import within_means
 
 
 class ReferenceBackend:
@@ -53,6 +55,7 @@ class ReferenceProgram:
     def reserve(self, largest: Sizes) -> None:
         """It has no arena."""
 
+    @within_means("run the model")
     def run(
         self,
         call: Call,
@@ -62,6 +65,7 @@ class ReferenceProgram:
         stream: None = None,
     ) -> Sequence[Array]:
         graph = self._graph
+        expect_graph_in_limits(graph, call.sizes)  # NumPy has other errors for sizes past 64 bits.
         sources = dict(zip(graph.inputs + graph.weights, [*inputs, *weights], strict=True))
         for output, result in zip(outputs, interpret(graph, sources, call.sizes), strict=True):
             output[...] = result

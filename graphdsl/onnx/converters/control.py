@@ -3,15 +3,14 @@
 import itertools
 from typing import Any
 
-from graphdsl.errors import ArgumentError, ShapeError
+import graphdsl.limits as limits
+from graphdsl.errors import ArgumentError, ArgumentTypeError, ShapeError
 from graphdsl.graph.arguments import as_axis
 from graphdsl.onnx.folding import NotKnownError
 from graphdsl.onnx.node import Node
 from graphdsl.onnx.registry import converter
 from graphdsl.ops import library as dml
 from graphdsl.ops.expression import Expression
-
-MOST_ROUNDS = 256
 
 
 @converter("If")
@@ -21,18 +20,21 @@ def if_(node: Node) -> tuple[Any, ...]:
 
 @converter("Loop")
 def loop(node: Node) -> tuple[Any, ...]:
-    limit, going, states = node.number(0), node.number(1, True), node.values[2:]
+    limit, going, states = node.integer(0), node.number(1, True), node.values[2:]
+    expected = limit if limit is not None and limit <= limits.ROUNDS else 1
+    if len(states) > node.output_count:
+        raise ArgumentError(f"it carries {len(states)} values, but has fewer outputs")
     rounds = []
     for count in itertools.count():
         if not going or (limit is not None and count >= limit):
             break
         _expect_few(node, count + 1)
         arguments = [node.constant(count, "int64"), node.constant(True), *states]
-        condition, *results = _round(node, arguments, node.output_count + 1)
+        condition, *results = _round(node, arguments, node.output_count + 1, expected)
         states, row = results[: len(states)], results[len(states) :]
         rounds.append(row)
         if node.optional(1) is not None:
-            going = node.value_of(condition, "its condition").all()
+            going = node.value_of(_tensor(condition), "its condition").all()
     return (*states, *(stack(rows, 0) for rows in _columns(node, rounds, len(states))))
 
 
@@ -52,7 +54,7 @@ def scan(node: Node) -> tuple[Any, ...]:
         raise ShapeError("the scanned inputs must be equally long")
     rounds = []
     for items in zip(*slices, strict=True):
-        results = _round(node, [*states, *items], node.output_count)
+        results = _round(node, [*states, *items], node.output_count, len(slices[0]))
         states, row = results[: len(states)], results[len(states) :]
         rounds.append(row)
     columns = _columns(node, rounds, len(states))
@@ -66,8 +68,8 @@ def stack(parts: list[Expression], axis: int) -> Expression:
     return dml.join([x.reshape([*x.shape[:axis], 1, *x.shape[axis:]]) for x in parts], axis)
 
 
-def _round(node: Node, arguments: list[Any], outputs: int) -> list[Any]:
-    results = node.call(node["body"], arguments)
+def _round(node: Node, arguments: list[Any], outputs: int, rounds: int) -> list[Any]:
+    results = node.call(node["body"], arguments, rounds)
     if len(results) != outputs:
         raise ArgumentError(f"its body has {len(results)} outputs, but must have {outputs}")
     return results
@@ -87,15 +89,22 @@ def _slices(node: Node, x: Expression, axis: int) -> list[Expression]:
     if not isinstance(length, int):
         raise NotKnownError(f"it cannot be unrolled {length} times; fix that size with shapes=")
     _expect_few(node, length)
+    node.frame.translation.tally.add(length)
     return [x[(*[slice(None)] * axis, place)] for place in range(length)]
 
 
 def _columns(node: Node, rounds: list[list[Expression]], states: int) -> list[list[Expression]]:
     if not rounds and node.output_count > states:
         node.refuse("it runs no rounds, which leaves the shapes of its scan outputs open")
-    return [list(column) for column in zip(*rounds, strict=True)]
+    return [list(map(_tensor, column)) for column in zip(*rounds, strict=True)]
+
+
+def _tensor(result: Any) -> Expression:
+    if not isinstance(result, Expression):
+        raise ArgumentTypeError("the condition and the scan outputs of its body must be tensors")
+    return result
 
 
 def _expect_few(node: Node, rounds: int) -> None:
-    if rounds > MOST_ROUNDS:
-        node.refuse(f"loops are unrolled, and this one has more than {MOST_ROUNDS} rounds")
+    if rounds > limits.ROUNDS:
+        node.refuse(f"loops are unrolled, and this one has more than {limits.ROUNDS} rounds")

@@ -45,7 +45,7 @@ def gather_nd(node: Node) -> Expression:
 @converter("Compress")
 def compress(node: Node) -> Expression:
     """The condition decides the result's shape, so it must be known."""
-    x, kept = node.input(0), np.flatnonzero(node.integers("condition"))
+    x, kept = node.input(0), np.flatnonzero(node.value_of(node.input(1), "its 'condition'"))
     x, axis = (x.reshape(-1), 0) if node["axis"] is None else (x, as_axis(node["axis"], x.ndim))
     kept = kept[kept < high(x.shape[axis])]
     result = dml.take(x, node.constant(kept), axis)

@@ -1,5 +1,6 @@
 """Converters for running sums and products, scatters and top-k."""
 
+from graphdsl.errors import ShapeError
 from graphdsl.graph.arguments import as_axis
 from graphdsl.onnx.node import Node
 from graphdsl.onnx.registry import converter
@@ -36,6 +37,8 @@ def scatter_nd(node: Node) -> Expression:
 def tensor_scatter(node: Node) -> Expression:
     cache, update, starts = node.input(0), node.input(1), node.optional(2)
     axis = as_axis(node["axis"], cache.ndim)
+    if update.ndim != cache.ndim or (starts is not None and starts.ndim != 1):
+        raise ShapeError("the update needs the cache's rank, and the indices need one axis")
     along = [size if place == axis else 1 for place, size in enumerate(update.shape)]
     places = dml.fill_value_sequence(node.builder, along, "int64", 0, 1)
     if starts is not None:
@@ -50,6 +53,8 @@ def max_unpool(node: Node) -> Expression:
     values, indices, window = node.input(0), node.input(1), node["kernel_shape"]
     count = len(window)
     strides, pads = node.get("strides", [1] * count), node.get("pads", [0] * 2 * count)
+    if not values.ndim - 2 == count == len(strides) == len(pads) / 2:
+        raise ShapeError("it needs a window size, a stride and two pads for each spatial axis")
     axes = zip(values.shape[2:], window, strides, pads[:count], pads[count:], strict=True)
     picture = ((size - 1) * stride + taps - start - end for size, taps, stride, start, end in axes)
     shape = node.sizes("output_shape", (*values.shape[:2], *picture))

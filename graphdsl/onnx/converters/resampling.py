@@ -154,13 +154,19 @@ def _crop_and_resize(
         else:
             node.refuse("its 'roi' is empty or reversed")
         scales[axis], offsets[axis] = 1 / (step or Fraction(1)), -first
-        within = np.array([0 <= first + i * step <= size - 1 for i in range(count)])
-        masks.append(within.reshape(-1, *[1] * (x.ndim - 1 - axis)))
+        if step:
+            least, most = math.ceil(-first / step), math.floor((size - 1 - first) / step)
+        else:
+            least, most = 0, count if 0 <= first <= size - 1 else -1
+        shape = [count, *[1] * (x.ndim - 1 - axis)]
+        places = dml.fill_value_sequence(node.builder, shape, "int64", 0, 1)
+        least, most = (min(max(end, -1), count) for end in (least, most))
+        masks.append(dml.logical_and(places >= least, places <= most))
     mode = _chosen(node, "mode", _MODES)
     result = dml.resample(x, sizes, mode, scales, offsets, [0] * x.ndim, **options)
     for mask in masks:
         fill = node.constant(node["extrapolation_value"], "float32").astype(x.dtype)
-        result = dml.where(node.constant(mask), result, fill)
+        result = dml.where(mask, result, fill)
     return result
 
 

@@ -51,12 +51,15 @@ def split_to_sequence(node: Node) -> list[Expression]:
     x, split = node.input(0), node.optional("split")
     axis = as_axis(node["axis"], x.ndim)
     if split is not None and split.ndim:
-        return dml.split(x, axis, node.sizes("split"))
-    whole, part = x.shape[axis], node.number("split", 1)
+        sizes = node.sizes("split")
+        _count_parts(node, len(sizes))
+        return dml.split(x, axis, sizes)
+    whole, part = x.shape[axis], node.integer("split", 1)
     if not isinstance(whole, int):
         raise NotKnownError(f"the number of parts depends on {whole}; fix that size with shapes=")
     if part < 1:
         raise ArgumentError(f"the size of a part must be positive, not {part}")
+    _count_parts(node, -(-whole // part))
     before = [slice(None)] * axis
     if split is None and not node["keepdims"]:
         return [x[(*before, place)] for place in range(whole)]
@@ -80,6 +83,11 @@ def get_element(node: Node) -> Any:
     return node.values[0]
 
 
+def _count_parts(node: Node, count: int) -> None:
+    node.expect_few_parts(count, "its sequence")
+    node.frame.translation.tally.add(count)
+
+
 def _items(node: Node) -> list[Expression]:
     if not isinstance(items := node.values[0], list):
         raise ArgumentTypeError("its first input must be a sequence")
@@ -89,7 +97,7 @@ def _items(node: Node) -> list[Expression]:
 def _position(node: Node, spare: int) -> int:
     """A place counted from the start, by default the last. An insertion has one to `spare`."""
     count = len(_items(node))
-    place = int(node.number("position", count - 1 + spare))
+    place: int = node.integer("position", count - 1 + spare)
     if not -count <= place < count + spare:
         raise ArgumentError(f"there is no position {place} in a sequence of {count}")
     return place + count if place < 0 else place

@@ -1,0 +1,58 @@
+"""How large tensors and primitives are, against the limits. A symbol counts at its least."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+import graphdsl.limits as limits
+from graphdsl.errors import ShapeError
+from graphdsl.ir.evaluation import Sizes
+from graphdsl.ir.index import Index, low, substitute
+from graphdsl.ir.primitives import Contract, Graph, Primitive, Update
+from graphdsl.ir.shapes import describe, extents
+
+_PYTHON_STEP = 1000
+"""About how many elements NumPy computes while the interpreter goes once round a loop."""
+
+
+def expect_shape_in_limits(shape: Sequence[Index]) -> None:
+    if len(shape) > limits.RANK:
+        raise ShapeError(f"a tensor has {len(shape):,} axes, but the limit is {limits.RANK}")
+    if _count(shape) > limits.ELEMENTS:
+        raise ShapeError(
+            f"a tensor {describe(shape)} passes the limit of {limits.ELEMENTS:,} elements"
+        )
+
+
+def expect_loops_in_limits(primitive: Primitive, sizes: Sizes | None = None) -> None:
+    def known(shape: Sequence[Index]) -> Sequence[Index]:
+        return [substitute(size, sizes) for size in shape] if sizes else shape
+
+    for output in primitive.outputs:
+        expect_shape_in_limits(known(output.shape))
+    if isinstance(primitive, Contract):
+        expect_shape_in_limits(known(extents(primitive.positions)))
+    if _count(loops := known(extents(primitive.loops()))) > limits.STEPS:
+        raise ShapeError(f"loops over {describe(loops)} pass the limit of {limits.STEPS:,} steps")
+
+
+def expect_graph_in_limits(graph: Graph, sizes: Sizes) -> None:
+    """What was checked as it was declared, again with values for its symbols."""
+    for primitive in graph.primitives if sizes else ():
+        expect_loops_in_limits(primitive, sizes)
+
+
+def effort(primitive: Primitive) -> int:
+    """What the interpreter spends on a primitive, in elements."""
+    elements = _count(extents(primitive.loops()))
+    if isinstance(primitive, Contract):
+        read = _count(extents((*primitive.outer, *primitive.positions, primitive.k)))
+        return elements + read + _PYTHON_STEP * _count(extents(primitive.taps))
+    if isinstance(primitive, Update):
+        copied = _count(primitive.output.shape)
+        return elements + copied + _PYTHON_STEP * _count(extents(primitive.over))
+    return elements
+
+
+def _count(sizes: Iterable[Index]) -> int:
+    """An empty axis counts as 1, since strides and indices are still made from the others."""
+    return math.prod(int(max(low(size), 1)) for size in sizes)
