@@ -13,7 +13,7 @@ from graphdsl.errors import (
     ShapeError,
     UnsupportedError,
 )
-from graphdsl.graph.enums import unambiguous_members
+from graphdsl.graph import members
 from graphdsl.onnx.export import to_onnx
 from graphdsl.onnx.importing import from_onnx, include_onnx
 from graphdsl.ops import library
@@ -62,5 +62,6 @@ __all__ = [
 ]
 __all__ += library.__all__
 
-# PyDirectML also exports each member of an enumeration by itself, as in `dml.FLOAT32`.
-NAMES = {**unambiguous_members(), **{name: globals()[name] for name in __all__}}
+# Names such as `dml.MAX` are not in `__all__`, as `import *` would then hide a user's own.
+NAMES = {name: member for name, member in vars(members).items() if name.isupper()}
+NAMES |= {name: globals()[name] for name in __all__}

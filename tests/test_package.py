@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import graphdsl as dml
 
 
@@ -6,3 +9,8 @@ def test_a_patched_name_stays_patched(monkeypatch):
     assert not hasattr(dml, "no_such_name")
     assert "convolution" in dir(dml)
     assert dml.Device is patched
+
+
+def test_importing_a_submodule_does_not_load_the_library():
+    program = "import sys; from graphdsl import errors; sys.exit('numpy' in sys.modules)"
+    subprocess.run([sys.executable, "-c", program], check=True)

@@ -130,11 +130,3 @@ class OperatorType(Enum):
     ACTIVATION_LOG_SOFTMAX = auto()
     ACTIVATION_PARAMETERIZED_RELU = auto()
     ACTIVATION_SOFTMAX = auto()
-
-
-def unambiguous_members() -> dict[str, Enum]:
-    """The members whose name belongs to one enumeration only, which the package also exports."""
-    kinds = [x for x in globals().values() if isinstance(x, type) and x.__module__ == __name__]
-    members = [item for kind in kinds for item in kind.__members__.items()]  # type: ignore[attr-defined]
-    names = [name for name, _ in members]
-    return {name: member for name, member in members if names.count(name) == 1 and name.isupper()}
