@@ -41,7 +41,7 @@ def fetch(*entries: str, unchecked: Sequence[str] = ()) -> list[Path]:
 
 
 def _checksums(entries: tuple[str, ...]) -> dict[str, str]:
-    rows = [line.split() for line in REGISTRY.read_text().splitlines()]
+    rows = [line.split() for line in REGISTRY.read_text("utf-8").splitlines()]
     return {
         name: digest for entry in entries for digest, name in rows if name.split("/")[0] == entry
     }

@@ -186,4 +186,4 @@ def numbered(
 
 @functools.cache
 def _skeleton(name: str) -> str:
-    return resources.files(__package__).joinpath("kernels", f"{name}.cuh").read_text()
+    return resources.files(__package__).joinpath("kernels", f"{name}.cuh").read_text("utf-8")
