@@ -1,0 +1,76 @@
+import csv
+import importlib.util
+import shutil
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+import graphdsl as dml
+from models import classify_folder
+from models.command_line import DATA
+from tests.support import missing, published_folder
+
+# The command, except that the first actor to be given a batch is killed. It has a process of its
+# own, since Ray reads its settings on import and leaves threads behind.
+WITH_A_KILL = """
+import contextlib, os, pathlib, signal, sys
+from models import classify_folder
+
+marker, *arguments = sys.argv[1:]
+
+class Doomed(classify_folder.Classifier):
+    def __call__(self, batch):
+        with contextlib.suppress(FileExistsError):
+            pathlib.Path(marker).touch(exist_ok=False)
+            os.kill(os.getpid(), getattr(signal, "SIGKILL", signal.SIGTERM))
+        return super().__call__(batch)
+
+classify_folder.Classifier = Doomed
+sys.exit(classify_folder.main(arguments))
+"""
+
+
+@pytest.mark.slow
+def test_ray_outlives_a_killed_worker_and_an_unreadable_picture(tmp_path):
+    if not importlib.util.find_spec("ray"):
+        missing("Ray is not installed")
+    folder, output, marker = tmp_path / "pictures", tmp_path / "classes.csv", tmp_path / "killed"
+    for copy in "abcdé":
+        shutil.copytree(DATA / "digits", folder / copy)
+    expected = {str(path.resolve()): path.stem for path in folder.rglob("*.png")}
+    (broken := folder / "cut short.png").write_bytes((DATA / "cat.png").read_bytes()[:999])
+
+    command = [sys.executable, "-c", WITH_A_KILL, marker, folder, output]
+    command += ["--network", "mnist", "--device", "cpu"]
+    done = subprocess.run(command, cwd=DATA.parent, capture_output=True, text=True, timeout=300)
+
+    assert done.returncode == 0, done.stderr
+    assert marker.exists()
+    assert "50 classified, 1 unreadable" in done.stdout
+    rows = list(csv.DictReader(output.read_text("utf-8").splitlines()))
+    assert len(rows) == 51
+    assert {row["path"]: row["label"] for row in rows if not row["error"]} == expected
+    (failure,) = [row for row in rows if row["error"]]
+    assert failure["path"] == str(broken.resolve())
+    assert "is damaged" in failure["error"]
+
+
+def test_an_actor_names_a_photo_and_survives_a_batch_with_nothing_to_read(tmp_path):
+    published_folder()
+    actor = classify_folder.Classifier(classify_folder.load_network("squeezenet"), "reference", 1)
+    assert "cat" in actor({"path": [str(DATA / "cat.png")]})["label"][0]
+    assert "does not exist" in actor({"path": [str(tmp_path / "gone.png")]})["error"][0]
+
+
+@pytest.mark.parametrize(("device", "threads"), [("cuda", 1), ("cpu", 3)])
+def test_an_actor_that_could_never_start_is_refused(device, threads):
+    ray = SimpleNamespace(cluster_resources=lambda: {"CPU": 2.0})
+    with pytest.raises(dml.DeviceError, match="no room for an actor"):
+        classify_folder.classify(ray, None, [DATA / "cat.png"], device, threads)
+
+
+def test_an_empty_folder_is_refused(tmp_path, capsys):
+    assert classify_folder.main([str(tmp_path), str(tmp_path / "classes.csv")]) == 1
+    assert "is not a folder with files" in capsys.readouterr().err
