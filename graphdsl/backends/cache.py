@@ -1,23 +1,39 @@
-"""The on-disk cache of compiled kernels and tuning. A fault in it costs time and nothing else."""
+"""The on-disk cache of compiled kernels and tuning. A fault in it costs time and nothing else.
+
+It holds machine code, so only what nobody but its user could have written is ever read.
+"""
 
 import contextlib
 import hashlib
 import os
+import re
 import secrets
+import stat
+import sys
+import tempfile
+import time
 from collections.abc import Callable
 from importlib import resources
 from pathlib import Path
 
 import platformdirs
 
-from graphdsl.files import replacing
+from graphdsl.errors import ArgumentError
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
+_DEFAULT_MEGABYTES = 1024
+_BLOCK = 4096
+"""What a file takes on a disk is a multiple of about this."""
+_HOUR = 3600
+_OWN_NAME = re.compile(r"[0-9a-f]{32}\.\w+")
+_CAUTIOUS = getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0)
+"""Neither follow a link nor wait for a pipe."""
 
 
 def cache_folder() -> Path:
     """Where compiled kernels are kept: `GRAPHDSL_CACHE`, or the user's cache folder."""
-    return Path(os.environ.get("GRAPHDSL_CACHE") or platformdirs.user_cache_dir("graphdsl"))
+    chosen = os.environ.get("GRAPHDSL_CACHE") or platformdirs.user_cache_dir("graphdsl")
+    return Path(os.path.expanduser(chosen))  # noqa: PTH111 (Path's own raises if there is no home)
 
 
 def digest_of_sources(*packages: str) -> str:
@@ -42,30 +58,103 @@ def cached(
     """
     if (binary := read(key, "kernels")) is None:
         binary = build(source := write_source())
+        _store(_path(key, "kernels").with_suffix(suffix), source.encode())
         write(key, "kernels", binary)
-        _replace(_path(key, "kernels").with_suffix(suffix), source.encode())
     return binary
 
 
 def read(key: str, section: str) -> bytes | None:
-    """What `write` stored, unless it is missing or damaged."""
-    with contextlib.suppress(OSError):
-        entry = _path(key, section).read_bytes()
-        if hashlib.sha256(entry[_DIGEST_BYTES:]).digest() == entry[:_DIGEST_BYTES]:
-            return entry[_DIGEST_BYTES:]
+    """What `write` stored, unless it is missing, damaged or not to be trusted."""
+    path = _path(key, section)
+    with contextlib.suppress(OSError), open(path, "rb", opener=_open) as file:
+        status = os.fstat(file.fileno())
+        is_sound = stat.S_ISREG(status.st_mode) and status.st_size <= _limit()
+        if is_sound and _is_private(status) and _is_private(path.parent.stat()):
+            digest, content = file.read(_DIGEST_BYTES), file.read()
+            if digest == _digest(key, content):
+                if status.st_mtime < time.time() - _HOUR:
+                    with contextlib.suppress(OSError):
+                        os.utime(path)  # Eviction goes by this.
+                return content
     return None
 
 
 def write(key: str, section: str, content: bytes) -> None:
-    _replace(_path(key, section), hashlib.sha256(content).digest() + content)
+    _store(_path(key, section), _digest(key, content) + content)
 
 
 def _path(key: str, section: str) -> Path:
-    return cache_folder() / section / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.bin"
+    return cache_folder() / section / f"{_digest(key, b'').hex()[:32]}.bin"
 
 
-def _replace(path: Path, content: bytes) -> None:
+def _digest(key: str, content: bytes) -> bytes:
+    """Covers the key, so that an entry is no good under another's name."""
+    return hashlib.sha256(key.encode(errors="surrogatepass") + b"\0" + content).digest()
+
+
+def _open(path: str | Path, flags: int) -> int:
+    return os.open(path, flags | _CAUTIOUS, 0o600)
+
+
+def _is_private(status: os.stat_result) -> bool:
+    """Windows has no such modes. There the default folder is in the user's own profile."""
+    if sys.platform == "win32":
+        return True
+    return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+
+
+def _limit() -> int:
+    """The bytes that a section may hold."""
+    text = os.environ.get("GRAPHDSL_CACHE_MB") or str(_DEFAULT_MEGABYTES)
+    if not text.strip().isdecimal():
+        raise ArgumentError(f"GRAPHDSL_CACHE_MB must be a whole number of megabytes, not {text!r}")
+    return int(text) << 20
+
+
+def _store(path: Path, content: bytes) -> None:
+    """Readers see the old file or the new one, whoever else is writing."""
+    folder, limit = path.parent, _limit()
+    if len(content) >= limit // 8:
+        return
     with contextlib.suppress(OSError):
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with replacing(path, durable=False) as file:
-            file.write(content)
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if not _is_private(folder.stat()):
+            return
+        _make_room(folder, _blocks(len(content)), limit // _BLOCK)
+        handle, partial = tempfile.mkstemp(prefix=f"{path.stem}.partial", dir=folder)
+        try:
+            with os.fdopen(handle, "wb") as file:
+                file.write(content)
+            Path(partial).replace(path)
+        finally:
+            Path(partial).unlink(missing_ok=True)
+
+
+def _make_room(folder: Path, blocks: int, most: int) -> None:
+    """Listing the folder is slow, so it waits until an eighth of the limit has been written.
+
+    Processes count that together, by appending a byte to one file for each block.
+    """
+    with open(folder / "tally", "ab", buffering=0, opener=_open) as tally:
+        tally.write(bytes(blocks))
+        if tally.tell() > most // 8:
+            _evict(folder, most - most // 8 - blocks)
+            tally.truncate(0)
+
+
+def _evict(folder: Path, most: int) -> None:
+    """Keep the files that were used last, up to `most` blocks, and any that are not the cache's."""
+    files = []
+    for path in (x for x in folder.iterdir() if _OWN_NAME.fullmatch(x.name)):
+        with contextlib.suppress(OSError):  # Another process may be evicting too.
+            status = path.lstat()
+            files.append((status.st_mtime, status.st_size, path))
+    for _, size, path in sorted(files, reverse=True):
+        most -= _blocks(size)
+        if most < 0:
+            with contextlib.suppress(OSError):
+                path.unlink()
+
+
+def _blocks(size: int) -> int:
+    return size // _BLOCK + 1

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, Literal, Protocol, TypeAlias
 
 from graphdsl.compiler.pipeline import Compiled
 from graphdsl.compiler.plan import Plan
 from graphdsl.compiler.target import Choices
 from graphdsl.ir.evaluation import Sizes
+from graphdsl.ir.forking import cached_property
 from graphdsl.ir.primitives import Graph, Precision
 from graphdsl.ir.tensor import Array, DType, Tensor
 

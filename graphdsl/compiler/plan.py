@@ -10,10 +10,10 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, fields, is_dataclass, replace
-from functools import cached_property
 from typing import Any, Self
 
 from graphdsl.ir.evaluation import Sizes, evaluate
+from graphdsl.ir.forking import cached_property
 from graphdsl.ir.index import (
     Index,
     Replacements,

@@ -4,10 +4,12 @@ import threading
 import weakref
 from typing import Any, TypeVar
 
+from graphdsl.ir.forking import freed_by_fork
+
 T = TypeVar("T")
 
 _instances: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
-_lock = threading.RLock()
+_lock = freed_by_fork(threading.RLock())
 
 
 class Interned(type):
@@ -18,9 +20,11 @@ class Interned(type):
 
     def __call__(cls: type[T], *arguments: Any) -> T:
         key = (cls, *arguments)
-        with _lock:
-            instance: T | None = _instances.get(key)
-            if instance is None:
-                instance = _instances[key] = type.__call__(cls, *arguments)
-                vars(instance)["arguments"] = arguments
+        instance: T | None = _instances.get(key)
+        if instance is None:
+            # It is shared only once it is whole, since Ctrl-C may come at any point.
+            instance = type.__call__(cls, *arguments)
+            vars(instance)["arguments"] = arguments
+            with _lock:
+                instance = _instances.setdefault(key, instance)
         return instance

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Literal, Self, TypeAlias
 
+from graphdsl.ir.forking import cached_property
 from graphdsl.ir.index import Index, Step, Symbol, Variable, ceil_divide
 from graphdsl.ir.reducers import Reducer
 from graphdsl.ir.scalar import Load, Scalar, loads, rewrite, walk

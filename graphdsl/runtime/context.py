@@ -10,6 +10,7 @@ from graphdsl.backends.interface import KernelInfo
 from graphdsl.display.source import ShownKernel
 from graphdsl.errors import ArgumentError, ArgumentTypeError
 from graphdsl.graph.arguments import as_integer, as_list
+from graphdsl.ir.forking import freed_by_fork
 from graphdsl.runtime.engine import Engine
 from graphdsl.runtime.numbering import BindingTable, known_shape
 from graphdsl.runtime.profiles import nearest
@@ -27,8 +28,8 @@ class Context:
         self._profile = self._table.profile(profile)
         self._idle = {self._profile: [engine.create_runner(self._profile)]}
         self._shapes: dict[str, Sequence[int]] = {}
-        self._packed = [name for name, x in engine.signature.inputs.items() if x.strides is None]
-        self._lock = threading.Lock()
+        self._packed = {name for name, x in engine.signature.inputs.items() if x.strides is None}
+        self._lock = freed_by_fork(threading.Lock())
 
     @property
     def profile(self) -> int:

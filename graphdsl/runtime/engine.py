@@ -14,11 +14,14 @@ from graphdsl.graph.arguments import as_mapping
 from graphdsl.graph.operator_graph import Network
 from graphdsl.graph.records import Source
 from graphdsl.ir.evaluation import Sizes, Solution, evaluate
+from graphdsl.ir.forking import freed_by_fork
 from graphdsl.ir.index import Symbolic
+from graphdsl.ir.magnitude import expect_graph_in_limits
 from graphdsl.ir.primitives import Precision
 from graphdsl.ir.shapes import estimate
 from graphdsl.ir.specialization import specialize
 from graphdsl.ir.tensor import Array
+from graphdsl.limits import within_means
 from graphdsl.runtime.arrays import allocate, as_destinations, as_input, by_position, is_direct
 from graphdsl.runtime.device import Device, backend_of
 from graphdsl.runtime.manifest import Tuning
@@ -33,6 +36,7 @@ Idle = Mapping[int, list[Runner]]
 
 
 class Engine:
+    @within_means("build the model")
     def __init__(
         self,
         network: Network,
@@ -45,6 +49,7 @@ class Engine:
         self.network, self.device, self.precision = network, device, precision
         self.signature = signature = Signature(network, fixed or {})
         signature.check(signature.fixed)
+        expect_graph_in_limits(network.graph, signature.fixed)
         self.declared_profiles = resolve(profiles, network, signature)
         self.profiles = self.declared_profiles or (Ranges({}),)
         backend = backend_of(device)
@@ -60,15 +65,14 @@ class Engine:
         taken = {x.key: x.chosen.name for x in self.decisions() if own.get(x.key) == x.chosen.name}
         self.tuning: Tuning = {**others, backend.description: taken} if taken else others
         """Without this device's stale choices."""
-        self.lock = threading.RLock()
+        self.lock = freed_by_fork(threading.RLock())
         self.arrays: Mapping[Source, Array] = {}
         self._prepared: Sequence[Any] | None = None
         self._closed = False
         self._takes_gpu_arrays = backend.takes_gpu_arrays
         self._output_names = list(signature.outputs)
-        self._read = [
-            i for i, x in enumerate(signature.sources) if x.buffer in network.graph.inputs
-        ]
+        read = set(network.graph.inputs)
+        self._read = [place for place, x in enumerate(signature.sources) if x.buffer in read]
         # The cache must not refer to the engine, or a dropped model would wait for the collector.
         self._solve = functools.lru_cache(_REMEMBERED_SHAPES)(
             functools.partial(_solve, signature, self.profiles)
@@ -102,8 +106,10 @@ class Engine:
             by_buffer = {source.buffer: array for source, array in arrays.items()}
             if all(buffer in by_buffer for buffer in self.network.graph.weights):
                 needed = [by_buffer[buffer] for buffer in self.network.graph.weights]
-                self._prepared = [program.prepare(needed) for program in self.programs]
-            self.arrays = arrays
+                prepared = [program.prepare(needed) for program in self.programs]
+                self._prepared, self.arrays = prepared, arrays
+            else:
+                self.arrays = arrays
 
     def create_runner(self, profile: int) -> Runner:
         runner, ranges = self.programs[profile].create_runner(), self.profiles[profile]
@@ -128,7 +134,8 @@ class Engine:
                 raise ArgumentTypeError(
                     f"the model takes the inputs {names}, but got {len(inputs)}"
                 )
-            inputs = [x for x, source in zip(inputs, declared, strict=True) if source in needed]
+            by_source = dict(zip(declared, inputs, strict=True))
+            inputs = [by_source[source] for source in needed]
         results = self._execute(inputs, out, idle, only, stream)
         return results[0] if len(results) == 1 else tuple(results)
 
@@ -184,7 +191,7 @@ class Engine:
                 outputs.append(None if stays_on_gpu else allocate(shape, dtype))
         else:
             buffers = by_position(out, self._output_names)
-            views = as_destinations(buffers, self._output_names, call, inputs, gpu)
+            views = as_destinations(buffers, self._output_names, call, (*given, *inputs), gpu)
             for place, view in enumerate(views):
                 is_usable = is_direct(view, stays_on_gpu)
                 outputs.append(view if is_usable else allocate(*call.outputs[place]))

@@ -1,13 +1,11 @@
 """A plan as machine code, and the memory that it runs in."""
 
-import ctypes
-import itertools
 import weakref
-from collections import Counter
 from collections.abc import Sequence
 
 from graphdsl.backends.cache import digest_of_sources
 from graphdsl.backends.cpu.direct import Direct
+from graphdsl.backends.cpu.job import Job
 from graphdsl.backends.cpu.loops import KernelCode
 from graphdsl.backends.cpu.machine import Machine, load
 from graphdsl.backends.cpu.memory import CACHE_LINES, address, allocate
@@ -21,10 +19,6 @@ from graphdsl.compiler.plan import ContractKernel, Kernel, Plan, ReduceKernel, U
 from graphdsl.ir.evaluation import Sizes, evaluate
 from graphdsl.ir.tensor import Array, Tensor
 
-_GRAIN_CYCLES = 6000
-"""Less work than this is not worth handing to another thread."""
-_WAKING_CYCLES = 100_000
-"""A run with less than this to share is over before a sleeping worker could join it."""
 _GENERATORS = digest_of_sources("graphdsl.ir", "graphdsl.compiler", "graphdsl.backends.cpu")
 
 
@@ -76,10 +70,11 @@ class CpuRunner:
             self._weights = weights
         job = self._jobs.get(call) or self._prepare(call)
         job.point((*inputs, *outputs))
-        self._pool.run(*job.request)
+        for leg in job.legs:
+            self._pool.run(*leg)
         return outputs
 
-    def job(self, call: Call) -> "Job":
+    def job(self, call: Call) -> Job:
         """Of sizes that have just been run."""
         return self._jobs[call]
 
@@ -95,79 +90,16 @@ class CpuRunner:
         scratch = -(-scratch // CACHE_LINES) * CACHE_LINES
         if (needed := arena.size + scratch * self._pool.threads) > self._memory.size:
             self._jobs.clear()
+            self._memory = allocate(0)  # The old arena need not fit beside the new.
             self._memory = allocate(needed)
         return arena, scratch
 
-    def _prepare(self, call: Call) -> "Job":
+    def _prepare(self, call: Call) -> Job:
         arena, scratch = self._lay_out(call.sizes)
         base = address(self._memory)
         addresses = {buffer: base + offset for buffer, offset in arena.offsets.items()}
         addresses |= self._weight_addresses
-        job = Job(self._executable, call, addresses, base + arena.size, scratch, self._pool.threads)
+        room = base + arena.size, scratch
+        job = Job(self._executable, call.sizes, addresses, room, self._pool.threads)
         self._jobs[call] = job
         return job
-
-
-class Job:
-    """The steps and the arguments of a run at one set of sizes, as pool.ll reads them."""
-
-    def __init__(
-        self,
-        executable: Executable,
-        call: Call,
-        addresses: dict[Tensor, int],
-        scratch: int,
-        scratch_bytes: int,
-        threads: int,
-    ) -> None:
-        plan = executable.plan
-        words: list[int] = []
-        slots: dict[Tensor, list[int]] = {}
-        starts = []
-        for number, sizes in plan.launches(call.sizes):
-            kernel = plan.kernels[number]
-            starts.append((number, len(words)))
-            for buffer in kernel.buffers:
-                slots.setdefault(buffer, []).append(len(words))
-                words.append(addresses.get(buffer, 0))
-            words.extend(sizes[symbol] for symbol in kernel.symbols)
-        self._arguments = (ctypes.c_int64 * len(words))(*words)
-        given = enumerate((*plan.inputs, *plan.outputs))
-        self._slots = [(place, slot) for place, x in given for slot in slots.get(x, ())]
-
-        launched = Counter(number for number, _ in starts)
-        grains = _grains(executable.codes, launched, call.sizes, threads)
-        steps = []
-        for number, start in starts:
-            code, library = executable.codes[number], executable.libraries[number]
-            items = evaluate(code.items, call.sizes)
-            arguments = ctypes.addressof(self._arguments) + 8 * start
-            steps.append((library.address("kernel"), arguments, items, grains.get(number, items)))
-        self._steps = (ctypes.c_int64 * (4 * len(steps)))(*itertools.chain(*steps))
-        shared = bool(grains)
-        self.request = ctypes.addressof(self._steps), len(steps), scratch, scratch_bytes, shared
-
-    def request_of(self, launch: int) -> tuple[int, int, int, int, bool]:
-        """Like `request`, for one step alone."""
-        steps, _, scratch, scratch_bytes, shared = self.request
-        return steps + 32 * launch, 1, scratch, scratch_bytes, shared
-
-    def point(self, arrays: Sequence[Array]) -> None:
-        """At the inputs and then the outputs."""
-        addresses, arguments = [*map(address, arrays)], self._arguments
-        for place, slot in self._slots:
-            arguments[slot] = addresses[place]
-
-
-def _grains(
-    codes: Sequence[KernelCode], launched: Counter[int], sizes: Sizes, threads: int
-) -> dict[int, int]:
-    """For each kernel that threads are to share, the fewest items that are worth taking at once."""
-    grains, cycles = {}, 0
-    for number, launches in launched.items():
-        code = codes[number]
-        items, grain = evaluate(code.items, sizes), _GRAIN_CYCLES // code.cycles + 1
-        if items > grain:
-            grains[number] = grain
-            cycles += launches * items * code.cycles
-    return grains if threads > 1 and cycles >= _WAKING_CYCLES else {}

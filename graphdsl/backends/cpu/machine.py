@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import os
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,6 +12,9 @@ import llvmlite
 import llvmlite.binding as llvm
 
 from graphdsl.backends.cache import cached
+
+_LIBRARIES_PER_LINKER = 32
+"""A linker keeps 8 KB for each library that it ever held, so each is used for only a few."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +53,9 @@ class Library:
         builder = llvm.JITLibraryBuilder().add_object_img(binary).add_current_process()
         for name in exports:
             builder.export_symbol(name)
-        self._tracker = builder.link(_linker(), f"library{next(self._numbers)}")
+        number = next(self._numbers)
+        self._linker = _linker(number // _LIBRARIES_PER_LINKER)
+        self._tracker = builder.link(self._linker, f"library{number}")
 
     def address(self, name: str) -> int:
         return int(self._tracker[name])
@@ -62,7 +68,7 @@ def load(key: str, write: Callable[[], str], machine: Machine, *exports: str) ->
     """`write` gives the source, and is called only if code of this key is not in the cache."""
     if library := _loaded.get((key, machine)):
         return library
-    toolchain = f"llvmlite {llvmlite.__version__} {machine}"
+    toolchain = f"llvmlite {llvmlite.__version__} {llvm.llvm_version_info} {machine}"
     binary = cached(toolchain + key, ".ll", write, lambda source: compile_object(source, machine))
     return _loaded.setdefault((key, machine), Library(binary, exports))
 
@@ -77,11 +83,17 @@ def compile_object(source: str, machine: Machine, *, assembly: bool = False) -> 
     module = llvm.parse_assembly(source, llvm.create_context())
     module.triple, module.data_layout = machine.triple, str(target.target_data)
     module.verify()
-    passes = llvm.create_new_module_pass_manager()
+    passes = _Passes()
     passes.add_sroa_pass()
     passes.add_simplify_cfg_pass()
     passes.run(module, llvm.create_pass_builder(target, llvm.create_pipeline_tuning_options()))
     return target.emit_assembly(module) if assembly else target.emit_object(module)
+
+
+class _Passes(llvm.ModulePassManager):  # type: ignore[misc]
+    """llvmlite's own inherits a `_dispose` that does nothing, and so is never freed."""
+
+    _dispose = llvm.newpassmanagers.NewPassManager._dispose
 
 
 @functools.cache
@@ -91,8 +103,8 @@ def _target_machine(machine: Machine) -> Any:
     return target.create_target_machine(machine.cpu, machine.features, opt=2, jit=True)
 
 
-@functools.cache
-def _linker() -> Any:
+@functools.lru_cache(maxsize=1)
+def _linker(generation: int) -> Any:
     """ORC, which raises an error for a missing symbol where MCJIT would end the process."""
     _initialize()
     return llvm.create_lljit_compiler()
@@ -102,3 +114,13 @@ def _linker() -> Any:
 def _initialize() -> None:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+
+
+if hasattr(os, "register_at_fork"):
+    # LLVM runs without the GIL, and a child must not inherit it halfway through a change.
+    _llvm_lock = llvm.ffi.lib._lock._lock
+    os.register_at_fork(
+        before=_llvm_lock.acquire,
+        after_in_parent=_llvm_lock.release,
+        after_in_child=_llvm_lock._at_fork_reinit,
+    )

@@ -20,7 +20,8 @@ def allocate(size: int) -> Array:
         block = np.empty(size + CACHE_LINES, np.uint8)
     except (MemoryError, ValueError):
         raise OutOfMemoryError(
-            f"the model needs {size:,} bytes, which the system refused"
+            f"the model needs a block of {size:,} bytes, which the system refused; "
+            "use a smaller batch or profile, or free some memory"
         ) from None
     return block[-address(block) % CACHE_LINES :][:size]
 

@@ -8,7 +8,8 @@
   ptr,  ; 0: the kernel
   ptr,  ; 1: its arguments
   i64,  ; 2: how many items there are
-  i64   ; 3: the fewest items that are worth taking at once
+  i64,  ; 3: the fewest items that are worth taking at once
+  i64   ; 4: the kernel's number for the first item
 }
 
 ; Each of these has cache lines to itself.
@@ -202,7 +203,11 @@ define internal void @do_items(ptr %step, ptr %scratch, i64 %begin, i64 %end) no
   %kernel = load ptr, ptr %step
   %arguments.at = getelementptr %Step, ptr %step, i64 0, i32 1
   %arguments = load ptr, ptr %arguments.at
-  call void %kernel(ptr %arguments, ptr %scratch, i64 %begin, i64 %end)
+  %first.at = getelementptr %Step, ptr %step, i64 0, i32 4
+  %first = load i64, ptr %first.at
+  %from = add i64 %first, %begin
+  %to = add i64 %first, %end
+  call void %kernel(ptr %arguments, ptr %scratch, i64 %from, i64 %to)
   ret void
 }
 

@@ -46,7 +46,7 @@ class _Crew:
     """What the workers share. They refer to this and not to the pool, which can then be dropped."""
 
     def __init__(self, threads: int, cores: Cores | None) -> None:
-        source = resources.files(__package__).joinpath("pool.ll").read_text()
+        source = resources.files(__package__).joinpath("pool.ll").read_text("utf-8")
         self._library = load(source, lambda: source, host(), "run", "serve")
         self.run = ctypes.CFUNCTYPE(None, *[_WORD] * 5)(self._library.address("run"))
         self._serve = ctypes.CFUNCTYPE(None, _WORD, _WORD)(self._library.address("serve"))
@@ -65,7 +65,7 @@ class _Crew:
         self._hiring = threading.Lock()
 
     def wake(self) -> None:
-        if not self._workers:
+        if len(self._workers) + 1 < self._threads and not self._dismissed:
             self._hire()
         # An open gate stays open, so a worker that is on its way to sleep cannot miss this run.
         for _, gate in self._workers:
@@ -75,10 +75,9 @@ class _Crew:
 
     def dismiss(self) -> None:
         self._dismissed = True
-        if self._workers:
-            self.wake()
+        self.wake()
         for thread, _ in self._workers:
-            if thread is not threading.current_thread():
+            if thread.is_alive() and thread is not threading.current_thread():
                 thread.join()
 
     def _hire(self) -> None:
@@ -89,8 +88,10 @@ class _Crew:
                 thread = threading.Thread(
                     target=self._work, args=(number, gate), name=name, daemon=True
                 )
-                thread.start()
+                # Listed first, or Ctrl-C could leave two workers with one number and one scratch.
                 self._workers.append((thread, gate))
+                with contextlib.suppress(RuntimeError):  # The others take a refused thread's share.
+                    thread.start()
 
     def _work(self, number: int, gate: threading.Lock) -> None:
         while gate.acquire() and not self._dismissed:

@@ -43,7 +43,7 @@ class CpuProbe:
         return [max(self._time(*request) - overhead, 0) for request in self._requests]
 
     def time_run(self) -> float:
-        return self._time(*self._job.request)
+        return sum(self._time(*leg) for leg in self._job.legs)
 
     def _time(self, steps: int, count: int, scratch: int, size: int, shared: int) -> float:
         start = time.perf_counter()

@@ -9,6 +9,7 @@ from graphdsl.backends.cache import digest_of_sources
 from graphdsl.backends.cpu.machine import Machine
 from graphdsl.compiler.target import Option
 from graphdsl.compiler.winograd import PIECE, block_sizes, pieces
+from graphdsl.ir.forking import cached_property
 from graphdsl.ir.index import Index, ceil_divide
 from graphdsl.ir.primitives import Contract, Tile
 from graphdsl.ir.shapes import estimate, extents
@@ -46,7 +47,7 @@ class CpuTarget:
     machine: Machine
     stores_half = False
 
-    @functools.cached_property
+    @cached_property
     def identity(self) -> str:
         return f"{self.machine} {digest_of_sources('graphdsl.backends.cpu')}"
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from graphdsl.backends.interface import Call, KernelInfo
 from graphdsl.compiler.target import Choices
+from graphdsl.errors import OutOfMemoryError
 from graphdsl.ir.evaluation import Sizes
 from graphdsl.ir.interpreter import interpret
 from graphdsl.ir.magnitude import expect_graph_in_limits
@@ -67,6 +68,10 @@ class ReferenceProgram:
         graph = self._graph
         expect_graph_in_limits(graph, call.sizes)  # NumPy has other errors for sizes past 64 bits.
         sources = dict(zip(graph.inputs + graph.weights, [*inputs, *weights], strict=True))
-        for output, result in zip(outputs, interpret(graph, sources, call.sizes), strict=True):
+        try:
+            results = interpret(graph, sources, call.sizes)
+        except MemoryError as error:  # NumPy's message has the size.
+            raise OutOfMemoryError(f"the reference ran out of memory: {error}") from None
+        for output, result in zip(outputs, results, strict=True):
             output[...] = result
         return outputs
