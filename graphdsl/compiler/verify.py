@@ -1,5 +1,7 @@
 """The invariants of a plan."""
 
+from collections import defaultdict
+
 from graphdsl.compiler.plan import ContractKernel, Plan, tile_number
 from graphdsl.ir.index import variables
 from graphdsl.ir.scalar import Lookup, walk
@@ -8,15 +10,16 @@ from graphdsl.ir.scalar import Lookup, walk
 def verify_plan(plan: Plan) -> None:
     ready = {*plan.inputs, *plan.weights}
     read_only = frozenset(ready)
+    looped = defaultdict(list)
+    for kernel in plan.kernels:
+        looped[kernel.step].extend(kernel.writes)
     for kernel in plan.kernels:
         bound = set(kernel.loops())
         if isinstance(kernel, ContractKernel):
             bound |= {*kernel.contract.positions, tile_number(kernel.contract)}
         bound |= {node.variable for node in walk(*kernel.values()) if isinstance(node, Lookup)}
         if kernel.step:
-            ready.update(
-                x for other in plan.kernels if other.step is kernel.step for x in other.writes
-            )
+            ready.update(looped.pop(kernel.step, ()))
         name = kernel.operators
         assert all(variables(x) <= bound for x in kernel.indices()), f"{name}: a loose variable"
         assert all(x in ready or x.shape == (0,) for x in kernel.reads), f"{name} runs too early"

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import zipfile
 from pathlib import Path
 from typing import BinaryIO
@@ -56,7 +57,8 @@ def read(file: BinaryIO, what: str) -> Saved:
     except UnsupportedError as error:
         raise UnsupportedError(f"{what}: {error}") from None
     except MemoryError:
-        raise OutOfMemoryError(f"there is no room to load {what}") from None
+        size = file.seek(0, os.SEEK_END)
+        raise OutOfMemoryError(f"there is no room to load the {size:,} bytes of {what}") from None
     except Exception as error:  # Any part of the file may be missing or of the wrong kind.
         why = error if isinstance(error, GraphDSLError | zipfile.BadZipFile) else repr(error)
         raise ArgumentError(f"{what} is damaged or cut short: {why}") from None
