@@ -90,7 +90,11 @@ def fork_beside_threads(count: int) -> None:
             work()
         assert (context(_ONES) == 2).all()
 
-    jobs = [build_and_check, lambda: context(_ONES), lambda: model.bind({"w": _ONES[:1]})]
+    jobs: list[Callable[[], object]] = [
+        build_and_check,
+        lambda: context(_ONES),
+        lambda: model.bind({"w": _ONES[:1]}),
+    ]
     threads = [threading.Thread(target=repeat, args=(work,)) for work in jobs]
     for thread in threads:
         thread.start()

@@ -3,14 +3,15 @@
 from collections import defaultdict
 
 from graphdsl.compiler.plan import ContractKernel, Plan, tile_number
-from graphdsl.ir.index import variables
+from graphdsl.ir.index import Step, variables
 from graphdsl.ir.scalar import Lookup, walk
+from graphdsl.ir.tensor import Tensor
 
 
 def verify_plan(plan: Plan) -> None:
     ready = {*plan.inputs, *plan.weights}
     read_only = frozenset(ready)
-    looped = defaultdict(list)
+    looped: dict[Step | None, list[Tensor]] = defaultdict(list)
     for kernel in plan.kernels:
         looped[kernel.step].extend(kernel.writes)
     for kernel in plan.kernels:
