@@ -1,0 +1,105 @@
+"""Runs the CPU's kernels with every buffer against a protected page. It needs `mprotect`.
+
+Inputs, weights, outputs, temporaries and each thread's scratch get a mapping each, of exactly
+their size. A stray access then ends the process, so use this in one that may die.
+"""
+
+import contextlib
+import ctypes
+import functools
+import mmap
+from collections.abc import Iterator, Sequence
+from typing import Literal, TypeAlias
+from unittest import mock
+
+import numpy as np
+
+from graphdsl.backends.cpu import backend, job
+from graphdsl.backends.cpu.executable import CpuRunner
+from graphdsl.backends.cpu.memory import address
+from graphdsl.backends.interface import Call
+from graphdsl.compiler.arena import byte_size
+from graphdsl.ir.evaluation import evaluate
+from graphdsl.ir.tensor import Array
+
+Side: TypeAlias = Literal["end", "start"]
+SIDES: tuple[Side, ...] = ("end", "start")
+
+_GUARD = 1 << 22
+"""Wider than a page, so that a step of a whole row or plane does not jump over it."""
+_POISON = 0xFF
+"""A NaN as a float, and unmapped as a pointer."""
+_NO_ACCESS = 0
+
+
+class Fenced:
+    """Poisoned buffers of one size, `stride` apart, each with one side against a guard."""
+
+    def __init__(self, size: int, side: Side, count: int = 1) -> None:
+        self._room = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
+        self.stride = self._room + _GUARD
+        whole = np.frombuffer(mmap.mmap(-1, _GUARD + count * self.stride), np.uint8)
+        _protect(address(whole), whole.size, _NO_ACCESS)
+        self._pages = [whole[_GUARD + i * self.stride :][: self._room] for i in range(count)]
+        for pages in self._pages:
+            _protect(address(pages), self._room, mmap.PROT_READ | mmap.PROT_WRITE)
+            pages.fill(_POISON)
+        start = self._room - size if side == "end" else 0
+        self.address = address(whole) + _GUARD + start
+        self.bytes = self._pages[0][start : start + size]
+
+    def hold(self, array: Array) -> "Fenced":
+        """Take a copy that cannot be written to."""
+        self.bytes[:] = _bytes_of(array)
+        _protect(address(self._pages[0]), self._room, mmap.PROT_READ)
+        return self
+
+
+@contextlib.contextmanager
+def guard_pages(side: Side) -> Iterator[None]:
+    """Guard the CPU models that are built and first run within, binding their weights included."""
+
+    class GuardedRunner(CpuRunner):
+        def run(
+            self,
+            call: Call,
+            weights: Sequence[Array],
+            inputs: Sequence[Array],
+            outputs: Sequence[Array],
+            stream: None = None,
+        ) -> Sequence[Array]:
+            plan, codes, threads = self._executable.plan, self._executable.codes, self._pool.threads
+            given = zip((*plan.weights, *plan.inputs), (*weights, *inputs), strict=True)
+            buffers = {x: Fenced(array.nbytes, side).hold(array) for x, array in given}
+            for written in (*plan.temporaries, *plan.outputs):
+                buffers[written] = Fenced(byte_size(written, call.sizes), side)
+            addresses = {x: fenced.address for x, fenced in buffers.items()}
+            steps = job.Job(self._executable, call.sizes, addresses, (0, 0), threads)
+            for launch, (number, _) in enumerate(plan.launches(call.sizes)):
+                scratch = Fenced(evaluate(codes[number].scratch, call.sizes), side, threads)
+                step, count, _, _, shared = steps.request_of(launch)
+                self._pool.run(step, count, scratch.address, scratch.stride, shared)
+            for written, array in zip(plan.outputs, outputs, strict=True):
+                _bytes_of(array)[:] = buffers[written].bytes
+            return outputs
+
+    # Threads share even the smallest kernel, so that their runs of items start anywhere.
+    with (
+        mock.patch.object(backend, "CpuRunner", GuardedRunner),
+        mock.patch.multiple(job, _GRAIN_CYCLES=0, _WAKING_CYCLES=0),
+    ):
+        yield
+
+
+def _bytes_of(array: Array) -> Array:
+    return array.reshape(-1).view(np.uint8)
+
+
+def _protect(start: int, size: int, access: int) -> None:
+    if _libc().mprotect(ctypes.c_void_p(start), ctypes.c_size_t(size), access):
+        raise OSError(ctypes.get_errno(), "mprotect failed")
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None, use_errno=True)

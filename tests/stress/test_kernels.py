@@ -1,0 +1,47 @@
+"""The CPU's kernels stay inside their buffers. Each run is in a process that may die."""
+
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from stress import kernels
+from stress.kernel_cases import KINDS
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="guard pages need mprotect")
+
+STRAY = """
+import graphdsl as dml, numpy as np, resource
+from graphdsl.backends.cpu import job
+from stress.guard_pages import guard_pages
+
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+start = job.Job.__init__
+job.Job.__init__ = lambda self, code, sizes, addresses, *rest: start(
+    self, code, sizes, {{x: place + {shift} for x, place in addresses.items()}}, *rest
+)
+with guard_pages({side!r}):
+    dml.abs(dml.GraphBuilder("cpu").input("x", [5])).eval(np.ones(5))
+"""
+
+
+@pytest.fixture(autouse=True)
+def in_the_checkout(monkeypatch):
+    monkeypatch.chdir(Path(__file__).parents[2])
+
+
+@pytest.mark.parametrize(("side", "shift"), [("end", 4), ("start", -4)])
+def test_a_kernel_that_strays_by_one_element_dies(side, shift):
+    child = subprocess.run([sys.executable, "-c", STRAY.format(side=side, shift=shift)])
+    assert child.returncode == -signal.SIGSEGV
+
+
+@pytest.mark.parametrize(
+    "seeds", [range(2 * len(KINDS)), pytest.param(range(100, 170), marks=pytest.mark.slow)], ids=str
+)
+def test_kernels_between_guard_pages_match_the_reference(seeds):
+    outcomes = dict(kernels.outcomes(seeds))
+    assert list(outcomes) == list(seeds)
+    assert {seed: x for seed, x in outcomes.items() if not x.isdigit()} == {}
