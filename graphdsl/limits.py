@@ -16,6 +16,10 @@ FACTORS = 128
 """In one term of a symbolic size or an index."""
 TERMS = 4096
 """In a product of two symbolic sizes, once it is multiplied out."""
+FORMULA = 50_000
+"""Parts of a symbolic size when it is written out, which may double with each operator."""
+FORMULA_DEPTH = 128
+"""Sizes are printed and evaluated by recursion."""
 PROFILES = 64
 FOLDING = 2**24
 """Elements that NumPy may compute for one import, or for one build."""
@@ -28,8 +32,9 @@ ROUNDS = 256
 """Of one `Loop` or `Scan`."""
 PARTS = 10_000
 """In a sequence, a split, or any other list that an ONNX node takes."""
-SPARSE_BYTES = 2**31
-"""That an ONNX model's sparse tensors fill in all. A file holds no more of dense ones."""
+UNPACKED_BYTES = 2**32
+"""Of the tensors inside an ONNX file, which itself holds at most half as much. A sparse one counts
+as filled in, and one in a function or a loop counts each time that it is read."""
 
 DECLARATIONS = 1_000_000
 """Sources and operators in a saved model. One ONNX node may become several."""

@@ -15,10 +15,10 @@ import math
 import numbers
 import zlib
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeAlias, Union
+from typing import TYPE_CHECKING, Any, TypeAlias, Union
 
 import graphdsl.limits as limits
-from graphdsl.errors import ShapeError
+from graphdsl.errors import ArgumentTypeError, ShapeError
 from graphdsl.ir.interned import Interned
 
 Index: TypeAlias = Union[int, "Symbolic"]
@@ -35,7 +35,7 @@ def _operator(function: Callable[[Symbolic, Index], Index]) -> Callable[[Symboli
             return function(self, other)
         if isinstance(other, int | numbers.Integral):
             return function(self, int(other))
-        return NotImplemented
+        return self._refuse(other)  # type: ignore[no-any-return]
 
     return method
 
@@ -51,9 +51,11 @@ class Symbolic(metaclass=Interned):
         self.variables: frozenset[Variable] = frozenset().union(*map(variables, operands))
         self.symbols: frozenset[Symbol] = frozenset().union(*map(symbols, operands))
         self.depth: int = 1 + max(map(depth, operands), default=0)
+        self.length: int = 1 + sum(map(length, operands))
         # Terms are ordered by content, not by address, so that every process prints the same text.
         digests = (x if isinstance(x, int) else x.order[1] for x in operands)
-        self.order: tuple[str, int] = (label, hash((zlib.crc32(label.encode()), *digests)))
+        checksum = zlib.crc32(label.encode(errors="surrogatepass"))
+        self.order: tuple[str, int] = (label, hash((checksum, *digests)))
 
     def rebuild(self, operands: list[Index]) -> Index:
         """The same operation on other operands."""
@@ -61,15 +63,15 @@ class Symbolic(metaclass=Interned):
 
     @_operator
     def __add__(self, other: Index) -> Index:
-        return self if other == 0 else total([self, other])
+        return self if other == 0 else _add(self, other)
 
     @_operator
     def __sub__(self, other: Index) -> Index:
-        return total([self, -other])
+        return _add(self, -other)
 
     @_operator
     def __rsub__(self, other: Index) -> Index:
-        return total([other, -self])
+        return _add(other, -self)
 
     @_operator
     def __mul__(self, other: Index) -> Index:
@@ -95,6 +97,18 @@ class Symbolic(metaclass=Interned):
 
     def __neg__(self) -> Index:
         return _multiply(self, -1)
+
+    def _refuse(self, other: object = 0) -> Any:
+        if not isinstance(other, Symbolic | numbers.Real):
+            return NotImplemented
+        raise ArgumentTypeError(
+            f"the size {self} is not known until the model runs, so it allows only + - * // % with "
+            "integers. Apply anything else to an expression, as in `x / size`."
+        )
+
+    if not TYPE_CHECKING:  # To a type checker these stay mistakes.
+        __truediv__ = __rtruediv__ = __pow__ = __rpow__ = __index__ = _refuse
+        __lt__ = __le__ = __gt__ = __ge__ = _refuse
 
 
 class Symbol(Symbolic):
@@ -265,6 +279,11 @@ def depth(x: Index) -> int:
     return 0 if isinstance(x, int) else x.depth
 
 
+def length(x: Index) -> int:
+    """How many parts it has when written out, with a shared one counted each time."""
+    return 1 if isinstance(x, int) else x.length
+
+
 def variables(x: Index) -> frozenset[Variable]:
     return frozenset() if isinstance(x, int) else x.variables
 
@@ -387,6 +406,11 @@ def _make_sum(terms: Mapping[Symbolic, int], constant: int) -> Index:
 def _make_term(parts: Iterable[Symbolic]) -> Index:
     ordered = tuple(sorted(parts, key=lambda factor: factor.order))
     return Product(ordered) if len(ordered) > 1 else ordered[0] if ordered else 1
+
+
+@functools.lru_cache(maxsize=4096)
+def _add(a: Index, b: Index) -> Index:
+    return total([a, b])
 
 
 @functools.lru_cache(maxsize=4096)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import graphdsl.limits as limits
 from graphdsl.errors import ShapeError
 from graphdsl.ir.evaluation import Sizes
-from graphdsl.ir.index import Index, low, substitute
+from graphdsl.ir.index import Index, depth, length, low, substitute
 from graphdsl.ir.primitives import Contract, Graph, Primitive, Update
 from graphdsl.ir.shapes import describe, extents
 
@@ -14,9 +14,19 @@ _PYTHON_STEP = 1000
 """About how many elements NumPy computes while the interpreter goes once round a loop."""
 
 
+def expect_formula_in_limits(size: Index) -> None:
+    if length(size) > limits.FORMULA or depth(size) > limits.FORMULA_DEPTH:
+        raise ShapeError(
+            f"the formula for a symbolic size passes the limit of {limits.FORMULA:,} parts or "
+            f"{limits.FORMULA_DEPTH} levels; give the inputs known sizes"
+        )
+
+
 def expect_shape_in_limits(shape: Sequence[Index]) -> None:
     if len(shape) > limits.RANK:
         raise ShapeError(f"a tensor has {len(shape):,} axes, but the limit is {limits.RANK}")
+    for size in shape:
+        expect_formula_in_limits(size)
     if _count(shape) > limits.ELEMENTS:
         raise ShapeError(
             f"a tensor {describe(shape)} passes the limit of {limits.ELEMENTS:,} elements"

@@ -1,14 +1,23 @@
 """Looks over a whole ONNX model before any of it is converted, and keeps count while it is."""
 
 import functools
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from onnx import AttributeProto, FunctionProto, ModelProto, NodeProto
+from onnx import (
+    AttributeProto,
+    FunctionProto,
+    ModelProto,
+    NodeProto,
+    SparseTensorProto,
+    TensorProto,
+)
 
 import graphdsl.limits as limits
 from graphdsl.errors import ArgumentError, UnsupportedError
 from graphdsl.onnx.functions import domain_of
+from graphdsl.onnx.reading import element_type
 
 _NEVER_READ = {"doc_string", "metadata_props", "producer_name", "producer_version", "value_info"}
 _INPUTS_TO_A_NODE = 8
@@ -19,10 +28,10 @@ class TooManyNodesError(UnsupportedError):
 
 
 class Tally:
-    """The nodes that have been converted, each as often as it was."""
+    """The nodes that have been converted and the tensors read, each as often as it was."""
 
     def __init__(self) -> None:
-        self._nodes = 0
+        self._nodes = self._bytes = 0
 
     def add(self, nodes: int) -> None:
         self._nodes += nodes
@@ -32,6 +41,18 @@ class Tally:
         """A node with very many inputs, as a join may have, counts as several."""
         inputs = sum(len(value) if isinstance(value, list) else 1 for value in values)
         self.add(1 + inputs // _INPUTS_TO_A_NODE)
+
+    def add_tensor(self, tensor: TensorProto | SparseTensorProto) -> None:
+        values = tensor.values if isinstance(tensor, SparseTensorProto) else tensor
+        if values is tensor and values.data_location == TensorProto.EXTERNAL:
+            return
+        elements = abs(math.prod(tensor.dims[: limits.RANK]))
+        size = elements * element_type(values.data_type).itemsize
+        if self._bytes + size > limits.UNPACKED_BYTES:
+            raise UnsupportedError(
+                f"with it, the file's tensors pass the limit of {limits.UNPACKED_BYTES:,} bytes"
+            )
+        self._bytes += size
 
 
 def expect_few_nodes(count: int) -> None:

@@ -11,6 +11,9 @@ from onnx.defs import OpSchema
 from graphdsl.errors import ArgumentError, UnsupportedError
 from graphdsl.ops.expression import Expression
 
+LAST_VERSION = 2**31 - 1
+"""A file has 64 bits for a version, but ONNX looks them up by 32."""
+
 
 def domain_of(proto: Any) -> str:
     """The default domain has two spellings."""
@@ -24,7 +27,7 @@ def versions(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
 @functools.cache
 def find_schema(op_type: str, domain: str, version: int) -> OpSchema | None:
     try:
-        return onnx.defs.get_schema(op_type, version, domain)
+        return onnx.defs.get_schema(op_type, min(max(version, 0), LAST_VERSION), domain)
     except onnx.defs.SchemaError:
         return None
 

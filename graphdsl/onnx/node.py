@@ -132,6 +132,13 @@ class Node:
         array = self._fold(key, symbolic=True)
         return default if array is None else self._as_sizes(key, array)
 
+    def size(self, key: Key) -> Index:
+        """An argument that must be present and have one element, which may be a symbolic size."""
+        sizes: list[Index] = self.sizes(key, [])
+        if len(sizes) != 1:
+            raise ArgumentError(f"{self._describe(key)} must be one number, but has {len(sizes)}")
+        return sizes[0]
+
     def integer(self, key: Key, default: Any = None) -> Any:
         """An argument with one element as an `int`, or `default` if it is absent."""
         return default if self.number(key) is None else self.integers(key)[0]

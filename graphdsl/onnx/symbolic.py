@@ -23,6 +23,7 @@ from graphdsl.ir.index import (
     never_negative,
     substitute,
 )
+from graphdsl.ir.magnitude import expect_formula_in_limits
 from graphdsl.ir.primitives import Concat, Map, Primitive, Reduce
 from graphdsl.ir.scalar import Call, Constant, Guard, IndexValue, Load, Lookup, Scalar, Slot
 from graphdsl.ir.shapes import extents
@@ -130,7 +131,10 @@ class _Point:
                 inside = {**self._indices, node.variable: min(max(place, 0), indices[0] - 1)}
                 return _Point(self._arrays, inside, self._values).value(node.operands[1])
             case Call():
-                return _call(node, [self.value(operand) for operand in node.operands])
+                result = _call(node, [self.value(operand) for operand in node.operands])
+                if isinstance(size := getattr(result, "top", result), Symbolic):
+                    expect_formula_in_limits(size)
+                return result
         return None
 
 

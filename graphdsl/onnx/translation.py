@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, SparseTensorProto
+from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto
 from onnx.defs import OpSchema
 
 import graphdsl.limits as limits
@@ -20,7 +19,7 @@ from graphdsl.onnx import census, functions
 from graphdsl.onnx.batches import Batches
 from graphdsl.onnx.folding import Folder, NotKnownError
 from graphdsl.onnx.node import Node
-from graphdsl.onnx.reading import element_type, read_tensor
+from graphdsl.onnx.reading import read_tensor
 from graphdsl.onnx.refusals import BlockedError, Refusal, RefusedModelError
 from graphdsl.onnx.registry import converters
 from graphdsl.ops.expression import Expression, tensor_of
@@ -46,7 +45,6 @@ class Translation:
         self.functions = {(functions.domain_of(x), x.name, x.overload): x for x in model.functions}
         census.expect_small_expansion(model.graph.node, self.functions)
         self.tally = census.Tally()
-        self._sparse_bytes = 0
         self.refusals: list[Refusal] = []
         self.weights: dict[str, tuple[Any, Expression]] = {}
         graph = model.graph
@@ -54,13 +52,7 @@ class Translation:
         self.names = {prefix + x for x in names + [y for node in graph.node for y in node.output]}
 
     def read(self, tensor: Any) -> Array:
-        if isinstance(tensor, SparseTensorProto):
-            elements = abs(math.prod(tensor.dims[: limits.RANK]))
-            self._sparse_bytes += elements * element_type(tensor.values.data_type).itemsize
-            if self._sparse_bytes > limits.SPARSE_BYTES:
-                raise UnsupportedError(
-                    f"sparse tensors pass the limit of {limits.SPARSE_BYTES:,} bytes once filled in"
-                )
+        self.tally.add_tensor(tensor)
         return read_tensor(tensor, self.origin)
 
     def constant(self, array: Array) -> Expression:
@@ -244,7 +236,7 @@ class Frame:
 
 def _is_in_later_version(proto: NodeProto) -> bool:
     """The retired operators have no schema in any version."""
-    return functions.find_schema(proto.op_type, "", 2**31 - 1) is not None
+    return functions.find_schema(proto.op_type, "", functions.LAST_VERSION) is not None
 
 
 def _typed(stored: Expression) -> Expression:

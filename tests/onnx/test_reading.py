@@ -64,12 +64,44 @@ def test_external_data_as_onnx_writes_it(tmp_path):
         stored_in((tmp_path / "m.onnx").read_bytes())
 
 
-@pytest.mark.parametrize("route", ["parent", "absolute", "link"])
+@pytest.mark.parametrize("route", ["parent", "absolute", "link", "linked folder", "namesake"])
 def test_external_data_must_lie_in_the_models_folder(tmp_path, route):
     VALUES.tofile(outside := tmp_path / "outside.bin")
-    location = {"parent": "../outside.bin", "absolute": outside, "link": "link.bin"}[route]
+    (tmp_path / "model2").mkdir()
+    VALUES.tofile(tmp_path / "model2" / "data.bin")
+    location = {
+        "parent": "../outside.bin",
+        "absolute": outside,
+        "link": "link.bin",
+        "linked folder": "up/outside.bin",
+        "namesake": "../model2/data.bin",
+    }[route]
     path = save_with_external_data(tmp_path / "model", location=location)
     (path.parent / "link.bin").symlink_to(outside)
+    (path.parent / "up").symlink_to(tmp_path)
+    with pytest.raises(dml.GraphDSLError, match="lies outside the model's folder"):
+        stored_in(path)
+
+
+@pytest.mark.parametrize("holder", ["attribute", "sparse", "subgraph"])
+def test_external_data_is_confined_wherever_its_tensor_is(tmp_path, holder):
+    VALUES.tofile(tmp_path / "outside.bin")
+    path = save_with_external_data(tmp_path / "model", location="../outside.bin")
+    model = onnx.load(path, load_external_data=False)
+    tensor, helper = model.graph.initializer.pop(), onnx.helper
+    if holder == "attribute":
+        model.graph.node.insert(0, helper.make_node("Constant", [], [tensor.name], value=tensor))
+    elif holder == "sparse":
+        places = onnx.numpy_helper.from_array(np.arange(3))
+        model.graph.sparse_initializer.append(helper.make_sparse_tensor(tensor, places, [3]))
+    else:
+        branch = helper.make_graph([], "g", [], [onnx.ValueInfoProto(name=tensor.name)], [tensor])
+        model.graph.initializer.append(onnx.numpy_helper.from_array(np.array(True), "yes"))
+        choice = helper.make_node(
+            "If", ["yes"], [tensor.name], then_branch=branch, else_branch=branch
+        )
+        model.graph.node.insert(0, choice)
+    path.write_bytes(model.SerializeToString())
     with pytest.raises(dml.GraphDSLError, match="lies outside the model's folder"):
         stored_in(path)
 
@@ -87,6 +119,9 @@ def test_a_model_and_its_data_may_be_links_into_one_store(tmp_path):
     ("entries", "message"),
     [
         ({"location": "absent.bin"}, "is not in"),
+        ({"location": "."}, "is not in"),
+        ({"location": "a\0b"}, "cannot read the tensor"),
+        ({"location": "data.bin", "offset": "first"}, "cannot read the tensor"),
         ({"location": "data.bin", "offset": 4}, "has no 12 bytes at offset 4"),
         ({"location": "data.bin", "offset": -4}, "has no 12 bytes at offset -4"),
         ({"location": "data.bin", "length": 8}, "needs 12 bytes"),

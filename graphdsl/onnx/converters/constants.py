@@ -56,7 +56,7 @@ def range_(node: Node) -> Expression:
             raise ArgumentError(f"the range from {start} to {limit} by {delta} has no length")
         count = max(math.ceil(steps), 0)
     else:
-        (start,), (limit,) = node.sizes("start"), node.sizes("limit")
+        start, limit = node.size("start"), node.size("limit")
         count = maximum(ceil_divide(limit - start if delta > 0 else start - limit, abs(delta)), 0)
     return dml.fill_value_sequence(node.builder, [count], dtype, start, delta)
 

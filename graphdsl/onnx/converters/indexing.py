@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from graphdsl.errors import ArgumentError, ShapeError
+from graphdsl.errors import ShapeError
 from graphdsl.graph.arguments import as_axes, as_axis, as_choice
 from graphdsl.ir.index import Index, high
 from graphdsl.onnx.folding import NotKnownError
@@ -56,7 +56,7 @@ def compress(node: Node) -> Expression:
 
 @converter("OneHot")
 def one_hot(node: Node) -> Expression:
-    indices, depth = node.input(0).astype("int64"), _one_size(node, "depth")
+    indices, depth = node.input(0).astype("int64"), node.size("depth")
     axis = as_axis(node["axis"], indices.ndim + 1)
     if node.opset < 11:  # Negative indices did not yet count from the end.
         indices = dml.where(indices < 0, depth, indices)
@@ -94,7 +94,7 @@ def move_blocks(node: Node) -> Expression:
 @converter("Trilu")
 def triangle(node: Node) -> Expression:
     keep = dml.upper_triangle if node["upper"] else dml.lower_triangle
-    return keep(node.input(0), 0 if node.optional("k") is None else _one_size(node, "k"))
+    return keep(node.input(0), 0 if node.optional("k") is None else node.size("k"))
 
 
 @converter("ReverseSequence")
@@ -103,13 +103,6 @@ def reverse_sequence(node: Node) -> Expression:
     batch, time = as_axes([node["batch_axis"], node["time_axis"]], x.ndim)
     lanes = [size if axis == batch else 1 for axis, size in enumerate(x.shape)]
     return dml.reverse_subsequences(x, node.input(1).reshape(lanes), time)
-
-
-def _one_size(node: Node, name: str) -> Index:
-    sizes: list[Index] = node.sizes(name, [])
-    if len(sizes) != 1:
-        raise ArgumentError(f"its {name!r} must be one number, but has {len(sizes)}")
-    return sizes[0]
 
 
 def _filled(node: Node, x: Expression, start: Sequence[Index], end: Sequence[Index]) -> Expression:

@@ -17,7 +17,7 @@ def cumulative(node: Node) -> Expression:
 
 @converter("TopK")
 def top_k(node: Node) -> tuple[Expression, ...]:
-    (k,) = node.sizes("k" if node.opset < 10 else "K")
+    k = node.size("k" if node.opset < 10 else "K")
     largest = node.get("largest", 1)
     direction = dml.AxisDirection.DECREASING if largest else dml.AxisDirection.INCREASING
     return tuple(dml.top_k(node.input(0), node["axis"], k, direction, "int64"))
