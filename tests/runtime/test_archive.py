@@ -116,7 +116,7 @@ def test_a_newer_file_asks_for_an_upgrade(path):
     [
         (lambda x: x["operators"][0].update(kind="eval"), "no operator 'eval'"),
         (lambda x: x["operators"][0]["inputs"].update(a=99), "damaged"),
-        (lambda x: x["sources"][1].update(sizes=[6, 10**12]), "120 bytes"),
+        (lambda x: x["sources"][1].update(sizes=[6, 10**9]), "120 bytes"),
         (lambda x: x["sources"][0].update(sizes=[{"size": "exit()"}, 6]), "not a size"),
         (lambda x: x.pop("outputs"), "damaged"),
     ],

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from graphdsl.backends.interface import Call, KernelInfo
 from graphdsl.compiler.target import Choices
-from graphdsl.errors import OutOfMemoryError
 from graphdsl.ir.evaluation import Sizes
 from graphdsl.ir.interpreter import interpret
 from graphdsl.ir.magnitude import expect_graph_in_limits
@@ -68,10 +67,6 @@ class ReferenceProgram:
         graph = self._graph
         expect_graph_in_limits(graph, call.sizes)  # NumPy has other errors for sizes past 64 bits.
         sources = dict(zip(graph.inputs + graph.weights, [*inputs, *weights], strict=True))
-        try:
-            results = interpret(graph, sources, call.sizes)
-        except MemoryError as error:  # NumPy's message has the size.
-            raise OutOfMemoryError(f"the reference ran out of memory: {error}") from None
-        for output, result in zip(outputs, results, strict=True):
+        for output, result in zip(outputs, interpret(graph, sources, call.sizes), strict=True):
             output[...] = result
         return outputs
