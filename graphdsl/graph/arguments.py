@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from graphdsl.errors import ArgumentError, ArgumentTypeError, ShapeError
+from graphdsl.errors import ArgumentError, ArgumentTypeError, OutOfMemoryError, ShapeError
 from graphdsl.graph.enums import TensorDataType
 from graphdsl.graph.size_text import parse_size
 from graphdsl.ir.index import Index, Shape, Symbolic
@@ -17,6 +17,7 @@ from graphdsl.ir.tensor import Array, DType
 E = TypeVar("E", bound=Enum)
 
 _DTYPES = {np.dtype(kind.value) for kind in TensorDataType if kind is not TensorDataType.UNKNOWN}
+_NOT_LISTS = (str, bytes, set, frozenset, Mapping)
 
 
 def as_dtype(value: Any) -> DType:
@@ -32,6 +33,16 @@ def as_dtype(value: Any) -> DType:
 
 def as_array(data: Any, what: str, dtype: DType | None = None, *, copy: bool = False) -> Array:
     """`data` as a packed host array. Changing its type may round, but never truncates or wraps."""
+    try:
+        return _as_array(data, what, dtype, copy)
+    except MemoryError as error:
+        raise OutOfMemoryError(f"there is no room to copy {what}. {error}".strip()) from None
+
+
+def _as_array(data: Any, what: str, dtype: DType | None, copy: bool) -> Array:
+    # NumPy imports `ma` on first use, which a plain array should not pay for.
+    if hasattr(data, "mask") and np.ma.is_masked(data):
+        raise ArgumentError(f"{what} has masked values; choose what they are with .filled(value)")
     try:
         # PyTorch refuses to share a tensor that records gradients, or one on a GPU.
         data = data.detach().cpu() if hasattr(data, "detach") else data
@@ -114,7 +125,7 @@ def as_bool(value: Any, what: str) -> bool:
 
 def is_list(values: Any) -> bool:
     """Whether `values` holds items in an order, as a tuple, a range or an array does."""
-    return not isinstance(values, str | bytes | set | frozenset) and np.iterable(values)
+    return not isinstance(values, _NOT_LISTS) and np.iterable(values)
 
 
 def as_list(values: Any, what: str) -> list[Any]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 from graphdsl.errors import ArgumentError, ArgumentTypeError
 from graphdsl.graph.arguments import is_list
@@ -124,6 +124,19 @@ class Expression:
 
     def __iter__(self) -> Iterator[Expression]:
         raise ArgumentTypeError(f"{self!r} is not a list; to take it apart, index it")
+
+    def __array__(self, *_: Any, **__: Any) -> NoReturn:
+        raise ArgumentTypeError(
+            f"{self!r} has no values until the model runs. Use graphdsl's operators on it, or get "
+            "an array with .eval(inputs)."
+        )
+
+    __float__ = __int__ = __array__
+
+    def __setitem__(self, key: Any, value: Any) -> NoReturn:
+        raise ArgumentTypeError(
+            f"{self!r} cannot be changed. Make a new value with dml.where or dml.scatter_nd."
+        )
 
     def __repr__(self) -> str:
         return f"<Expression {self.name!r} {self.dtype}{describe(self.shape)}>"

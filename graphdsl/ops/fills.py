@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from graphdsl.errors import ArgumentTypeError, ShapeError
 from graphdsl.graph.arguments import as_array, as_dtype, as_number, as_shape, as_size
 from graphdsl.ir.index import Symbolic
@@ -67,5 +69,7 @@ def as_element(value: Any, what: str, dtype: DType) -> Scalar:
     """A number that `dtype` can hold, or a symbolic size."""
     if isinstance(value, Symbolic):
         return cast(number(value, computed_as(dtype)), dtype)
-    as_number(value.item() if getattr(value, "shape", None) == () else value, what)
+    as_number(
+        value.item() if isinstance(value, np.ndarray | np.bool_) and not value.ndim else value, what
+    )
     return constant(as_array(value, what, dtype).item(), dtype)

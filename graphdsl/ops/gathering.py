@@ -6,6 +6,7 @@ In all of them a negative index counts from the end, and one that is still outsi
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import graphdsl.limits as limits
 from graphdsl.errors import ArgumentTypeError, ShapeError
 from graphdsl.graph.arguments import as_axis, as_integer, as_shape
 from graphdsl.ir.index import Index, Shape, product
@@ -239,6 +240,8 @@ def _expect_choice(choices: Index, result: Shape) -> None:
 
 def with_rank(tensor: Tensor, rank: int, what: str) -> Tensor:
     """`tensor` with leading 1s dropped or added."""
+    if rank > limits.RANK:
+        raise ShapeError(f"the {what} cannot have {rank:,} axes, as the limit is {limits.RANK}")
     spare = len(tensor.shape) - rank
     if spare == 0:
         return tensor

@@ -1,6 +1,7 @@
 """Checks the arrays that a model is called with, and those that it is asked to fill."""
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -38,7 +39,10 @@ def allocate(shape: tuple[int, ...], dtype: DType) -> Array:
     try:
         return np.empty(shape, dtype)
     except (MemoryError, ValueError):  # NumPy raises the second when the size itself overflows.
-        raise OutOfMemoryError(f"there is no room for a result {dtype}{describe(shape)}") from None
+        size = math.prod(shape) * dtype.itemsize
+        raise OutOfMemoryError(
+            f"there is no room for a result {dtype}{describe(shape)}, which needs {size:,} bytes"
+        ) from None
 
 
 def by_position(out: Any, names: Sequence[str]) -> list[Any]:
@@ -58,7 +62,11 @@ def by_position(out: Any, names: Sequence[str]) -> list[Any]:
 def as_destinations(
     buffers: Sequence[Any], names: Sequence[str], call: Call, inputs: Sequence[Any], gpu: bool
 ) -> list[Any]:
-    """Each buffer as a GPU array or a NumPy view, once it is known to fit and to be alone."""
+    """Each buffer as a GPU array or a NumPy view, once it is known to fit and to be alone.
+
+    `inputs` include the caller's own arrays, so that an overlap is refused even where a layout
+    or a type happens to need a copy.
+    """
     destinations: list[Any] = []
     for buffer, name, (shape, dtype) in zip(buffers, names, call.outputs, strict=True):
         if buffer is not None:
@@ -89,7 +97,15 @@ def _host_view(buffer: Any, what: str) -> Any:
     view = np.asarray(buffer)
     if not view.flags.writeable:
         raise ArgumentError(f"{what} is read-only")
+    if not view.flags.c_contiguous and _repeats_elements(view):
+        raise ArgumentError(f"{what} overlaps itself, as its strides are {view.strides}")
     return view
+
+
+def _repeats_elements(view: Array) -> bool:
+    """Two elements that coincide first differ along some axis, and can be moved to its start."""
+    parts = (view[(0,) * axis] for axis in range(view.ndim))
+    return any(np.shares_memory(part[:1], part[1:]) for part in parts)
 
 
 def _expect_type(array: Any, dtype: DType, what: str) -> None:

@@ -1,5 +1,6 @@
 """A model's inputs and outputs: solves its symbols from shapes, and checks what depends on them."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 from graphdsl.errors import ArgumentError, ShapeError
@@ -12,6 +13,9 @@ from graphdsl.ir.index import Index, Shape, Step, Symbol, Symbolic, split_terms,
 from graphdsl.ir.shapes import describe, symbols_in
 
 Shapes = Mapping[str, Sequence[int]]
+
+_ADDRESSABLE = 2**59
+"""The offsets of more elements than this could wrap round, even if they are never stored."""
 
 
 class Signature:
@@ -33,6 +37,8 @@ class Signature:
         for requirement in network.requirements:
             for condition in requirement.conditions:
                 self._complaints.setdefault(condition, requirement.complaint)
+        made = {x.shape: each.operator for each in network.graph.primitives for x in each.outputs}
+        self._varying = [(x, used, name) for x, name in made.items() if (used := symbols_in(x))]
 
     def solve(self, shapes: Shapes) -> Solution:
         """The symbols that these inputs give, which need not be all of the inputs."""
@@ -76,6 +82,13 @@ class Signature:
             is_decided = isinstance(condition, int) or condition.symbols <= sizes.keys()
             if is_decided and evaluate(condition, sizes) < 0:
                 raise ShapeError(f"{complaint}, when {describe_sizes(sizes)}")
+        for shape, used, operator in self._varying:
+            is_decided = used <= sizes.keys()
+            if is_decided and math.prod(evaluate(x, sizes) or 1 for x in shape) > _ADDRESSABLE:
+                raise ShapeError(
+                    f"{operator!r} makes a tensor {describe(shape)} that is too large to address, "
+                    f"when {describe_sizes(sizes)}"
+                )
 
     def named(self, values: Mapping[str, object]) -> dict[Symbolic, int]:
         """Keyword arguments like `N=8` as sizes."""
@@ -114,7 +127,8 @@ def _needed_inputs(network: Network) -> tuple[Source, ...]:
         *(size for tensor in graph.inputs for size in tensor.shape),
         *(x for requirement in network.requirements for x in requirement.conditions),
     ]
-    needed = {source for source in network.inputs if source.buffer in graph.inputs}
+    read = set(graph.inputs)
+    needed = {source for source in network.inputs if source.buffer in read}
     unsolved = {x for x in symbols_in(sizes) if not isinstance(x, Step)}
     for source in sorted(network.inputs, key=lambda source: source not in needed):
         if solved := unsolved.intersection(_solved_by(source.buffer.shape)):

@@ -95,11 +95,17 @@ def read_labels(path: FilePath) -> list[str]:
     """One label a line. Blank lines count, as they hold a class's place, except at the end."""
     content = _read(Path(path))
     is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    not_text = FileFormatError(f"{path} is not a list of labels: save it as UTF-8 text")
     try:
-        text = content.decode("utf-16" if is_utf16 else "utf-8-sig")
+        text = content.decode("utf-16" if is_utf16 else "utf-8-sig").rstrip()
     except UnicodeDecodeError as error:
-        raise FileFormatError(f"{path} is not a list of labels: save it as UTF-8 text") from error
-    return [line.strip() for line in text.rstrip().splitlines()]
+        raise not_text from error
+    if "\0" in text:  # As in UTF-16 that has no mark, and in UTF-32.
+        raise not_text
+    if not text:
+        raise FileFormatError(f"{path} is empty, but should have one label a line")
+    # `splitlines` would also cut at a form feed or the like, and shift every later class.
+    return [line.strip() for line in io.StringIO(text, newline=None)]
 
 
 def _require_pillow() -> None:

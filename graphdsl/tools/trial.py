@@ -58,12 +58,13 @@ def as_model(subject: Any, device: Device | str | None = None) -> Model:
 def prepare_trial(model: Model, inputs: Any, sizes: Mapping[str, int] | None) -> Trial:
     """`inputs` is a dict by name or the only input. If it is None, data is made up at `sizes`."""
     engine, signature = engine_of(model), engine_of(model).signature
+    given_sizes = {} if sizes is None else as_mapping(sizes, "sizes")
     if inputs is None:
-        _, chosen = choose_sizes(engine, as_mapping(sizes or {}, "sizes"))
+        _, chosen = choose_sizes(engine, given_sizes)
         everything = {**chosen, **signature.fixed}
         signature.check(everything)
         inputs = {x.name: made_up(x.buffer, everything) for x in signature.sources}
-    elif sizes:
+    elif given_sizes:
         raise ArgumentError("give inputs or sizes, and not both: the inputs decide the sizes")
     elif not isinstance(inputs, Mapping) and len(signature.inputs) == 1:
         inputs = dict.fromkeys(signature.inputs, inputs)

@@ -115,8 +115,7 @@ def test_operands_broadcast(device, left, right):
 
 def test_a_reduced_operand_broadcasts_to_a_higher_rank(device):
     def network(a, b):
-        least = -dml.max_pooling(-b, [2, 1]).values[0]
-        return a / least
+        return a / dml.reduce_min(b, [0])
 
     a, b = noise(1, 1, 1, 1, 1), noise(2, 2)
     assert_close(run(device, network, a, b), a / b.min(0))

@@ -181,3 +181,18 @@ except images.MissingPackageError as error:
 """
     finished = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert 'pip install ".[samples]"' in finished.stdout, finished.stderr
+
+
+@pytest.mark.parametrize(
+    ("content", "phrase"),
+    [(b"", "empty"), (b"\xef\xbb\xbf\r\n", "empty"), ("a\nb".encode("utf-16-le"), "UTF-8")],
+)
+def test_a_file_without_readable_labels_is_refused(tmp_path, content, phrase):
+    (tmp_path / "labels.txt").write_bytes(content)
+    with pytest.raises(images.FileFormatError, match=phrase):
+        read_labels(tmp_path / "labels.txt")
+
+
+def test_only_the_end_of_a_line_ends_a_label(tmp_path):
+    (tmp_path / "labels.txt").write_bytes("a\fb\rc\u2028d\x85e\r\nf".encode())
+    assert read_labels(tmp_path / "labels.txt") == ["a\fb", "c\u2028d\x85e", "f"]
