@@ -1,5 +1,7 @@
 """Gives each temporary buffer an offset in one block of memory, by lifetime."""
 
+import bisect
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -29,20 +31,39 @@ def place_buffers(plan: Plan, sizes: Sizes) -> Arena:
     last_use = {buffer: used for used in uses for buffer in used}
     temporaries = set(plan.temporaries)
     offsets: dict[Tensor, int] = {}
-    live: dict[Tensor, tuple[int, int]] = {}
-    peak = 0
+    ends: dict[Tensor, int] = {}
+    gaps = _Gaps()
     for used in uses:
         for buffer in used:
             if buffer in temporaries and buffer not in offsets:
                 size = -(-byte_size(buffer, sizes) // ALIGNMENT) * ALIGNMENT
-                start = 0
-                for begin, end in sorted(live.values()):
-                    if begin - start >= size:
-                        break
-                    start = max(start, end)
-                offsets[buffer], live[buffer] = start, (start, start + size)
-                peak = max(peak, start + size)
+                offsets[buffer] = gaps.take(size)
+                ends[buffer] = offsets[buffer] + size
         for buffer in used:
-            if last_use[buffer] is used:
-                live.pop(buffer, None)
-    return Arena(offsets, peak)
+            if buffer in ends and last_use[buffer] is used:
+                gaps.give_back(offsets[buffer], ends.pop(buffer))
+    return Arena(offsets, gaps.peak)
+
+
+class _Gaps:
+    """The free stretches of an arena with no end, in order."""
+
+    def __init__(self) -> None:
+        self._gaps: list[tuple[int, float]] = [(0, math.inf)]
+        self.peak = 0
+
+    def take(self, size: int) -> int:
+        place = next(i for i, (start, end) in enumerate(self._gaps) if end - start >= size)
+        start, end = self._gaps[place]
+        self._gaps[place : place + 1] = [(start + size, end)] if start + size < end else []
+        self.peak = max(self.peak, start + size)
+        return start
+
+    def give_back(self, start: int, end: float) -> None:
+        if start < end:
+            first = last = bisect.bisect(self._gaps, (start, end))
+            if first and self._gaps[first - 1][1] == start:
+                first, start = first - 1, self._gaps[first - 1][0]
+            if self._gaps[last][0] == end:
+                last, end = last + 1, self._gaps[last][1]
+            self._gaps[first:last] = [(start, end)]
