@@ -127,8 +127,8 @@ class Expression:
 
     def __array__(self, *_: Any, **__: Any) -> NoReturn:
         raise ArgumentTypeError(
-            f"{self!r} has no values until the model runs. Use graphdsl's operators on it, or get "
-            "an array with .eval(inputs)."
+            f"{self!r} has no values until the model runs. Use operators like dml.exp on it, or "
+            "get an array with .eval(inputs)."
         )
 
     __float__ = __int__ = __array__
