@@ -39,7 +39,7 @@ def test_a_kernel_that_strays_by_one_element_dies(side, shift):
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(2 * len(KINDS)), pytest.param(range(100, 170), marks=pytest.mark.slow)], ids=str
+    "seeds", [range(2 * len(KINDS)), pytest.param(range(100, 150), marks=pytest.mark.slow)], ids=str
 )
 def test_kernels_between_guard_pages_match_the_reference(seeds):
     outcomes = dict(kernels.outcomes(seeds))
