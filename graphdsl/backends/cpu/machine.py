@@ -1,8 +1,10 @@
 """The processor that code is generated for, and LLVM's part in turning text into functions."""
 
+import ctypes
 import functools
 import itertools
 import os
+import sys
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,6 +14,7 @@ import llvmlite
 import llvmlite.binding as llvm
 
 from graphdsl.backends.cache import cached
+from graphdsl.ir.functions import MATHS
 
 _LIBRARIES_PER_LINKER = 32
 """A linker keeps 8 KB for each library that it ever held, so each is used for only a few."""
@@ -51,6 +54,8 @@ class Library:
 
     def __init__(self, binary: bytes, exports: tuple[str, ...]) -> None:
         builder = llvm.JITLibraryBuilder().add_object_img(binary).add_current_process()
+        for name, address in _chosen_maths().items():
+            builder.import_symbol(name, address)
         for name in exports:
             builder.export_symbol(name)
         number = next(self._numbers)
@@ -59,6 +64,16 @@ class Library:
 
     def address(self, name: str) -> int:
         return int(self._tracker[name])
+
+
+@functools.cache
+def _chosen_maths() -> dict[str, int]:
+    """Windows has several C libraries in a process, and the linker may come on an obsolete one."""
+    if sys.platform != "win32":
+        return {}
+    library = ctypes.CDLL("ucrtbase")
+    names = [name + suffix for name in (*MATHS, "fmod") for suffix in ("", "f")]
+    return {name: ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in names}
 
 
 _loaded: weakref.WeakValueDictionary[tuple[str, Machine], Library] = weakref.WeakValueDictionary()
