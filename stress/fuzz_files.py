@@ -23,7 +23,7 @@ import numpy as np
 import onnx
 
 import graphdsl as dml
-from graphdsl.ir.evaluation import evaluate
+from graphdsl.ir.evaluation import Sizes, evaluate
 from graphdsl.ir.primitives import Loop, Update
 from graphdsl.ir.shapes import extents
 from graphdsl.runtime.made_up import made_up
@@ -134,7 +134,7 @@ def _damaged(seeds: Sequence[Sequence[bytes]], case: int, path: Path) -> dml.Mod
     model = dml.from_onnx(data, "reference").build()
     if symbols := engine_of(model).signature.symbols:
         profile = dml.Profile({symbol.name: (1, 2, 4) for symbol in symbols})
-        model = dml.from_onnx(data, "reference").build(profiles=profile)
+        model = dml.from_onnx(data, "reference").build(profiles=[profile])
     model.save(path)
     data = path.read_bytes()
     path.write_bytes((mutate_bytes if level == "bytes" else mutate_saved)(data, random))
@@ -143,7 +143,8 @@ def _damaged(seeds: Sequence[Sequence[bytes]], case: int, path: Path) -> dml.Mod
 
 def _run(model: dml.Model) -> str:
     engine = engine_of(model)
-    sizes = {**dict.fromkeys(engine.signature.symbols, 2), **engine.signature.fixed}
+    sizes: Sizes = dict.fromkeys(engine.signature.symbols, 2)
+    sizes = {**sizes, **engine.signature.fixed}
     shapes = [source.buffer.shape for source in engine.signature.sources]
     for primitive in engine.network.graph.primitives:
         shapes.append(extents(primitive.loops()))

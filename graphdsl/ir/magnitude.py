@@ -6,8 +6,9 @@ from collections.abc import Iterable, Sequence
 import graphdsl.limits as limits
 from graphdsl.errors import ShapeError
 from graphdsl.ir.evaluation import Sizes
-from graphdsl.ir.index import Index, depth, length, low, substitute
+from graphdsl.ir.index import Index, depth, high, length, low, substitute
 from graphdsl.ir.primitives import Contract, Graph, Primitive, Update
+from graphdsl.ir.scalar import walk
 from graphdsl.ir.shapes import describe, extents
 
 _PYTHON_STEP = 1000
@@ -43,6 +44,13 @@ def expect_loops_in_limits(primitive: Primitive, sizes: Sizes | None = None) -> 
         expect_shape_in_limits(known(extents(primitive.positions)))
     if _count(loops := known(extents(primitive.loops()))) > limits.STEPS:
         raise ShapeError(f"loops over {describe(loops)} pass the limit of {limits.STEPS:,} steps")
+
+
+def expect_indices_to_fit(primitive: Primitive) -> None:
+    """Each argument may fit in 64 bits although what is computed from them does not."""
+    for index in (index for node in walk(*primitive.values) for index in node.indices):
+        if any(2**63 <= abs(end) < math.inf for end in (low(index), high(index))):
+            raise ShapeError("a position passes 64 bits: a stride, dilation or offset is too large")
 
 
 def expect_graph_in_limits(graph: Graph, sizes: Sizes) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 from graphdsl.graph.attributes import to_json
 from graphdsl.graph.operator_graph import OperatorGraph
 from graphdsl.graph.records import Declaration, Operand, Operator, Requirement
-from graphdsl.ir.magnitude import expect_loops_in_limits
+from graphdsl.ir.magnitude import expect_indices_to_fit, expect_loops_in_limits
 from graphdsl.ir.scalar import cast, number
 from graphdsl.ir.tensor import Tensor
 from graphdsl.ops.expression import OPERATORS
@@ -39,6 +39,7 @@ def record(
         current.reset(token)
     for primitive in lowering.primitives:
         expect_loops_in_limits(primitive)
+        expect_indices_to_fit(primitive)
     attributes = {key: to_json(x) for key, x in call.attributes.items() if key != "builder"}
     for constant in constants:
         graph.add(constant)

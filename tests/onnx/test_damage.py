@@ -10,6 +10,8 @@ import pytest
 import graphdsl as dml
 from tests.onnx.support import parse
 
+MOST = 2**63 - 1
+
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the caps need Linux")
 def test_damaged_files_give_a_result_or_the_librarys_error():
@@ -53,6 +55,11 @@ def test_a_version_past_32_bits(domain, version):
     ("body", "argument", "message"),
     [
         ("y = Reshape(x, a)", [np.inf], "must be integers"),
+        (
+            f'y = MaxPool<auto_pad = "SAME_UPPER", kernel_shape = [3], dilations = [{MOST}]>(x)',
+            0,
+            "passes 64 bits",
+        ),
         ("y, i = TopK(x, a)", [1, 1], "must be one number"),
         ("y = MaxUnpool<kernel_shape = [2, 2]>(x, a)", [[[0, 1]]], "each spatial axis"),
         ("y = TensorScatter(x, x, a)", 0, "need one axis"),
