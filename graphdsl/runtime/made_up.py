@@ -8,7 +8,7 @@ from graphdsl.ir.tensor import Array, Tensor
 
 def made_up(tensor: Tensor, sizes: Sizes) -> Array:
     """Floats from 0 to 1 and integers of 1 suit most uses: logarithms, indices, masks, divisors."""
-    shape = [evaluate(size, sizes) for size in tensor.shape]
+    shape = [max(evaluate(size, sizes), 0) for size in tensor.shape]  # A run refuses the misfit.
     if tensor.dtype.kind != "f":
         return np.ones(shape, tensor.dtype)
     values = np.random.default_rng(shape).uniform(0.01, 1, shape)
