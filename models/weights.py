@@ -4,7 +4,7 @@ A network asks for each weight by name and shape. So it states its whole archite
 the values may be published, trained here or made up.
 """
 
-import warnings
+import io
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
@@ -35,15 +35,17 @@ def from_archive(path: Path) -> Weights:
 
 def from_files(paths: Iterable[Path]) -> Weights:
     """The arrays of some `.npy` files, each under its file's name."""
-    with warnings.catch_warnings():
-        # NumPy asks for files written by Python 2 to be saved again, which users cannot do.
-        warnings.filterwarnings("ignore", ".*created on Python 2", UserWarning)
-        return from_arrays({path.stem: _read_array(path) for path in paths})
+    return from_arrays({path.stem: _read_array(path) for path in paths})
 
 
 def _read_array(path: Path) -> Array:
+    # The published files pad their header after its newline, which NumPy cannot parse from
+    # Python 3.12 on. The header's length is in bytes 8 and 9.
+    data = path.read_bytes()
+    end = 10 + int.from_bytes(data[8:10], "little")
+    mended = data[:10] + data[10:end].replace(b"\n", b" ") + data[end:]
     try:
-        array: Array = np.load(path)
+        array: Array = np.load(io.BytesIO(mended))
     except (ValueError, EOFError) as error:
         raise FileFormatError(f"{path} is not a whole NumPy file: delete or replace it") from error
     return array
