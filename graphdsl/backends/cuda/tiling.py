@@ -19,6 +19,8 @@ from graphdsl.ir.tensor import FLOAT16
 _SHARED_BYTES_PER_CYCLE, _CACHE_BYTES_PER_CYCLE, _INSTRUCTIONS_PER_CYCLE = 128, 32, 128
 _SHARE_OF_PEAK = 0.65
 _LOAD_CYCLES, _BARRIER_CYCLES, _LAUNCH_CYCLES = 600, 60, 4000
+_FINISHING_CYCLES = _LAUNCH_CYCLES + 6 * _LOAD_CYCLES
+"""The kernel that adds the parts of a split K is nearly all waiting."""
 _REGISTERS = 65536
 _STARTING_INSTRUCTIONS, _LOAD_INSTRUCTIONS, _EPILOGUE_INSTRUCTIONS = 150, 24, 6
 
@@ -71,7 +73,7 @@ class CudaTarget:
                 )
                 if splits > 1 and isinstance(form.depth, int):
                     split = replace(tile, splits=splits)
-                    yield self._cycles(problem, split, staging) + _LAUNCH_CYCLES, split
+                    yield self._cycles(problem, split, staging) + _FINISHING_CYCLES, split
 
     def _cycles(self, problem: "_Problem", tile: CudaTile, staging: Staging) -> float:
         """Blocks that share a multiprocessor add up their work, but wait for memory together."""
