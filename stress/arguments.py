@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 
 import graphdsl as dml
-from graphdsl.builder import graph_of
+from graphdsl.builder import builder_of, graph_of
 from graphdsl.ir.magnitude import effort
 from graphdsl.ir.tensor import Array, DType
 from graphdsl.ops.expression import tensor_of
@@ -91,6 +91,7 @@ def _try_operator(name: str, place: int | str, value: Any, device: str) -> None:
     outputs = [
         x for x in (result if isinstance(result, list | tuple) else [result]) if x is not None
     ]
+    builder = builder_of(outputs[0])  # It is the foreign one, if that gave the only operand.
     graph = graph_of(builder).extract({x.name: tensor_of(x) for x in outputs}).graph
     if sum(map(effort, graph.primitives)) > _MOST_EFFORT:
         return
