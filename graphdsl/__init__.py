@@ -13,7 +13,7 @@ else:
 
     def __getattr__(name):
         # `from graphdsl import submodule` asks here first, and must not start a circle of imports.
-        if all(module.name != name for module in _pkgutil.iter_modules(__path__)):
+        if all(module.name != name for module in _pkgutil.iter_modules(__path__)):  # noqa: F405
             _load()
         if name not in globals():
             raise AttributeError(f"module 'graphdsl' has no attribute {name!r}")

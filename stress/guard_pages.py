@@ -74,7 +74,14 @@ def guard_pages(side: Side) -> Iterator[None]:
             for written in (*plan.temporaries, *plan.outputs):
                 buffers[written] = Fenced(byte_size(written, call.sizes), side)
             addresses = {x: fenced.address for x, fenced in buffers.items()}
-            steps = job.Job(self._executable, call.sizes, addresses, (0, 0), threads)
+            steps = job.Job(
+                self._executable.plan,
+                self._executable.launchers,
+                call.sizes,
+                addresses,
+                (0, 0),
+                threads,
+            )
             for launch, (number, _) in enumerate(plan.launches(call.sizes)):
                 scratch = Fenced(evaluate(codes[number].scratch, call.sizes), side, threads)
                 step, count, _, _, shared = steps.request_of(launch)

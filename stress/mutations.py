@@ -92,7 +92,7 @@ def _change_tensor(tensor: onnx.TensorProto, random: Random) -> None:
             array.flat[random.randrange(array.size)] = np.array(value).astype(array.dtype)
         elif array.dtype.kind in "biuf":
             shape = random.choice([array.shape, (), (0,), (1,), (3,), (70,), (2, 2)])
-            dtype = random.choice([array.dtype, "float32", "int64", "uint64", "bool"])
+            dtype = random.choice([array.dtype.name, "float32", "int64", "uint64", "bool"])
             array = np.resize(array, shape).astype(dtype)
     tensor.CopyFrom(onnx.numpy_helper.from_array(array, tensor.name))
 

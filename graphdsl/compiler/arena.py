@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from graphdsl.compiler.plan import Plan
 from graphdsl.ir.evaluation import Sizes, evaluate
+from graphdsl.ir.index import Index
 from graphdsl.ir.tensor import Tensor
 
 ALIGNMENT = 256
@@ -16,6 +17,12 @@ ALIGNMENT = 256
 class Arena:
     offsets: Mapping[Tensor, int]
     size: int
+    lengths: Mapping[Index, int]
+    """The elements that there is room for, for each formula that is some buffer's length."""
+
+    def holds(self, sizes: Sizes) -> bool:
+        """Whether the same offsets will do at other sizes."""
+        return all(evaluate(formula, sizes) <= most for formula, most in self.lengths.items())
 
 
 def byte_size(buffer: Tensor, sizes: Sizes) -> int:
@@ -42,7 +49,7 @@ def place_buffers(plan: Plan, sizes: Sizes) -> Arena:
         for buffer in used:
             if buffer in ends and last_use[buffer] is used:
                 gaps.give_back(offsets[buffer], ends.pop(buffer))
-    return Arena(offsets, gaps.peak)
+    return Arena(offsets, gaps.peak, {x.shape[0]: evaluate(x.shape[0], sizes) for x in offsets})
 
 
 class _Gaps:

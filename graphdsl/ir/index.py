@@ -35,7 +35,7 @@ def _operator(function: Callable[[Symbolic, Index], Index]) -> Callable[[Symboli
             return function(self, other)
         if isinstance(other, int | numbers.Integral):
             return function(self, int(other))
-        return self._refuse(other)  # type: ignore[no-any-return]
+        return self._refuse(other)
 
     return method
 

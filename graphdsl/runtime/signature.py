@@ -1,6 +1,5 @@
 """A model's inputs and outputs: solves its symbols from shapes, and checks what depends on them."""
 
-import math
 from collections.abc import Mapping, Sequence
 
 from graphdsl.errors import ArgumentError, ShapeError
@@ -8,9 +7,19 @@ from graphdsl.graph.arguments import as_integer
 from graphdsl.graph.descriptions import TensorDesc
 from graphdsl.graph.operator_graph import Network
 from graphdsl.graph.records import Source
-from graphdsl.ir.evaluation import Sizes, Solution, evaluate
-from graphdsl.ir.index import Index, Shape, Step, Symbol, Symbolic, split_terms, substitute
-from graphdsl.ir.shapes import describe, symbols_in
+from graphdsl.ir.evaluation import Formulas, Sizes, Solution, evaluate
+from graphdsl.ir.index import (
+    Index,
+    Shape,
+    Step,
+    Symbol,
+    Symbolic,
+    maximum,
+    split_terms,
+    substitute,
+    symbols,
+)
+from graphdsl.ir.shapes import describe, symbols_in, volume
 
 Shapes = Mapping[str, Sequence[int]]
 
@@ -38,7 +47,13 @@ class Signature:
             for condition in requirement.conditions:
                 self._complaints.setdefault(condition, requirement.complaint)
         made = {x.shape: each.operator for each in network.graph.primitives for x in each.outputs}
-        self._varying = [(x, used, name) for x, name in made.items() if (used := symbols_in(x))]
+        # An empty axis counts as 1, since offsets are still made from the others.
+        self._volumes = {
+            volume(maximum(size, 1) for size in shape): (shape, name)
+            for shape, name in made.items()
+            if symbols_in(shape)
+        }
+        self._formulas = Formulas([*self._complaints, *self._volumes])
 
     def solve(self, shapes: Shapes) -> Solution:
         """The symbols that these inputs give, which need not be all of the inputs."""
@@ -78,13 +93,13 @@ class Signature:
 
     def check(self, sizes: Sizes) -> None:
         """Raise for the first condition that fails, of those that these symbols decide."""
+        sizes = self._formulas.solve(sizes)
         for condition, complaint in self._complaints.items():
             is_decided = isinstance(condition, int) or condition.symbols <= sizes.keys()
             if is_decided and evaluate(condition, sizes) < 0:
                 raise ShapeError(f"{complaint}, when {describe_sizes(sizes)}")
-        for shape, used, operator in self._varying:
-            is_decided = used <= sizes.keys()
-            if is_decided and math.prod(evaluate(x, sizes) or 1 for x in shape) > _ADDRESSABLE:
+        for count, (shape, operator) in self._volumes.items():
+            if symbols(count) <= sizes.keys() and evaluate(count, sizes) > _ADDRESSABLE:
                 raise ShapeError(
                     f"{operator!r} makes a tensor {describe(shape)} that is too large to address, "
                     f"when {describe_sizes(sizes)}"

@@ -6,7 +6,9 @@ import operator
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from graphdsl.graph.size_text import parse_size
 from graphdsl.ir import index as ix
+from graphdsl.ir.evaluation import Formulas, evaluate
 from graphdsl.ir.index import Symbol, Variable, maximum, minimum, never_negative, substitute
 from graphdsl.ir.shapes import flatten, inside, unflatten, volume
 
@@ -75,3 +77,20 @@ def test_flattening_and_unflattening_cancel_at_symbolic_sizes():
 def test_a_crop_needs_no_bounds_check_but_padding_does():
     assert inside([Variable("y", S - 4) + 2], [S]) == ()
     assert len(inside([Variable("y", S + 2) - 1], [S])) == 2
+
+
+def test_formulas_that_are_compiled_together_have_the_values_that_they_have_alone():
+    texts = [
+        "12*N - 7",
+        "(H + 1)//2*N",
+        "(3 - H)//N",
+        "H % N",
+        "min(H, 2*N) - max(H//3, N)",
+        "in*H",
+    ]
+    sizes = [parse_size(text) for text in texts]
+    formulas = Formulas([*sizes, 5])
+    for n, h in [(0, 4), (3, 0), (7, 23)]:
+        given = {Symbol("N"): n, Symbol("H"): h, Symbol("in"): 2}
+        known = formulas.solve(given).values_of
+        assert [known.get(size) for size in sizes] == [evaluate(size, given) for size in sizes]

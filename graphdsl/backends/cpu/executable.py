@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from graphdsl.backends.cache import digest_of_sources
 from graphdsl.backends.cpu.direct import Direct
-from graphdsl.backends.cpu.job import Job
+from graphdsl.backends.cpu.job import Job, Launcher
 from graphdsl.backends.cpu.loops import KernelCode
 from graphdsl.backends.cpu.machine import Machine, load
 from graphdsl.backends.cpu.memory import CACHE_LINES, address, allocate
@@ -16,7 +16,7 @@ from graphdsl.backends.interface import Call
 from graphdsl.compiler.arena import Arena, byte_size, place_buffers
 from graphdsl.compiler.fingerprint import fingerprint
 from graphdsl.compiler.plan import ContractKernel, Kernel, Plan, ReduceKernel, UpdateKernel
-from graphdsl.ir.evaluation import Sizes, evaluate
+from graphdsl.ir.evaluation import Formulas, Sizes, evaluate
 from graphdsl.ir.tensor import Array, Tensor
 
 _GENERATORS = digest_of_sources("graphdsl.ir", "graphdsl.compiler", "graphdsl.backends.cpu")
@@ -40,6 +40,12 @@ class Executable:
             load(_GENERATORS + fingerprint(kernel), code.write, machine, "kernel")
             for kernel, code in zip(plan.kernels, self.codes, strict=True)
         ]
+        self.launchers = list(map(Launcher, plan.kernels, self.codes, self.libraries))
+        self.scratches = {code.scratch for code in self.codes}
+        counts = (count for launcher in self.launchers for count in (launcher.items, launcher.work))
+        self.formulas = Formulas(
+            [*counts, *self.scratches, *(x.shape[0] for x in plan.temporaries)]
+        )
 
 
 class CpuRunner:
@@ -48,6 +54,7 @@ class CpuRunner:
     def __init__(self, executable: Executable, pool: Pool) -> None:
         self._executable, self._pool = executable, pool
         self._memory = allocate(0)
+        self._arena: Arena | None = None
         self._weights: Sequence[Array] = ()
         self._weight_addresses: dict[Tensor, int] = {}
         self._jobs: weakref.WeakKeyDictionary[Call, Job] = weakref.WeakKeyDictionary()
@@ -80,26 +87,30 @@ class CpuRunner:
 
     def contents(self, sizes: Sizes, buffer: Tensor) -> Array:
         """The bytes of a temporary."""
-        start = place_buffers(self._executable.plan, sizes).offsets[buffer]
+        start = self._lay_out(sizes)[0].offsets[buffer]
         return self._memory[start : start + byte_size(buffer, sizes)]
 
     def _lay_out(self, sizes: Sizes) -> tuple[Arena, int]:
         """The arena and each thread's scratch bytes, for which there is then room."""
-        arena = place_buffers(self._executable.plan, sizes)
-        scratch = max((evaluate(x.scratch, sizes) for x in self._executable.codes), default=0)
+        if not (arena := self._arena) or not arena.holds(sizes):
+            arena = place_buffers(self._executable.plan, sizes)
+        scratch = max((evaluate(x, sizes) for x in self._executable.scratches), default=0)
         scratch = -(-scratch // CACHE_LINES) * CACHE_LINES
         if (needed := arena.size + scratch * self._pool.threads) > self._memory.size:
             self._jobs.clear()
             self._memory = allocate(0)  # The old arena need not fit beside the new.
             self._memory = allocate(needed)
+        self._arena = arena
         return arena, scratch
 
     def _prepare(self, call: Call) -> Job:
-        arena, scratch = self._lay_out(call.sizes)
+        executable = self._executable
+        sizes = executable.formulas.solve(call.sizes)
+        arena, scratch = self._lay_out(sizes)
         base = address(self._memory)
         addresses = {buffer: base + offset for buffer, offset in arena.offsets.items()}
         addresses |= self._weight_addresses
         room = base + arena.size, scratch
-        job = Job(self._executable, call.sizes, addresses, room, self._pool.threads)
+        job = Job(executable.plan, executable.launchers, sizes, addresses, room, self._pool.threads)
         self._jobs[call] = job
         return job

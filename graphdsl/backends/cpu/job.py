@@ -1,19 +1,19 @@
 """A run at one set of sizes, as the records that pool.ll reads."""
 
-import ctypes
 import itertools
 import math
+from array import array
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from graphdsl.backends.cpu.loops import KernelCode
 from graphdsl.backends.cpu.machine import Library
 from graphdsl.backends.cpu.memory import address
 from graphdsl.compiler.plan import Kernel, Plan
 from graphdsl.ir.evaluation import Sizes, evaluate
-from graphdsl.ir.index import variables
-from graphdsl.ir.shapes import estimate, extents, symbols_in
+from graphdsl.ir.index import Step, symbols, variables
+from graphdsl.ir.shapes import estimate, extents, volume
 from graphdsl.ir.tensor import Array, Tensor
 
 _GRAIN_CYCLES = 6000
@@ -28,10 +28,20 @@ Request = tuple[int, int, int, int, bool]
 """The arguments of `Pool.run`."""
 
 
-class _Code(Protocol):
-    plan: Plan
-    codes: list[KernelCode]
-    libraries: list[Library]
+class Launcher:
+    """What a job needs of a kernel, whatever the sizes."""
+
+    def __init__(self, kernel: Kernel, code: KernelCode, library: Library) -> None:
+        self.entry, self.items, self._cycles = library.address("kernel"), code.items, code.cycles
+        # The loops that an input's size can make longer.
+        loops = (x for x in extents(kernel.loops()) if symbols(x) and not variables(x))
+        self.work = volume(x for x in loops if not any(isinstance(s, Step) for s in symbols(x)))
+        self._likely_share = estimate(self.work) / estimate(self.items)
+
+    def cycles(self, items: int, sizes: Sizes) -> int:
+        """Of one item. The code's figure is for the likely sizes, and these may be far larger."""
+        growth = evaluate(self.work, sizes) / (items or 1) / self._likely_share
+        return math.ceil(self._cycles * growth) if growth > 1 else self._cycles
 
 
 class _Step(NamedTuple):
@@ -49,43 +59,47 @@ class Job:
 
     def __init__(
         self,
-        executable: _Code,
+        plan: Plan,
+        launchers: Sequence[Launcher],
         sizes: Sizes,
         addresses: dict[Tensor, int],
         scratch: tuple[int, int],
         threads: int,
     ) -> None:
         """`scratch` is an address, and the bytes there for each thread."""
-        plan, codes = executable.plan, executable.codes
         words: list[int] = []
-        slots: dict[Tensor, list[int]] = {}
+        self._slots: list[tuple[int, int]] = []
+        given = {buffer: place for place, buffer in enumerate(plan.inputs + plan.outputs)}
         starts = []
         for number, now in plan.launches(sizes):
             kernel = plan.kernels[number]
             starts.append((number, len(words)))
             for buffer in kernel.buffers:
-                slots.setdefault(buffer, []).append(len(words))
+                if buffer in given:
+                    self._slots.append((given[buffer], len(words)))
                 words.append(addresses.get(buffer, 0))
-            words.extend(now[symbol] for symbol in kernel.symbols)
-        self._arguments = (ctypes.c_int64 * len(words))(*words)
-        given = enumerate((*plan.inputs, *plan.outputs))
-        self._slots = [(place, slot) for place, x in given for slot in slots.get(x, ())]
+            words += [now[symbol] for symbol in kernel.symbols]
+        self._arguments = array("q", words)
 
         launched = Counter(number for number, _ in starts)
-        counts = {x: evaluate(codes[x].items, sizes) for x in launched}
-        cycles = {x: _item_cycles(plan.kernels[x], codes[x], sizes) for x in launched}
+        counts = {x: evaluate(launchers[x].items, sizes) for x in launched}
+        cycles = {x: launchers[x].cycles(counts[x], sizes) for x in launched}
         grains = _grains(launched, counts, cycles) if threads > 1 else {}
-        steps = []
-        for number, start in starts:
-            entry = executable.libraries[number].address("kernel")
-            items = counts[number]
-            arguments = ctypes.addressof(self._arguments) + 8 * start
-            steps.append(_Step(entry, arguments, items, grains.get(number, items)))
-        self._tables: list[ctypes.Array[ctypes.c_int64]] = []
+        base = self._arguments.buffer_info()[0]
+        steps = [
+            _Step(launchers[x].entry, base + 8 * start, counts[x], grains.get(x, counts[x]))
+            for x, start in starts
+        ]
+        self._tables: list[array[int]] = []
         self._setting = *scratch, bool(grains)
         self.request = self._request(steps)
-        legs = _legs(steps, [cycles[number] for number, _ in starts], threads)
-        self.legs = [self._request(leg) for leg in legs]
+        self.legs = [self.request]
+        if (
+            sum(n * (_LAUNCH_CYCLES + counts[x] * cycles[x]) for x, n in launched.items())
+            > _LEG_CYCLES
+        ):
+            legs = _legs(steps, [cycles[number] for number, _ in starts], threads)
+            self.legs = [self._request(leg) for leg in legs]
 
     def request_of(self, launch: int) -> Request:
         """Like `request`, for one step alone."""
@@ -98,9 +112,8 @@ class Job:
             arguments[slot] = addresses[place]
 
     def _request(self, steps: Sequence[_Step]) -> Request:
-        words = [*itertools.chain.from_iterable(steps)]
-        self._tables.append(table := (ctypes.c_int64 * len(words))(*words))
-        return ctypes.addressof(table), len(steps), *self._setting
+        self._tables.append(table := array("q", itertools.chain.from_iterable(steps)))
+        return table.buffer_info()[0], len(steps), *self._setting
 
 
 def _grains(
@@ -113,18 +126,6 @@ def _grains(
             grains[number] = grain
             shared += launches * items[number] * cycles[number]
     return grains if shared >= _WAKING_CYCLES else {}
-
-
-def _item_cycles(kernel: Kernel, code: KernelCode, sizes: Sizes) -> int:
-    """`code.cycles` is for the likely sizes, and these may be far larger."""
-    open_ended = [
-        x
-        for x in extents(kernel.loops())
-        if (symbols := symbols_in([x])) and not variables(x) and all(s in sizes for s in symbols)
-    ]
-    growth = math.prod(evaluate(x, sizes) / max(estimate(x), 1) for x in open_ended)
-    more_items = max(evaluate(code.items, sizes), 1) / max(estimate(code.items), 1)
-    return math.ceil(code.cycles * max(growth / more_items, 1))
 
 
 def _legs(steps: Sequence[_Step], cycles: Sequence[int], threads: int) -> Iterator[list[_Step]]:
@@ -142,6 +143,6 @@ def _legs(steps: Sequence[_Step], cycles: Sequence[int], threads: int) -> Iterat
             if leg and spent + cost > _LEG_CYCLES:
                 yield leg
                 leg, spent = [], 0
-            leg.append(step._replace(items=items, first=first))
+            leg.append(_Step(step.kernel, step.arguments, items, step.grain, first))
             spent += cost
     yield leg
