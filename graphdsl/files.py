@@ -28,6 +28,13 @@ def as_path(value: Any, what: str) -> Path:
     return Path(os.fsdecode(value))
 
 
+def mended_npy(data: bytes) -> bytes:
+    """DirectML's files pad their header after its newline, which NumPy fails on in Python 3.12."""
+    end = 10 + int.from_bytes(data[8:10], "little")
+    is_version_1 = data.startswith(b"\x93NUMPY\x01")
+    return data[:10] + data[10:end].replace(b"\n", b" ") + data[end:] if is_version_1 else data
+
+
 def identify(data: bytes) -> str | None:
     """What a file that begins with `data` is, if it is something often mistaken for a model."""
     start = data[:256].removeprefix(b"\xef\xbb\xbf").lstrip().lower()

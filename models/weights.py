@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import graphdsl as dml
+from graphdsl.files import mended_npy
 from graphdsl.tools.images import FileFormatError, missing_package
 
 Array = NDArray[np.float32]
@@ -39,13 +40,8 @@ def from_files(paths: Iterable[Path]) -> Weights:
 
 
 def _read_array(path: Path) -> Array:
-    # The published files pad their header after its newline, which NumPy cannot parse from
-    # Python 3.12 on. The header's length is in bytes 8 and 9.
-    data = path.read_bytes()
-    end = 10 + int.from_bytes(data[8:10], "little")
-    mended = data[:10] + data[10:end].replace(b"\n", b" ") + data[end:]
     try:
-        array: Array = np.load(io.BytesIO(mended))
+        array: Array = np.load(io.BytesIO(mended_npy(path.read_bytes())))
     except (ValueError, EOFError) as error:
         raise FileFormatError(f"{path} is not a whole NumPy file: delete or replace it") from error
     return array

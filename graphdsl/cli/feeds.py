@@ -1,5 +1,6 @@
 """Reads the files on a command line into a model's inputs."""
 
+import io
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,6 +10,7 @@ import numpy as np
 from graphdsl.cli.options import PictureOptions
 from graphdsl.cli.pixels import to_tensor
 from graphdsl.errors import ArgumentError
+from graphdsl.files import mended_npy
 from graphdsl.ir.tensor import Array
 from graphdsl.runtime.model import Model
 from graphdsl.tools.images import read_picture
@@ -64,7 +66,7 @@ def _is(path: Path, *suffixes: str) -> bool:
 
 def _read_arrays(path: Path) -> dict[str, Array]:
     try:
-        with path.open("rb") as file, warnings.catch_warnings():
+        with io.BytesIO(mended_npy(path.read_bytes())) as file, warnings.catch_warnings():
             warnings.simplefilter("ignore", UserWarning)  # About files that Python 2 wrote.
             loaded = np.load(file, allow_pickle=False)
             return {"array": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
