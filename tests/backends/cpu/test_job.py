@@ -19,6 +19,15 @@ def test_a_run_that_is_cut_into_legs_gives_the_same_bits(threads, monkeypatch):
     np.testing.assert_array_equal(build(device, network, PICTURE)(PICTURE), expected)
 
 
+@pytest.fixture
+def interruptible():
+    """A process that a script starts in the background ignores Ctrl-C."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.usefixtures("interruptible")
 @pytest.mark.parametrize("threads", [1, 2])
 def test_ctrl_c_ends_a_run_inside_its_only_kernel_and_the_model_goes_on(threads):
     def nearest(x, y):
