@@ -8,13 +8,13 @@ from collections.abc import Sequence
 import numpy as np
 
 import graphdsl as dml
-from benchmarks.networks import NETWORKS, Network
+from benchmarks.networks import SEEDED, SeededNetwork
 from benchmarks.timing import print_heading, print_row, time_burst
 
 
-def compare(network: Network, threads: int, rounds: int) -> list[object]:
+def compare(network: SeededNetwork, threads: int, rounds: int) -> list[object]:
     model, input = (
-        network.build(dml.Device("cpu", threads=threads)),
+        network.builder(dml.Device("cpu", threads=threads)).build(),
         np.ascontiguousarray(network.input()),
     )
     estimate = dml.CostModel().estimate(model)
@@ -32,7 +32,7 @@ def compare(network: Network, threads: int, rounds: int) -> list[object]:
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("python -m benchmarks.cost", description=__doc__)
-    parser.add_argument("--networks", nargs="+", choices=NETWORKS, default=list(NETWORKS))
+    parser.add_argument("--networks", nargs="+", choices=SEEDED, default=list(SEEDED))
     parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args(argv)
@@ -40,7 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     print_heading("Network", "Threads", "GFLOP", "Loop, ms", *ratios)
     for name in options.networks:
         for threads in options.threads:
-            print_row(*compare(NETWORKS[name], threads, max(options.rounds, 1)))
+            print_row(*compare(SEEDED[name], threads, max(options.rounds, 1)))
     return 0
 
 
