@@ -35,3 +35,10 @@ class KernelFaultError(DeviceError):
 
 class OutOfMemoryError(DeviceError, MemoryError):
     """A device has too little memory for a model."""
+
+
+def missing_package(name: str, extra: str) -> MissingDependencyError:
+    """The error for an optional package, with the command that installs it."""
+    return MissingDependencyError(
+        f'{name} is not installed. In graphdsl\'s source folder, run: pip install ".[{extra}]"'
+    )

@@ -1,4 +1,4 @@
-"""Writing a file so that it is never seen in part, and saying what a wrong file really is."""
+"""Reads and writes users' files: none is seen in part, and an error says what is wrong."""
 
 import contextlib
 import os
@@ -28,11 +28,14 @@ def as_path(value: Any, what: str) -> Path:
     return Path(os.fsdecode(value))
 
 
-def mended_npy(data: bytes) -> bytes:
-    """DirectML's files pad their header after its newline, which NumPy fails on in Python 3.12."""
-    end = 10 + int.from_bytes(data[8:10], "little")
-    is_version_1 = data.startswith(b"\x93NUMPY\x01")
-    return data[:10] + data[10:end].replace(b"\n", b" ") + data[end:] if is_version_1 else data
+def open_to_read(path: Path) -> BinaryIO:
+    with _reporting("read", path):
+        return path.open("rb")
+
+
+def read_bytes(path: Path, most: int = -1) -> bytes:
+    with _reporting("read", path), path.open("rb") as file:
+        return file.read(most)
 
 
 def identify(data: bytes) -> str | None:
@@ -67,8 +70,17 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
 @contextlib.contextmanager
 def saving(path: Path) -> Iterator[BinaryIO]:
     """`replacing`, for a file that the user asked for, and who is told if it cannot be written."""
-    try:
-        with replacing(path) as file:
+    with _reporting("write", path):
+        # To rename a file over a pipe or a device, such as /dev/null, would destroy it.
+        is_special = path.exists() and not path.is_file()
+        with path.open("wb") if is_special else replacing(path) as file:
             yield file
-    except (OSError, ValueError) as error:
-        raise ArgumentError(f"cannot write {path}: {getattr(error, 'strerror', error)}") from None
+
+
+@contextlib.contextmanager
+def _reporting(action: str, path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:  # The second is for a name with a null in it.
+        reason = getattr(error, "strerror", None) or error
+        raise ArgumentError(f"cannot {action} {path}: {reason}") from None

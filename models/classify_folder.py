@@ -14,6 +14,7 @@ import numpy as np
 
 import graphdsl as dml
 import models
+from graphdsl.errors import missing_package
 from graphdsl.files import saving
 from graphdsl.tools.images import read_labels, read_picture
 from models import imagenet, mnist, published, squeezenet
@@ -78,9 +79,7 @@ def connect(address: str | None) -> Iterator[Any]:
         try:
             import ray.data
         except ImportError as error:
-            raise dml.MissingDependencyError(
-                'Ray is not installed. In graphdsl\'s source folder, run: pip install ".[ray]"'
-            ) from error
+            raise missing_package("Ray", "ray") from error
         if address:
             ray.init(address, runtime_env={"py_modules": [models]})
         else:

@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from graphdsl.tools.images import FileFormatError, read_picture, resize
+from graphdsl.errors import ArgumentError
+from graphdsl.tools.images import read_picture, resize
 from models.weights import Array
 
 SIDE = 28
@@ -30,7 +31,7 @@ def read_digit(path: Path) -> Array:
         if ink is not None:
             digit = _fit(_thicken(_fit(_trim(ink), BOX * DETAIL)), BOX)
             return _centre(digit).reshape(1, 1, SIDE, SIDE)
-    raise FileFormatError(f"{path} is blank: there is no digit to read")
+    raise ArgumentError(f"{path} is blank: there is no digit to read")
 
 
 def _find_ink(grey: Array) -> Array | None:

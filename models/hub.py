@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from graphdsl.tools.images import missing_package
+from graphdsl.errors import missing_package
 from models.published import PublishedFileError
 
 
@@ -11,7 +11,7 @@ def fetch(repository: str, name: str, remedy: str) -> Path:
     try:
         import huggingface_hub
     except ImportError as error:
-        raise missing_package("huggingface_hub") from error
+        raise missing_package("huggingface_hub", "samples") from error
     try:
         return Path(huggingface_hub.hf_hub_download(repository, name))
     # The client passes on the errors of whichever HTTP library it uses, which share no base.

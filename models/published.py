@@ -6,8 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from graphdsl.backends.cache import cache_folder
-from graphdsl.errors import GraphDSLError
-from graphdsl.tools.images import missing_package
+from graphdsl.errors import GraphDSLError, missing_package
 
 COMMIT = "a9614e82c9226b09826d18c5e63926a774ca5ab5"
 ADDRESS = f"https://raw.githubusercontent.com/microsoft/DirectML/{COMMIT}/Python/samples/"
@@ -59,7 +58,7 @@ def _download(checksums: Mapping[str, str | None], root: Path) -> None:
         import pooch
         from tqdm import tqdm  # type: ignore[import-untyped]
     except ImportError as error:
-        raise missing_package(str(error.name)) from error
+        raise missing_package(str(error.name), "samples") from error
 
     # One bar for all the files takes the place of pooch's line for each.
     pooch.get_logger().setLevel("WARNING")

@@ -4,7 +4,6 @@ A network asks for each weight by name and shape. So it states its whole archite
 the values may be published, trained here or made up.
 """
 
-import io
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
@@ -12,8 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 import graphdsl as dml
-from graphdsl.files import mended_npy
-from graphdsl.tools.images import FileFormatError, missing_package
+from graphdsl.errors import missing_package
+from graphdsl.files import read_bytes
+from graphdsl.tools.array_files import read_arrays
 
 Array = NDArray[np.float32]
 Weights = Callable[[str, tuple[int, ...]], Array]
@@ -30,21 +30,12 @@ def from_arrays(arrays: Mapping[str, Array]) -> Weights:
 
 def from_archive(path: Path) -> Weights:
     """The arrays of an `.npz` file."""
-    with np.load(path) as archive:
-        return from_arrays(dict(archive))
+    return from_arrays(read_arrays(path))
 
 
 def from_files(paths: Iterable[Path]) -> Weights:
     """The arrays of some `.npy` files, each under its file's name."""
-    return from_arrays({path.stem: _read_array(path) for path in paths})
-
-
-def _read_array(path: Path) -> Array:
-    try:
-        array: Array = np.load(io.BytesIO(mended_npy(path.read_bytes())))
-    except (ValueError, EOFError) as error:
-        raise FileFormatError(f"{path} is not a whole NumPy file: delete or replace it") from error
-    return array
+    return from_arrays({path.stem: x for path in paths for x in read_arrays(path).values()})
 
 
 def from_safetensors(path: Path) -> Weights:
@@ -53,12 +44,12 @@ def from_safetensors(path: Path) -> Weights:
         from safetensors import SafetensorError
         from safetensors.numpy import load
     except ImportError as error:
-        raise missing_package("safetensors") from error
+        raise missing_package("safetensors", "samples") from error
     try:
-        return from_arrays(load(path.read_bytes()))
+        return from_arrays(load(read_bytes(path)))
     # A type that NumPy lacks, such as bfloat16, gives a KeyError.
     except (SafetensorError, KeyError) as error:
-        raise FileFormatError(f"{path} cannot be read as safetensors: {error}") from error
+        raise dml.ArgumentError(f"{path} cannot be read as safetensors: {error}") from error
 
 
 def declarer(builder: dml.GraphBuilder, weights: Weights) -> Callable[..., dml.Expression]:

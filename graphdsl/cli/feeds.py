@@ -1,18 +1,14 @@
 """Reads the files on a command line into a model's inputs."""
 
-import io
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
-
-import numpy as np
 
 from graphdsl.cli.options import PictureOptions
 from graphdsl.cli.pixels import to_tensor
 from graphdsl.errors import ArgumentError
-from graphdsl.files import mended_npy
 from graphdsl.ir.tensor import Array
 from graphdsl.runtime.model import Model
+from graphdsl.tools.array_files import read_arrays
 from graphdsl.tools.images import read_picture
 
 
@@ -36,7 +32,7 @@ def read_feed(model: Model, files: Sequence[str], pictures: PictureOptions) -> d
             name = name or next_name(path)
             give(name, to_tensor(read_picture(path), name, model.inputs[name], pictures))
             continue
-        arrays = _read_arrays(path)
+        arrays = read_arrays(path)
         if name in arrays:
             give(name, arrays[name])
         elif len(arrays) == 1 and (name or arrays.keys().isdisjoint(model.inputs)):
@@ -62,15 +58,3 @@ def split_name(model: Model, text: str) -> tuple[str, Path]:
 
 def _is(path: Path, *suffixes: str) -> bool:
     return path.suffix.lower() in suffixes
-
-
-def _read_arrays(path: Path) -> dict[str, Array]:
-    try:
-        with io.BytesIO(mended_npy(path.read_bytes())) as file, warnings.catch_warnings():
-            warnings.simplefilter("ignore", UserWarning)  # About files that Python 2 wrote.
-            loaded = np.load(file, allow_pickle=False)
-            return {"array": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
-    except (OSError, MemoryError) as error:
-        raise ArgumentError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
-    except Exception:  # NumPy passes on whatever zipfile, zlib or Python's parser raises.
-        raise ArgumentError(f"{path} is damaged, or is not a NumPy file of numbers") from None

@@ -8,6 +8,7 @@ from graphdsl.builder import graph_of
 from graphdsl.cli.options import ModelOptions
 from graphdsl.cli.terminal import progress
 from graphdsl.errors import ArgumentError
+from graphdsl.files import read_bytes
 from graphdsl.onnx.importing import from_onnx
 from graphdsl.ops.expression import tensor_of
 from graphdsl.runtime import archive
@@ -33,11 +34,7 @@ def open_model(
 
 
 def _is_saved(source: ModelOptions) -> bool:
-    try:
-        with source.path.open("rb") as file:
-            is_archive = file.read(4) == b"PK\x03\x04"
-    except OSError as error:
-        raise ArgumentError(f"cannot read {source.path}: {error.strerror}") from None
+    is_archive = read_bytes(source.path, 4) == b"PK\x03\x04"
     return is_archive or source.path.suffix.lower() == ".gdsl"
 
 

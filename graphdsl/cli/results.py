@@ -12,8 +12,8 @@ from graphdsl.cli.terminal import plain, say, say_table, tensor_text
 from graphdsl.errors import ArgumentError
 from graphdsl.files import saving
 from graphdsl.ir.tensor import Array
+from graphdsl.tools.array_files import write_arrays
 from graphdsl.tools.images import picture_format, write_picture
-from graphdsl.tools.script import write_arrays
 
 _MOST_ROWS_SHOWN = 16
 

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from graphdsl.errors import ArgumentError
-from graphdsl.files import as_path, replacing
+from graphdsl.files import as_path, saving
 
 BLUE, ORANGE, GREEN, PURPLE, GREY = "#3b82e6", "#d9730d", "#1f9d63", "#a066e0", "#808891"
 MUTED = 0.68
@@ -42,7 +42,7 @@ class Picture:
         target = as_path(path, "the picture's file")
         if target.suffix.lower() != ".svg":
             raise ArgumentError(f"a picture is saved as SVG: end {str(target)!r} with .svg")
-        with replacing(target) as file:
+        with saving(target) as file:
             file.write(f"{self._repr_svg_()}\n".encode())
 
     def __repr__(self) -> str:

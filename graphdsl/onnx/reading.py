@@ -11,7 +11,7 @@ from onnx import ModelProto, SparseTensorProto, TensorProto
 
 import graphdsl.limits as limits
 from graphdsl.errors import ArgumentError, ArgumentTypeError, ShapeError, UnsupportedError
-from graphdsl.files import identify
+from graphdsl.files import identify, read_bytes
 from graphdsl.ir.tensor import Array, DType
 
 _DTYPES: dict[int, DType] = {
@@ -39,11 +39,7 @@ def read_model(source: Any) -> tuple[ModelProto, Path | None]:
         found = type(source).__name__
         raise ArgumentTypeError(f"an ONNX model is a path, bytes or a ModelProto, not {found}")
     path = Path(source)
-    try:
-        data = path.read_bytes()
-    except (OSError, ValueError) as error:
-        raise ArgumentError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
-    return _parse(data, str(path)), path.absolute()
+    return _parse(read_bytes(path), str(path)), path.absolute()
 
 
 def element_type(code: int) -> DType:

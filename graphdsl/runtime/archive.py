@@ -10,7 +10,7 @@ from typing import BinaryIO
 import numpy as np
 
 from graphdsl.errors import ArgumentError, GraphDSLError, OutOfMemoryError, UnsupportedError
-from graphdsl.files import identify, saving
+from graphdsl.files import identify, open_to_read, saving
 from graphdsl.ir.evaluation import evaluate
 from graphdsl.ir.tensor import Array, Tensor
 from graphdsl.runtime.manifest import Saved, describe, restore
@@ -26,11 +26,7 @@ def save(saved: Saved, path: Path) -> None:
 
 
 def load(path: Path) -> Saved:
-    try:
-        file = path.open("rb")
-    except (OSError, ValueError) as error:
-        raise ArgumentError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
-    with file:
+    with open_to_read(path) as file:
         return read(file, str(path))
 
 

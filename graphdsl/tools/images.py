@@ -11,7 +11,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from graphdsl.errors import ArgumentError, GraphDSLError
+from graphdsl.errors import ArgumentError, missing_package
+from graphdsl.files import read_bytes, saving
 
 try:
     from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
@@ -22,29 +23,6 @@ else:
 
 Picture = NDArray[np.uint8]
 FilePath = str | os.PathLike[str]
-
-
-class MissingFileError(GraphDSLError, FileNotFoundError):
-    """A file is not where it was said to be."""
-
-
-class FileAccessError(GraphDSLError, OSError):
-    """A file cannot be read or written."""
-
-
-class FileFormatError(ArgumentError):
-    """A file does not hold what was asked of it, or its name asks for an unknown format."""
-
-
-class MissingPackageError(GraphDSLError, ImportError):
-    """A package of the `samples` extra is not installed."""
-
-
-def missing_package(name: str) -> MissingPackageError:
-    """The error for a package of the `samples` extra, with the command that installs it."""
-    return MissingPackageError(
-        f'{name} is not installed. In graphdsl\'s source folder, run: pip install ".[samples]"'
-    )
 
 
 def read_picture(path: FilePath, background: str = "white") -> Picture:
@@ -62,17 +40,14 @@ def read_picture(path: FilePath, background: str = "white") -> Picture:
 def write_picture(path: FilePath, picture: Picture) -> None:
     """Write a picture in the format that the name's suffix asks for."""
     path = Path(path)
-    # Encoding comes first, so that a failure leaves an existing file as it was.
     encoded = io.BytesIO()
     file_format = picture_format(path)
     try:
         Image.fromarray(picture).save(encoded, file_format, quality=95)
     except (OSError, ValueError) as error:
-        raise FileFormatError(f"{path} cannot be written as {file_format}: {error}") from error
-    try:
-        path.write_bytes(encoded.getvalue())
-    except OSError as error:
-        raise FileAccessError(f"{path} cannot be written: {error.strerror}") from error
+        raise ArgumentError(f"{path} cannot be written as {file_format}: {error}") from error
+    with saving(path) as file:
+        file.write(encoded.getvalue())
 
 
 def picture_format(path: FilePath) -> str:
@@ -80,7 +55,7 @@ def picture_format(path: FilePath) -> str:
     _require_pillow()
     file_format = Image.registered_extensions().get(Path(path).suffix.lower())
     if file_format is None or file_format not in Image.SAVE:
-        raise FileFormatError(f"{path} names no picture format: end it with .png or .jpg")
+        raise ArgumentError(f"{path} names no picture format: end it with .png or .jpg")
     return file_format
 
 
@@ -93,9 +68,9 @@ def resize(picture: Picture, height: int, width: int, *, crop: bool = False) -> 
 
 def read_labels(path: FilePath) -> list[str]:
     """One label a line. Blank lines count, as they hold a class's place, except at the end."""
-    content = _read(Path(path))
+    content = read_bytes(Path(path))
     is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    not_text = FileFormatError(f"{path} is not a list of labels: save it as UTF-8 text")
+    not_text = ArgumentError(f"{path} is not a list of labels: save it as UTF-8 text")
     try:
         text = content.decode("utf-16" if is_utf16 else "utf-8-sig").rstrip()
     except UnicodeDecodeError as error:
@@ -103,36 +78,27 @@ def read_labels(path: FilePath) -> list[str]:
     if "\0" in text:  # As in UTF-16 that has no mark, and in UTF-32.
         raise not_text
     if not text:
-        raise FileFormatError(f"{path} is empty, but should have one label a line")
+        raise ArgumentError(f"{path} is empty, but should have one label a line")
     # `splitlines` would also cut at a form feed or the like, and shift every later class.
     return [line.strip() for line in io.StringIO(text, newline=None)]
 
 
 def _require_pillow() -> None:
     if not _HAS_PILLOW:
-        raise missing_package("Pillow")
-
-
-def _read(path: Path) -> bytes:
-    try:
-        return path.read_bytes()
-    except FileNotFoundError as error:
-        raise MissingFileError(f"{path} does not exist") from error
-    except OSError as error:
-        raise FileAccessError(f"{path} cannot be read: {error.strerror}") from error
+        raise missing_package("Pillow", "samples")
 
 
 def _decode(path: Path) -> Image.Image:
     """The first frame of a file, turned as its EXIF orientation says."""
-    content = io.BytesIO(_read(path))
+    content = io.BytesIO(read_bytes(path))
     try:
         image = Image.open(content)
         image.load()
         ImageOps.exif_transpose(image, in_place=True)
     except UnidentifiedImageError as error:
-        raise FileFormatError(f"{path} is not a picture in a format that Pillow reads") from error
+        raise ArgumentError(f"{path} is not a picture in a format that Pillow reads") from error
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        raise FileFormatError(f"{path} is damaged or too large: {error}") from error
+        raise ArgumentError(f"{path} is damaged or too large: {error}") from error
     return image
 
 

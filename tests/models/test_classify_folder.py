@@ -61,7 +61,7 @@ def test_an_actor_names_a_photo_and_survives_a_batch_with_nothing_to_read(tmp_pa
     published_folder()
     actor = classify_folder.Classifier(classify_folder.load_network("squeezenet"), "reference", 1)
     assert "cat" in actor({"path": [str(DATA / "cat.png")]})["label"][0]
-    assert "does not exist" in actor({"path": [str(tmp_path / "gone.png")]})["error"][0]
+    assert "cannot read" in actor({"path": [str(tmp_path / "gone.png")]})["error"][0]
 
 
 @pytest.mark.parametrize(("device", "threads"), [("cuda", 1), ("cpu", 3)])

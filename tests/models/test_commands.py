@@ -67,7 +67,8 @@ def test_mnist_runs_as_a_module_with_no_arguments():
 def test_a_failure_reaches_the_shell_as_one_line(sample):
     command = [sys.executable, "-m", sample.__name__, "absent.png"]
     finished = subprocess.run(command, cwd=DATA.parent, capture_output=True, text=True)
-    assert (finished.returncode, finished.stderr) == (1, "error: absent.png does not exist\n")
+    complaint = "error: cannot read absent.png: No such file or directory\n"
+    assert (finished.returncode, finished.stderr) == (1, complaint)
 
 
 @pytest.mark.parametrize("precision", ["float32", "float16"])

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from graphdsl.tools.images import FileFormatError, MissingPackageError
+from graphdsl.errors import ArgumentError, MissingDependencyError
 from models import published
 from models.weights import from_files
 
@@ -101,7 +101,7 @@ def test_a_cache_that_cannot_be_written_is_reported(first_use):
 @pytest.mark.parametrize("package", ["pooch", "tqdm"])
 def test_a_missing_downloader_says_what_to_install(package, monkeypatch):
     monkeypatch.setitem(sys.modules, package, None)
-    with pytest.raises(MissingPackageError, match=rf'{package} .*pip install "\.\[samples\]"'):
+    with pytest.raises(MissingDependencyError, match=rf'{package} .*pip install "\.\[samples\]"'):
         published.fetch("net")
 
 
@@ -130,5 +130,5 @@ def test_a_file_with_no_known_checksum_is_downloaded_once(site, first_use):
     for _ in range(2):
         assert published.fetch("labels", unchecked=["net/c.npy"])[1] == first_use / "net/c.npy"
     assert site.requested == ["labels", "net/c.npy"]
-    with pytest.raises(FileFormatError, match=r"c\.npy is not a whole NumPy file"):
+    with pytest.raises(ArgumentError, match=r"c\.npy is damaged, or is not a NumPy file"):
         from_files([first_use / "net/c.npy"])

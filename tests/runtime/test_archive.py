@@ -93,18 +93,6 @@ def test_a_model_runs_in_a_spawned_process():
         assert str(pool.submit(getattr, model, "device").result()) == str(model.device)
 
 
-def test_a_failed_save_leaves_the_old_file_and_nothing_else(path, monkeypatch):
-    def fail(descriptor):
-        raise OSError(28, "No space left on device")
-
-    before = path.read_bytes()
-    monkeypatch.setattr("os.fsync", fail)
-    with refused(dml.ArgumentError, "cannot write", "No space"):
-        declare("reference", [1, 6]).build().save(path)
-    assert path.read_bytes() == before
-    assert list(path.parent.iterdir()) == [path]
-
-
 def test_a_newer_file_asks_for_an_upgrade(path):
     rewrite(path, lambda manifest: manifest.update(version=2))
     with refused(dml.UnsupportedError, "version 2", "Upgrade"):

@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image, ImageCms
 
-from graphdsl.errors import GraphDSLError
-from graphdsl.tools import images
+from graphdsl.errors import ArgumentError
 from graphdsl.tools.images import read_labels, read_picture, resize, write_picture
 
 RED, GREEN, BLUE, WHITE, BLACK = [255, 0, 0], [0, 255, 0], [0, 0, 255], [255] * 3, [0] * 3
@@ -109,20 +108,19 @@ def test_an_unusable_profile_is_ignored(saved, profile):
 
 @pytest.mark.parametrize("read", [read_picture, read_labels])
 def test_a_missing_file_is_named(tmp_path, read):
-    with pytest.raises(FileNotFoundError, match=r"absent\.png does not exist") as caught:
+    with pytest.raises(ArgumentError, match=r"absent\.png: No such file"):
         read(tmp_path / "absent.png")
-    assert isinstance(caught.value, GraphDSLError)
 
 
 def test_a_folder_is_not_a_picture(tmp_path):
-    with pytest.raises(images.FileAccessError, match="cannot be read"):
+    with pytest.raises(ArgumentError, match="cannot read"):
         read_picture(tmp_path)
 
 
 @pytest.mark.parametrize("content", [b"", b"<!DOCTYPE html><html></html>"])
 def test_other_content_is_not_a_picture(tmp_path, content):
     (tmp_path / "page.png").write_bytes(content)
-    with pytest.raises(images.FileFormatError, match=r"page\.png is not a picture"):
+    with pytest.raises(ArgumentError, match=r"page\.png is not a picture"):
         read_picture(tmp_path / "page.png")
 
 
@@ -130,20 +128,20 @@ def test_other_content_is_not_a_picture(tmp_path, content):
 def test_a_truncated_picture_is_reported(saved, name):
     path = saved(Image.fromarray(NOISE), name)
     path.write_bytes(path.read_bytes()[:-300])
-    with pytest.raises(images.FileFormatError, match="damaged"):
+    with pytest.raises(ArgumentError, match="damaged"):
         read_picture(path)
 
 
 @pytest.mark.parametrize("name", ["kept", "kept.txt", "kept.psd", "kept.xbm"])
 def test_a_format_that_cannot_be_written_leaves_the_file_alone(tmp_path, name):
     (tmp_path / name).write_text("precious")
-    with pytest.raises(images.FileFormatError, match=name):
+    with pytest.raises(ArgumentError, match=name):
         write_picture(tmp_path / name, NOISE)
     assert (tmp_path / name).read_text() == "precious"
 
 
 def test_writing_into_a_missing_folder_is_reported(tmp_path):
-    with pytest.raises(images.FileAccessError, match="cannot be written"):
+    with pytest.raises(ArgumentError, match="cannot write"):
         write_picture(tmp_path / "absent" / "noise.png", NOISE)
 
 
@@ -165,7 +163,7 @@ def test_labels_are_read_as_editors_save_them(tmp_path, encoding, newline, last_
 
 
 def test_a_binary_file_is_not_a_list_of_labels(saved):
-    with pytest.raises(images.FileFormatError, match="UTF-8"):
+    with pytest.raises(ArgumentError, match="UTF-8"):
         read_labels(saved(row([0])))
 
 
@@ -173,10 +171,11 @@ def test_without_pillow_the_module_imports_and_says_what_to_install():
     script = """
 import sys
 sys.modules["PIL"] = None
+from graphdsl import MissingDependencyError
 from graphdsl.tools import images
 try:
     images.read_picture("any.png")
-except images.MissingPackageError as error:
+except MissingDependencyError as error:
     print(error)
 """
     finished = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
@@ -189,7 +188,7 @@ except images.MissingPackageError as error:
 )
 def test_a_file_without_readable_labels_is_refused(tmp_path, content, phrase):
     (tmp_path / "labels.txt").write_bytes(content)
-    with pytest.raises(images.FileFormatError, match=phrase):
+    with pytest.raises(ArgumentError, match=phrase):
         read_labels(tmp_path / "labels.txt")
 
 

@@ -2,21 +2,16 @@
 
 import os
 import sys
-import zipfile
-from collections.abc import Mapping
 from pathlib import Path
-from typing import BinaryIO
-
-import numpy as np
 
 from graphdsl.builder import GraphBuilder, graph_of
 from graphdsl.errors import ArgumentError, ArgumentTypeError
 from graphdsl.files import as_path, saving
 from graphdsl.graph.arguments import as_bool
-from graphdsl.ir.tensor import Array
 from graphdsl.ops.expression import tensor_of
 from graphdsl.runtime.manifest import Saved
 from graphdsl.runtime.model import Model, engine_of
+from graphdsl.tools.array_files import write_arrays
 from graphdsl.tools.script.module import write_module
 
 _IMPORTED = {*sys.stdlib_module_names, "graphdsl", "numpy", "llvmlite", "platformdirs", "cupy"}
@@ -45,14 +40,6 @@ def to_script(
             with saving(paths[1]) as archive:
                 write_arrays(archive, arrays)
     return paths
-
-
-def write_arrays(file: BinaryIO, arrays: Mapping[str, Array]) -> None:
-    """Like `np.savez`, which would take an array called `file` for its own argument."""
-    with zipfile.ZipFile(file, "w") as archive:
-        for key, array in arrays.items():
-            with archive.open(zipfile.ZipInfo(f"{key}.npy"), "w", force_zip64=True) as member:
-                np.save(member, array, allow_pickle=False)
 
 
 def _contents(source: GraphBuilder | Model) -> Saved:
