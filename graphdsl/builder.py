@@ -1,7 +1,7 @@
 """GraphBuilder, which joins the operators to the runtime."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, get_args
+from typing import Any, cast, get_args
 
 from graphdsl.display.pages import builder_page, expression_page
 from graphdsl.errors import ArgumentError, ArgumentTypeError, ShapeError
@@ -26,7 +26,8 @@ from graphdsl.ops.lowering import GraphScope
 from graphdsl.runtime import tuning
 from graphdsl.runtime.device import Device, as_device
 from graphdsl.runtime.engine import Engine
-from graphdsl.runtime.model import Model
+from graphdsl.runtime.manifest import Saved
+from graphdsl.runtime.model import Model, compile_saved
 from graphdsl.runtime.profiles import Profile
 
 
@@ -107,11 +108,11 @@ class GraphBuilder(GraphScope):
             raise ArgumentError(f"precision must be one of {choices}, not {precision!r}")
         if ExecutionFlags.ALLOW_HALF_PRECISION_COMPUTATION in flags:
             precision = "float16"
-        chosen = self._outputs if outputs is None else self._named(outputs)
-        if not chosen:
-            raise ArgumentError("there is nothing to build: mark a result with builder.output")
-        tensors = {name: tensor_of(x, self._scope) for name, x in chosen.items()}
-        return self._scope.build(tensors, precision, profiles, as_bool(tune, "tune"))  # type: ignore[arg-type]
+        saved, is_tuned = saved_from(self, outputs), as_bool(tune, "tune")
+        engine = Engine(saved.network, self.device, cast(Precision, precision), profiles)
+        if is_tuned:
+            engine = engine.with_choices(tuning.tune(engine, saved.weights))
+        return Model(engine, saved.weights)
 
     def _repr_html_(self) -> str:
         outputs = {name: tensor_of(x) for name, x in self._outputs.items()}
@@ -144,6 +145,15 @@ class GraphBuilder(GraphScope):
 def graph_of(builder: GraphBuilder) -> OperatorGraph:
     """What has been declared on a builder, for the library's own use."""
     return builder._scope.graph
+
+
+def saved_from(builder: GraphBuilder, outputs: Any = None) -> Saved:
+    """What `build` would compile for these outputs, or else for the marked ones."""
+    chosen = builder._outputs if outputs is None else builder._named(outputs)
+    if not chosen:
+        raise ArgumentError("there is nothing to build: mark a result with builder.output")
+    scope = builder._scope
+    return scope.extract({name: tensor_of(x, scope) for name, x in chosen.items()})
 
 
 def builder_of(expression: Expression) -> GraphBuilder:
@@ -181,22 +191,15 @@ class _Scope:
         self.graph.add(declaration)
         return self.expression(declaration.results[name])
 
-    def build(
-        self,
-        outputs: Mapping[str, Tensor],
-        precision: Precision,
-        profiles: Any = (),
-        tune: bool = False,
-    ) -> Model:
+    def extract(self, outputs: Mapping[str, Tensor]) -> Saved:
         network = self.graph.extract(outputs)
         weights = {x: x.array for x in network.weights if x.array is not None}
-        engine = Engine(network, self.device, precision, profiles)
-        return Model(engine.with_choices(tuning.tune(engine, weights)) if tune else engine, weights)
+        return Saved(network, weights, "float32", (), {})
 
     def to_html(self, tensor: Tensor) -> str:
         return expression_page(self.graph, tensor)
 
     def evaluate(self, tensor: Tensor, inputs: Any) -> Any:
         name = self.graph.name_of(tensor)
-        with self.build({name: tensor}, "float32") as model:
+        with compile_saved(self.extract({name: tensor}), self.device) as model:
             return model.run(inputs)[name] if isinstance(inputs, Mapping | None) else model(inputs)

@@ -12,7 +12,7 @@ from graphdsl.cli.info import info
 from graphdsl.cli.profile import profile
 from graphdsl.cli.run import run
 from graphdsl.cli.script import script
-from graphdsl.cli.terminal import plain_lines
+from graphdsl.display.markup import plain_lines
 from graphdsl.errors import GraphDSLError
 
 

@@ -7,7 +7,8 @@ import click
 
 import graphdsl as dml
 from graphdsl.cli import info, options
-from graphdsl.cli.terminal import plain, progress, say, say_json
+from graphdsl.cli.terminal import progress, say, say_json
+from graphdsl.display.markup import plain
 
 
 def _ranges(text: str) -> dict[str, list[int]]:

@@ -49,6 +49,7 @@ def doctor(as_json: bool) -> None:
 
 def _examine(name: str) -> dict[str, Any]:
     from graphdsl.cli import self_test
+    from graphdsl.runtime.accuracy import SINGLE_TOLERANCE
 
     with progress(f"Testing {name}"):
         try:
@@ -56,8 +57,8 @@ def _examine(name: str) -> dict[str, Any]:
                 device = dml.Device(name)
             except dml.DeviceError as error:
                 return {"status": "missing", "detail": str(error), "error": None}
-            difference = self_test.relative_error(device)
+            difference = self_test.error_on(device)
         except Exception as error:  # A broken installation can raise anything.
             return {"status": "failed", "detail": f"{type(error).__name__}: {error}", "error": None}
-    status = "ok" if difference <= self_test.TOLERANCE else "failed"
+    status = "ok" if difference <= SINGLE_TOLERANCE else "failed"
     return {"status": status, "detail": f"{device}, error {difference:.0e}", "error": difference}

@@ -1,21 +1,20 @@
 """Opens an ONNX file or a saved model, whichever it is."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import click
 
-from graphdsl.builder import graph_of
+from graphdsl.builder import saved_from
 from graphdsl.cli.options import ModelOptions
 from graphdsl.cli.terminal import progress
 from graphdsl.errors import ArgumentError
 from graphdsl.files import read_bytes
 from graphdsl.onnx.importing import from_onnx
-from graphdsl.ops.expression import tensor_of
 from graphdsl.runtime import archive
 from graphdsl.runtime.device import Device
-from graphdsl.runtime.engine import Engine
 from graphdsl.runtime.manifest import Saved
-from graphdsl.runtime.model import Model
+from graphdsl.runtime.model import Model, compile_saved
 from graphdsl.runtime.profiles import Profile
 
 
@@ -26,11 +25,9 @@ def open_model(
     chosen = Device(device or source.device, threads=source.threads)
     with progress(f"Reading {source.path.name}"):
         saved = _read_saved(source) if _is_saved(source) else _read_onnx(source)
-    profiles = profiles or [ranges.as_profile() for ranges in saved.profiles]
-    precision = source.precision or saved.precision
     with progress(f"Compiling for {chosen.name}"):
-        engine = Engine(saved.network, chosen, precision, profiles, saved.fixed, saved.tuning)  # type: ignore[arg-type]
-        return Model(engine, saved.weights)
+        saved = replace(saved, precision=source.precision or saved.precision)
+        return compile_saved(saved, chosen, profiles)
 
 
 def _is_saved(source: ModelOptions) -> bool:
@@ -48,6 +45,4 @@ def _read_onnx(source: ModelOptions) -> Saved:
     builder = from_onnx(source.path, "reference", shapes=dict(source.shapes) or None)
     if not builder.outputs:
         raise ArgumentError(f"{source.path} has no outputs")
-    network = graph_of(builder).extract({name: tensor_of(x) for name, x in builder.outputs.items()})
-    weights = {x: x.array for x in network.weights if x.array is not None}
-    return Saved(network, weights, "float32", (), {})
+    return saved_from(builder)

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import click
 
@@ -21,7 +21,7 @@ FILE = click.Path(dir_okay=False, path_type=Path)
 class ModelOptions:
     path: Path
     shapes: Sequence[tuple[str, list[int | str]]] = ()
-    precision: str | None = None
+    precision: Literal["float32", "tf32", "float16"] | None = None
     device: str | None = None
     threads: int | None = None
 

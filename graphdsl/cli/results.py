@@ -8,7 +8,8 @@ import numpy as np
 
 from graphdsl.cli.options import PictureOptions
 from graphdsl.cli.pixels import to_picture
-from graphdsl.cli.terminal import plain, say, say_table, tensor_text
+from graphdsl.cli.terminal import say, say_table, tensor_text
+from graphdsl.display.markup import plain
 from graphdsl.errors import ArgumentError
 from graphdsl.files import saving
 from graphdsl.ir.tensor import Array

@@ -8,7 +8,8 @@ import click
 
 from graphdsl.cli import options
 from graphdsl.cli.options import ModelOptions, PictureOptions
-from graphdsl.cli.terminal import plain, progress, say, say_json
+from graphdsl.cli.terminal import progress, say, say_json
+from graphdsl.display.markup import plain
 from graphdsl.errors import ArgumentError
 
 

@@ -6,7 +6,8 @@ import click
 
 import graphdsl as dml
 from graphdsl.cli import options
-from graphdsl.cli.terminal import plain, progress, say
+from graphdsl.cli.terminal import progress, say
+from graphdsl.display.markup import plain
 
 
 @click.command()

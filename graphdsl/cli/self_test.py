@@ -5,13 +5,12 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from graphdsl.builder import GraphBuilder
 from graphdsl.ops.library import activation_relu, activation_soft_max, convolution
+from graphdsl.runtime.accuracy import relative_error
 from graphdsl.runtime.device import Device
 
-TOLERANCE = 1e-4
 
-
-def relative_error(device: Device) -> float:
-    """That of a convolution with an epilogue and then a reduction, at a symbolic batch."""
+def error_on(device: Device) -> float:
+    """For a convolution with an epilogue and then a reduction, at a symbolic batch."""
     generator = np.random.default_rng(0)
     data, filters = generator.normal(size=(2, 3, 9, 11)), generator.normal(size=(8, 3, 3, 3))
 
@@ -24,4 +23,4 @@ def relative_error(device: Device) -> float:
     windows = sliding_window_view(data, (3, 3), (2, 3))
     powers = np.exp(np.einsum("nchwij,kcij->nkhw", windows, filters).clip(0))
     expected = powers / powers.sum(axis=1, keepdims=True)
-    return float(np.linalg.norm(result - expected) / np.linalg.norm(expected))
+    return relative_error(result, expected)

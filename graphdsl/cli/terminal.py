@@ -9,14 +9,7 @@ from typing import Any
 
 import click
 
-
-def plain(value: object) -> str:
-    """One line, with escapes in place of whatever a terminal would act on."""
-    return "".join(x if x.isprintable() else repr(x)[1:-1] for x in str(value))
-
-
-def plain_lines(value: object) -> str:
-    return "\n".join(map(plain, str(value).split("\n")))
+from graphdsl.display.markup import plain, plain_lines
 
 
 def say(value: object = "") -> None:

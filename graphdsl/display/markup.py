@@ -63,11 +63,18 @@ class Picture:
         )  # fmt: skip
 
 
+def plain(value: object) -> str:
+    """One line, with escapes in place of whatever a terminal would act on."""
+    return "".join(x if x.isprintable() else repr(x)[1:-1] for x in str(value))
+
+
+def plain_lines(value: object) -> str:
+    return "\n".join(map(plain, str(value).split("\n")))
+
+
 def escape(words: str) -> str:
     """Text that can only be text. XML has no way to hold a control character, so it is spelt."""
-    return html.escape(
-        "".join(x if x.isprintable() or x == "\n" else ascii(x)[1:-1] for x in words)
-    )
+    return html.escape(plain_lines(words))
 
 
 def tag(name: str, /, *children: str, **attributes: str | float | None) -> str:

@@ -87,6 +87,13 @@ class Engine:
         typical: Sizes = {symbol: estimate(symbol) for symbol in self.signature.symbols}
         return {**typical, **self.profiles[profile].corner("opt"), **self.signature.fixed}
 
+    def choose_sizes(self, given: Mapping[str, int]) -> tuple[int, Sizes]:
+        """The profile for some symbols' values, and those with a typical value for each other."""
+        sizes = self.signature.named(given)
+        profile = nearest(self.profiles, sizes)
+        usual = self.usual_sizes(profile)
+        return profile, {x: sizes.get(x, usual[x]) for x in self.signature.symbols}
+
     def with_choices(self, choices: Choices) -> "Engine":
         """Compiled again, if there are any. It has no weights yet."""
         if not choices:

@@ -1,4 +1,4 @@
-"""Data to try a model on, and how far two results are apart."""
+"""Data to try a model on."""
 
 import numpy as np
 
@@ -21,14 +21,3 @@ def made_up_weight(tensor: Tensor) -> Array:
     if values.ndim < 2 or values.size == 0 or values.dtype.kind != "f":
         return values
     return np.asarray((values - 0.5) * (12 * len(values) / values.size) ** 0.5, values.dtype)
-
-
-def relative_error(found: Array, expected: Array) -> float:
-    """Euclidean. Infinities and NaNs must be the same in both, or else it is infinite."""
-    found, expected = found.astype(np.float64), expected.astype(np.float64)
-    finite = np.isfinite(expected) & np.isfinite(found)
-    if not np.array_equal(found[~finite], expected[~finite], equal_nan=True):
-        return float("inf")
-    scale = np.abs(expected[finite]).max(initial=0) or 1  # Squares of doubles could overflow.
-    size = np.linalg.norm(expected[finite] / scale) or 1
-    return float(np.linalg.norm((found[finite] - expected[finite]) / scale) / size)

@@ -1,14 +1,12 @@
 """Model: a compiled graph with its weights."""
 
 import io
-import itertools
 import os
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, Self
 
 from graphdsl.backends.interface import KernelInfo
-from graphdsl.compiler.target import Choices, Decision
 from graphdsl.display.explain import explain
 from graphdsl.display.pages import model_page
 from graphdsl.display.source import ShownKernel
@@ -17,7 +15,6 @@ from graphdsl.files import as_path
 from graphdsl.graph.arguments import as_bool, as_mapping
 from graphdsl.graph.descriptions import TensorDesc
 from graphdsl.graph.records import Source
-from graphdsl.ir.evaluation import Sizes
 from graphdsl.ir.tensor import Array
 from graphdsl.ops.expression import tensor_of
 from graphdsl.runtime import archive
@@ -27,7 +24,8 @@ from graphdsl.runtime.device import Device, as_device
 from graphdsl.runtime.engine import Engine, as_compiled, refuse_unknown
 from graphdsl.runtime.manifest import Saved
 from graphdsl.runtime.numbering import BindingQueries
-from graphdsl.runtime.profiles import Profile, nearest
+from graphdsl.runtime.profiles import Profile
+from graphdsl.runtime.tuning import inherited
 
 
 class Model(BindingQueries):
@@ -101,7 +99,7 @@ class Model(BindingQueries):
         Figures for a symbolic model are at the sizes given here, as in `explain(N=8)`.
         """
         engine = self._engine
-        profile, values = choose_sizes(engine, sizes)
+        profile, values = engine.choose_sizes(sizes)
         heading = f"{self!r} on {engine.device}, precision {engine.precision}"
         if engine.declared_profiles:
             heading += f"\nProfile {profile}: {engine.profiles[profile]}"
@@ -127,15 +125,15 @@ class Model(BindingQueries):
         twin = Engine(
             engine.network, engine.device, engine.precision, profiles, fixed, engine.tuning
         )
-        return Model(twin.with_choices(_inherited(engine, twin)), engine.arrays)
+        return Model(twin.with_choices(inherited(engine, twin)), engine.arrays)
 
     def to(self, device: Device | str) -> "Model":
         """A new model like this one, with its current weights, compiled for another device."""
-        return _restore(self._saved(), as_device(device))
+        return compile_saved(saved_of(self), as_device(device))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the graph, current weights, profiles and tuning to a file for `dml.load`."""
-        archive.save(self._saved(), as_path(path, "the model's file"))
+        archive.save(saved_of(self), as_path(path, "the model's file"))
 
     def close(self) -> None:
         """Free the model's memory now. Neither it nor its contexts can run afterwards."""
@@ -150,7 +148,7 @@ class Model(BindingQueries):
         self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        archive.write(self._saved(), file := io.BytesIO())
+        archive.write(saved_of(self), file := io.BytesIO())
         return _unpickle, (file.getvalue(), self.device)
 
     def __repr__(self) -> str:
@@ -160,15 +158,6 @@ class Model(BindingQueries):
         engine = self._engine
         setting = f"{engine.precision} on {engine.device}"
         return model_page(engine.network, engine.programs[0], engine.signature.fixed, setting)
-
-    def _saved(self) -> Saved:
-        engine = self._engine
-        with engine.lock:
-            engine.expect_open()
-            fixed, profiles = engine.signature.fixed, engine.declared_profiles
-            return Saved(
-                engine.network, engine.arrays, engine.precision, profiles, fixed, engine.tuning
-            )
 
     def _compute(self, bindings: Sequence[Any], expressions: Sequence[Any]) -> list[Any]:
         """`Device.compute`. Weights are prepared again only if one has a different `Binding`."""
@@ -196,7 +185,7 @@ class Model(BindingQueries):
 
 def load(path: str | os.PathLike[str], device: Device | str | None = None) -> Model:
     """A model from `Model.save`, compiled for this device, whichever it was saved from."""
-    return _restore(archive.load(as_path(path, "the model's file")), as_device(device))
+    return compile_saved(archive.load(as_path(path, "the model's file")), as_device(device))
 
 
 def engine_of(model: Model) -> Engine:
@@ -204,37 +193,22 @@ def engine_of(model: Model) -> Engine:
     return model._engine
 
 
-def choose_sizes(engine: Engine, given: Mapping[str, int]) -> tuple[int, Sizes]:
-    """The profile for some symbols' values, and those with a typical value for each other."""
-    sizes = engine.signature.named(given)
-    profile = nearest(engine.profiles, sizes)
-    usual = engine.usual_sizes(profile)
-    return profile, {x: sizes.get(x, usual[x]) for x in engine.signature.symbols}
+def saved_of(model: Model) -> Saved:
+    engine = model._engine
+    with engine.lock:
+        engine.expect_open()
+        fixed, profiles = engine.signature.fixed, engine.declared_profiles
+        return Saved(
+            engine.network, engine.arrays, engine.precision, profiles, fixed, engine.tuning
+        )
 
 
-def _inherited(old: Engine, new: Engine) -> Choices:
-    """Fixing a symbol changes the keys, but a choice holds good at the sizes it was timed at."""
-    timed = {frozenset(old.usual_sizes(x).items()): x for x in range(len(old.profiles))}
-    choices = {}
-    for profile in range(len(new.profiles)):
-        if (source := timed.get(frozenset(new.usual_sizes(profile).items()))) is not None:
-            before, after = _by_place(old.decisions(source)), _by_place(new.decisions(profile))
-            for place, decision in before.items():
-                if decision.chosen != decision.options[0] and place in after:
-                    choices[after[place].key] = decision.chosen.name
-    return choices
-
-
-def _by_place(decisions: Sequence[Decision]) -> dict[tuple[str, int], Decision]:
-    groups = itertools.groupby(decisions, lambda decision: decision.operator)
-    return {(name, number): x for name, group in groups for number, x in enumerate(group)}
-
-
-def _restore(saved: Saved, device: Device) -> Model:
-    profiles = [ranges.as_profile() for ranges in saved.profiles]
+def compile_saved(saved: Saved, device: Device, profiles: Sequence[Profile] = ()) -> Model:
+    """Any `profiles` take the place of those that were saved."""
+    profiles = profiles or [ranges.as_profile() for ranges in saved.profiles]
     engine = Engine(saved.network, device, saved.precision, profiles, saved.fixed, saved.tuning)
     return Model(engine, saved.weights)
 
 
 def _unpickle(data: bytes, device: Device) -> Model:
-    return _restore(archive.read(io.BytesIO(data), "the pickled model"), device)
+    return compile_saved(archive.read(io.BytesIO(data), "the pickled model"), device)

@@ -5,6 +5,7 @@ timed with what is fused into it, and a network needs no more rounds than one la
 """
 
 import contextlib
+import itertools
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,11 +17,12 @@ from graphdsl.backends.interface import Probe
 from graphdsl.compiler.target import Choices, Decision
 from graphdsl.errors import DeviceError, OutOfMemoryError, ShapeError
 from graphdsl.graph.records import Source
-from graphdsl.ir.tensor import FLOAT16, Array
+from graphdsl.ir.tensor import Array
+from graphdsl.runtime.accuracy import relative_error, usual_tolerance
 from graphdsl.runtime.candidates import Fused, blame, shortlist
 from graphdsl.runtime.device import backend_of
 from graphdsl.runtime.engine import Engine, as_compiled
-from graphdsl.runtime.made_up import made_up, made_up_weight, relative_error
+from graphdsl.runtime.made_up import made_up, made_up_weight
 
 _REPEATS = 7
 _LEAST_GAIN = 0.03
@@ -50,6 +52,24 @@ def tune(engine: Engine, weights: Mapping[Source, Array]) -> Choices:
     return {key: name for key, name in chosen.items() if name != defaults[key]}
 
 
+def inherited(old: Engine, new: Engine) -> Choices:
+    """Fixing a symbol changes the keys, but a choice holds good at the sizes it was timed at."""
+    timed = {frozenset(old.usual_sizes(x).items()): x for x in range(len(old.profiles))}
+    choices = {}
+    for profile in range(len(new.profiles)):
+        if (source := timed.get(frozenset(new.usual_sizes(profile).items()))) is not None:
+            before, after = _by_place(old.decisions(source)), _by_place(new.decisions(profile))
+            for place, decision in before.items():
+                if decision.chosen != decision.options[0] and place in after:
+                    choices[after[place].key] = decision.chosen.name
+    return choices
+
+
+def _by_place(decisions: Sequence[Decision]) -> dict[tuple[str, int], Decision]:
+    groups = itertools.groupby(decisions, lambda decision: decision.operator)
+    return {(name, number): x for name, group in groups for number, x in enumerate(group)}
+
+
 @dataclass(frozen=True)
 class _Entrant:
     """The graph as compiled with some choices, after one run."""
@@ -77,8 +97,7 @@ class _Contest:
         self._inputs = [made_up(buffer, sizes) for buffer in graph.inputs]
         given = {source.buffer: array for source, array in weights.items()}
         self._weights = [given[x] if x in given else made_up_weight(x) for x in graph.weights]
-        has_half = any(x.dtype == FLOAT16 for step in graph.primitives for x in step.outputs)
-        self._tolerance = 1e-2 if has_half or engine.precision != "float32" else 1e-4
+        self._tolerance = usual_tolerance(graph, engine.precision)
         self._default = self._enter({})
 
     def hold(self, undecided: Sequence[Decision]) -> Choices:

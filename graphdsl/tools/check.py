@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 
 from graphdsl.builder import GraphBuilder
+from graphdsl.errors import ArgumentError
 from graphdsl.graph.arguments import as_number
 from graphdsl.graph.records import Operator
 from graphdsl.ir.interpreter import compute, interpret
 from graphdsl.ir.primitives import Graph, Map, Primitive
 from graphdsl.ir.tensor import FLOAT16, Array, Tensor
-from graphdsl.runtime.made_up import relative_error
+from graphdsl.runtime.accuracy import relative_error, usual_tolerance
 from graphdsl.runtime.model import Model
 from graphdsl.tools.alone import Alone, varying_tensors
 from graphdsl.tools.check_report import CheckReport, KernelCheck
@@ -36,13 +37,13 @@ def check(
     The report names the first operator that diverges, overflows half precision or makes a NaN. The
     `tolerance` on the relative error is 1e-4, or 1e-2 where there is lower precision.
     """
+    if tolerance is not None and not as_number(tolerance, "tolerance") >= 0:
+        raise ArgumentError(f"tolerance must be 0 or more, not {tolerance}")
     trial = prepare_trial(as_model(model), inputs, sizes)
-    graph = trial.engine.network.graph
-    tensors = [*graph.inputs, *(x for primitive in graph.primitives for x in primitive.outputs)]
-    is_exact = trial.engine.precision == "float32" and all(x.dtype != FLOAT16 for x in tensors)
-    limit = (1e-4 if is_exact else 1e-2) if tolerance is None else as_number(tolerance, "tolerance")
+    if tolerance is None:
+        tolerance = usual_tolerance(trial.engine.network.graph, trial.engine.precision)
     with np.errstate(all="ignore"):
-        return _Checker(trial, limit).report()
+        return _Checker(trial, float(tolerance)).report()
 
 
 class _Checker:

@@ -55,7 +55,7 @@ class CheckReport:
         passed = [x.error or 0 for x in self.kernels[: -1 if self.kernel else None]]
         lines.append(
             f"  kernels that passed: {len(passed)}, with errors up to {max(passed, default=0):.1e} "
-            f"against a tolerance of {self.tolerance:.0e}"
+            f"against a tolerance of {self.tolerance:.1e}"
         )
         lines += [f"  output {name!r}: error {error:.1e}" for name, error in self.outputs.items()]
         return "\n".join(lines)

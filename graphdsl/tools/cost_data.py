@@ -8,7 +8,7 @@ from typing import Any
 
 from graphdsl.backends.interface import Rates
 from graphdsl.display.charts import Bar, Picture, cost_page, roofline_chart, time_chart
-from graphdsl.display.markup import amount
+from graphdsl.display.markup import amount, plain
 from graphdsl.errors import ArgumentError
 from graphdsl.files import as_path, saving
 from graphdsl.graph.arguments import as_integer
@@ -128,7 +128,7 @@ class CostData:
         for x in self.kernels:
             timing = (f"{x.time_ms:.3f}", f"{x.time_ms / total:.1%}") if total else ("-", "-")
             figures = amount(x.flops, ""), amount(x.bytes, "")
-            rows.append((_plain(x.name), *timing, *figures, _plain(", ".join(x.operators))))
+            rows.append((_cell(x.name), *timing, *figures, _cell(", ".join(x.operators))))
         name, *widths, _ = (max(map(len, column)) for column in zip(*rows, strict=True))
         lines = (
             "  ".join([first.ljust(name), *map(str.rjust, cells, widths), last]).rstrip()
@@ -158,7 +158,7 @@ class CostData:
         ]
 
 
-def _plain(names: str) -> str:
+def _cell(names: str) -> str:
     """Short enough for a column, and with nothing in it that a terminal would obey."""
-    text = "".join(x if x.isprintable() else repr(x)[1:-1] for x in names)
+    text = plain(names)
     return text if len(text) <= _WIDEST_NAMES else f"{text[: _WIDEST_NAMES - 3]}..."

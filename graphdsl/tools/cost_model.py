@@ -17,7 +17,7 @@ from graphdsl.ir.evaluation import Sizes, Solution
 from graphdsl.ir.tensor import Tensor
 from graphdsl.runtime.device import Device, backend_of
 from graphdsl.runtime.engine import Engine, as_compiled
-from graphdsl.runtime.model import Model, choose_sizes, engine_of
+from graphdsl.runtime.model import Model, engine_of
 from graphdsl.tools.accounts import Accounts, memory_of
 from graphdsl.tools.alone import Alone, varying_tensors
 from graphdsl.tools.cost_data import CostData, KernelCost
@@ -73,7 +73,7 @@ class CostModel:
         engine = engine_of(as_model(model, device))
         if (rates := backend_of(engine.device).rates(engine.precision)) is None:
             return self.estimate(model, "cpu", **sizes)
-        profile, chosen = choose_sizes(engine, sizes)
+        profile, chosen = engine.choose_sizes(sizes)
         values = Solution({**chosen, **engine.signature.fixed})
         engine.signature.check(values)
         plan, compiled_sizes = _plan(engine, profile), as_compiled(engine.profiles[profile], values)

@@ -1,20 +1,19 @@
 """A model and the data to try it on, as the cost model and `check` take them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from graphdsl.builder import GraphBuilder, graph_of
+from graphdsl.builder import GraphBuilder, saved_from
 from graphdsl.errors import ArgumentError, ArgumentTypeError
 from graphdsl.graph.arguments import as_mapping
 from graphdsl.ir.evaluation import Sizes
 from graphdsl.ir.tensor import Array, Tensor
-from graphdsl.ops.expression import tensor_of
 from graphdsl.runtime.arrays import as_input
 from graphdsl.runtime.device import Device, as_device
 from graphdsl.runtime.engine import Engine, as_compiled
 from graphdsl.runtime.made_up import made_up, made_up_weight
-from graphdsl.runtime.model import Model, choose_sizes, engine_of
+from graphdsl.runtime.model import Model, compile_saved, engine_of
 from graphdsl.runtime.profiles import nearest
 
 
@@ -47,12 +46,10 @@ def as_model(subject: Any, device: Device | str | None = None) -> Model:
         return subject if device is None or device is subject.device else subject.to(device)
     if not isinstance(subject, GraphBuilder):
         raise ArgumentTypeError(f"expected a Model or a GraphBuilder, not {type(subject).__name__}")
-    if not subject.outputs:
-        raise ArgumentError("there is nothing to build: mark a result with builder.output")
-    network = graph_of(subject).extract({k: tensor_of(x) for k, x in subject.outputs.items()})
-    weights = {x: made_up_weight(x.buffer) if x.array is None else x.array for x in network.weights}
+    saved = saved_from(subject)
+    lacking = {x: made_up_weight(x.buffer) for x in saved.network.weights if x.array is None}
     chosen = subject.device if device is None else as_device(device)
-    return Model(Engine(network, chosen, "float32"), weights)
+    return compile_saved(replace(saved, weights={**saved.weights, **lacking}), chosen)
 
 
 def prepare_trial(model: Model, inputs: Any, sizes: Mapping[str, int] | None) -> Trial:
@@ -60,7 +57,7 @@ def prepare_trial(model: Model, inputs: Any, sizes: Mapping[str, int] | None) ->
     engine, signature = engine_of(model), engine_of(model).signature
     given_sizes = {} if sizes is None else as_mapping(sizes, "sizes")
     if inputs is None:
-        _, chosen = choose_sizes(engine, given_sizes)
+        _, chosen = engine.choose_sizes(given_sizes)
         everything = {**chosen, **signature.fixed}
         signature.check(everything)
         inputs = {x.name: made_up(x.buffer, everything) for x in signature.sources}

@@ -89,3 +89,18 @@ def test_errors_that_only_add_up_are_reported(cuda_device):
     each, together = max(x.error for x in passed.kernels), passed.outputs["output_0"]
     report = dml.check(model, tolerance=(each + together) / 2)
     assert (report.problem, report.kernel) == ("diverges", None)
+
+
+@pytest.mark.parametrize("tolerance", [-1, float("nan")])
+def test_a_tolerance_that_nothing_could_meet_is_refused(tolerance):
+    builder = dml.GraphBuilder("reference")
+    builder.output("y", builder.input("x", [2]) * 2)
+    with pytest.raises(dml.ArgumentError, match="tolerance must be 0 or more"):
+        dml.check(builder, tolerance=tolerance)
+
+
+def test_half_data_that_is_only_widened_is_held_to_single_precision(device):
+    builder = dml.GraphBuilder(device)
+    builder.output("y", builder.input("x", [8, 16], "float16").astype("float32") @ noise(16, 8))
+    report = dml.check(builder)
+    assert report.ok and report.tolerance == 1e-4, report

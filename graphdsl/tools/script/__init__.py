@@ -4,13 +4,12 @@ import os
 import sys
 from pathlib import Path
 
-from graphdsl.builder import GraphBuilder, graph_of
+from graphdsl.builder import GraphBuilder, saved_from
 from graphdsl.errors import ArgumentError, ArgumentTypeError
 from graphdsl.files import as_path, saving
 from graphdsl.graph.arguments import as_bool
-from graphdsl.ops.expression import tensor_of
 from graphdsl.runtime.manifest import Saved
-from graphdsl.runtime.model import Model, engine_of
+from graphdsl.runtime.model import Model, saved_of
 from graphdsl.tools.array_files import write_arrays
 from graphdsl.tools.script.module import write_module
 
@@ -44,13 +43,7 @@ def to_script(
 
 def _contents(source: GraphBuilder | Model) -> Saved:
     if isinstance(source, Model):
-        engine = engine_of(source)
-        engine.expect_open()
-        profiles, fixed = engine.declared_profiles, engine.signature.fixed
-        return Saved(engine.network, engine.arrays, engine.precision, profiles, fixed)
+        return saved_of(source)
     if not isinstance(source, GraphBuilder):
         raise ArgumentTypeError(f"expected a GraphBuilder or a Model, not {type(source).__name__}")
-    if not source.outputs:
-        raise ArgumentError("there is nothing to write: mark a result with builder.output")
-    outputs = {name: tensor_of(x) for name, x in source.outputs.items()}
-    return Saved(graph_of(source).extract(outputs), {}, "float32", (), {})
+    return saved_from(source)
