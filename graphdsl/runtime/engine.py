@@ -91,6 +91,7 @@ class Engine:
         """The profile for some symbols' values, and those with a typical value for each other."""
         sizes = self.signature.named(given)
         profile = nearest(self.profiles, sizes)
+        self.signature.check({**sizes, **self.signature.fixed})
         usual = self.usual_sizes(profile)
         return profile, {x: sizes.get(x, usual[x]) for x in self.signature.symbols}
 

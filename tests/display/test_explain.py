@@ -43,3 +43,13 @@ def test_users_names_stay_out_of_kernel_text(compiling_device):
     (kernel,) = builder.build().kernels
     assert kernel.operators == ("; curious",)
     assert not any(word in kernel.source for word in ("strange", "peculiar", "curious"))
+
+
+def test_there_are_no_figures_for_sizes_that_a_run_would_refuse():
+    builder = dml.GraphBuilder("cpu")
+    x = builder.input("x", ["N", 1, "H", 9])
+    builder.output("y", dml.convolution(x, builder.constant([[[[1.0], [2.0], [1.0]]]])))
+    model = builder.build()
+    assert "H = 3" in model.explain(H=3)
+    with pytest.raises(dml.ShapeError, match="when H = 1"):
+        model.explain(H=1)
