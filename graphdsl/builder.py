@@ -1,8 +1,9 @@
 """GraphBuilder, which joins the operators to the runtime."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, cast, get_args
+from typing import Any, NoReturn, cast, get_args
 
+from graphdsl.display.markup import counted
 from graphdsl.display.pages import builder_page, expression_page
 from graphdsl.errors import ArgumentError, ArgumentTypeError, ShapeError
 from graphdsl.graph.arguments import (
@@ -103,6 +104,8 @@ class GraphBuilder(GraphScope):
         and sizes outside them all are refused. With none, any size works. `tune` times other
         tiles for each convolution and matrix product on this device, and remembers the fastest.
         """
+        if isinstance(flags, list | tuple | Expression):
+            raise ArgumentTypeError("build takes flags first; to choose results, write outputs=")
         flags, choices = as_member(flags, ExecutionFlags, "flags"), get_args(Precision)
         if not isinstance(precision, str) or precision not in choices:
             raise ArgumentError(f"precision must be one of {choices}, not {precision!r}")
@@ -113,6 +116,10 @@ class GraphBuilder(GraphScope):
         if is_tuned:
             engine = engine.with_choices(tuning.tune(engine, saved.weights))
         return Model(engine, saved.weights)
+
+    def __repr__(self) -> str:
+        operators = counted(len(self.operators), "operator")
+        return f"<GraphBuilder of {operators}: {list(self.inputs)} -> {list(self._outputs)}>"
 
     def _repr_html_(self) -> str:
         outputs = {name: tensor_of(x) for name, x in self._outputs.items()}
@@ -195,6 +202,12 @@ class _Scope:
         network = self.graph.extract(outputs)
         weights = {x: x.array for x in network.weights if x.array is not None}
         return Saved(network, weights, "float32", (), {})
+
+    def __reduce__(self) -> NoReturn:
+        """Loop variables are known by identity, which a copy would lose."""
+        raise ArgumentTypeError(
+            "a builder and its expressions cannot be pickled or copied; build a model, which can"
+        )
 
     def to_html(self, tensor: Tensor) -> str:
         return expression_page(self.graph, tensor)

@@ -1,3 +1,6 @@
+import copy
+import pickle
+
 import numpy as np
 import pytest
 
@@ -20,6 +23,11 @@ def test_declarations_are_listed_in_order_and_found_by_name(builder):
     assert builder.weights["w"] is builder.tensor("w") is w
     assert builder.outputs["y"] is builder.tensor("y") is builder.tensor("product") is product
     assert [record.name for record in builder.operators] == ["add_0", "product"]
+
+
+def test_a_builder_prints_as_its_inputs_and_outputs(builder):
+    builder.output("y", builder.input("x", [2]) * 2)
+    assert repr(builder) == "<GraphBuilder of 1 operator: ['x'] -> ['y']>"
 
 
 def test_weights_and_constants_are_copied(builder):
@@ -94,7 +102,10 @@ def test_the_half_precision_flag_is_the_float16_precision(builder):
     ("action", "phrase"),
     [
         (lambda builder, x: builder.build(), "builder.output"),
-        (lambda builder, x: builder.build([x]), "flags must be"),
+        (lambda builder, x: builder.build([x]), "write outputs="),
+        (lambda builder, x: builder.build("float16"), "flags must be"),
+        (lambda builder, x: copy.deepcopy(builder), "build a model"),
+        (lambda builder, x: pickle.dumps(x), "build a model"),
         (lambda builder, x: builder.build(outputs=["y"]), "'y'"),
         (lambda builder, x: builder.build(outputs=[x], precision="half"), "'float16'"),
         (lambda builder, x: builder.output("y", np.ones(2)), "expected an Expression"),
