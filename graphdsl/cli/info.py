@@ -11,6 +11,7 @@ import click
 import graphdsl as dml
 from graphdsl.cli import options
 from graphdsl.cli.terminal import say, say_json, say_table, tensor_text
+from graphdsl.display.markup import counted
 
 
 @click.command()
@@ -84,6 +85,7 @@ def show(facts: Mapping[str, Any]) -> None:
     for place, profile in enumerate(facts["profiles"]):
         ranges = (f"{name}={':'.join(map(str, limits))}" for name, limits in profile.items())
         rows.append((f"Profile {place}", ",".join(ranges)))
-    weights = "{elements:,} numbers in {tensors:,} tensors, {bytes:,} bytes"
-    rows.append(("Weights", weights.format(**facts["weights"])))
+    weights = facts["weights"]
+    numbers, tensors = counted(weights["elements"], "number"), counted(weights["tensors"], "tensor")
+    rows.append(("Weights", f"{numbers} in {tensors}, {counted(weights['bytes'], 'byte')}"))
     say_table((f"{heading}:", text) for heading, text in rows)

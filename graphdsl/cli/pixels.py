@@ -75,7 +75,10 @@ def _scaling(options: PictureOptions, channels: int, dtype: np.dtype) -> tuple[f
         mean, std = np.array(_IMAGENET_MEAN) * white, np.array(_IMAGENET_STD) * white
     mean, std = np.array(options.mean or mean), np.array(options.std or std)
     if max(len(mean), len(std)) > channels:
-        raise ArgumentError("the picture is grey, so --mean and --std take one number each")
+        raise ArgumentError(
+            "the network's pictures are grey, so give --mean and --std one number each, and no "
+            "--imagenet"
+        )
     if not std.all():
         raise ArgumentError("--std must not be 0")
     return white, mean, std

@@ -45,7 +45,17 @@ def expect_labelled(outputs: Mapping[str, Array], labels: Sequence[str]) -> None
         raise ArgumentError(f"there are {len(labels)} labels, but the model scores {found} classes")
 
 
-def show(name: str, summary: Mapping[str, Any]) -> None:
+def show_runs(reports: Sequence[Mapping[str, Any]], *, with_files: bool) -> None:
+    for report in reports:
+        if with_files:
+            say(f"{plain(report['files'][0])}:")
+        for name, summary in report["outputs"].items():
+            _show_output(name, summary)
+        if report["written"]:
+            say(f"Wrote {plain(report['written'])}")
+
+
+def _show_output(name: str, summary: Mapping[str, Any]) -> None:
     figures = "".join(f"  {x} {summary[x]:.5g}" for x in ("min", "max", "mean") if x in summary)
     say(f"{plain(name)}  {tensor_text(summary['dtype'], summary['shape'])}{figures}")
     rows = summary.get("top", [])

@@ -8,8 +8,7 @@ import click
 
 from graphdsl.cli import options
 from graphdsl.cli.options import ModelOptions, PictureOptions
-from graphdsl.cli.terminal import progress, say, say_json
-from graphdsl.display.markup import plain
+from graphdsl.cli.terminal import progress, say_json
 from graphdsl.errors import ArgumentError
 
 
@@ -62,26 +61,21 @@ def run(
         options.refuse_to_overwrite(path, force)
 
     reports: list[dict[str, Any]] = []
-    with progress("Running", len(runs)) as advance:
-        for place, each in enumerate(runs):
-            everything = model.run(feeds.read_feed(model, each, pictures))
-            outputs = {name: everything[name] for name in chosen}
-            if names is not None:
-                results.expect_labelled(outputs, names)
-            if paths:
-                results.write(paths[place], outputs, pictures)
-            summaries = {name: results.summarize(x, top, names) for name, x in outputs.items()}
-            written = str(paths[place]) if paths else None
-            reports.append({"files": each, "outputs": summaries, "written": written})
-            advance()
-
-    if as_json:
-        say_json({"device": str(model.device), "runs": reports})
-        return
-    for report in reports:
-        if len(reports) > 1:
-            say(f"{plain(report['files'][0])}:")
-        for name, summary in report["outputs"].items():
-            results.show(name, summary)
-        if report["written"]:
-            say(f"Wrote {plain(report['written'])}")
+    try:
+        with progress("Running", len(runs)) as advance:
+            for place, each in enumerate(runs):
+                everything = model.run(feeds.read_feed(model, each, pictures))
+                outputs = {name: everything[name] for name in chosen}
+                if names is not None:
+                    results.expect_labelled(outputs, names)
+                if paths:
+                    results.write(paths[place], outputs, pictures)
+                summaries = {name: results.summarize(x, top, names) for name, x in outputs.items()}
+                written = str(paths[place]) if paths else None
+                reports.append({"files": each, "outputs": summaries, "written": written})
+                advance()
+    finally:  # One bad file must not lose the results of those before it.
+        if not as_json:
+            results.show_runs(reports, with_files=len(runs) > 1)
+        elif reports:
+            say_json({"device": str(model.device), "runs": reports})

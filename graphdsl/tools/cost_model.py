@@ -11,6 +11,7 @@ from graphdsl.backends.interface import Probe, Rates
 from graphdsl.builder import GraphBuilder
 from graphdsl.compiler.costs import bytes_moved, executed_flops
 from graphdsl.compiler.plan import Plan
+from graphdsl.display.markup import counted
 from graphdsl.graph.arguments import as_bool, as_choice, as_integer, as_list
 from graphdsl.graph.records import Declaration, Operator
 from graphdsl.ir.evaluation import Sizes, Solution
@@ -49,9 +50,10 @@ class CostModel:
         wanted = as_list(fetch_cost_list, "fetch_cost_list")
         timed = "time" in [as_choice(x, ("time", "memory"), "each cost") for x in wanted]
         repeats = None if repeats is None else as_integer(repeats, "repeats", 1)
+        is_fused = as_bool(fused, "fused")
         trial = prepare_trial(as_model(model, device), inputs, sizes)
         engine, probe = trial.engine, trial.engine.probe(trial.inputs)
-        if probe is None or not as_bool(fused, "fused"):
+        if probe is None or not is_fused:
             return _measure_apart(trial, repeats)
         if not timed:
             zeros = [0.0] * len(engine.programs[trial.profile].kernels)
@@ -97,7 +99,8 @@ def _measure_fused(trial: Trial, probe: Probe, repeats: int | None) -> CostData:
     milliseconds = [0.0] * len(plan.kernels)
     for (number, _), spent in zip(plan.launches(trial.compiled_sizes), launch_times, strict=True):
         milliseconds[number] += spent
-    method = f"the median of {len(samples)} runs, timed by {backend_of(engine.device).clock}"
+    runs = counted(len(samples), "run")
+    method = f"the median of {runs}, timed by {backend_of(engine.device).clock}"
     return _cost_data(engine, trial.profile, trial.sizes, method, milliseconds, whole_time)
 
 

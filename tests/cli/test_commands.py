@@ -211,6 +211,14 @@ def test_mistakes_get_a_short_message(command, status, complaint):
     assert not result.stdout
 
 
+def test_results_before_a_bad_file_are_still_reported():
+    command = ["run", "dense.onnx", "x.npy", "absent.npy"]
+    result = invoke(*command, "-o", "{}-y.npy", status=1)
+    assert result.stdout.startswith("x.npy:") and result.stdout.endswith("Wrote x-y.npy\n")
+    assert "cannot read absent.npy" in result.stderr
+    assert [run["files"] for run in figures(*command, status=1)["runs"]] == [["x.npy"]]
+
+
 def test_names_are_neither_markup_nor_escapes():
     name = "[/red]\x1b[2J\x9b\r"
     save("odd.gdsl", lambda x: {name: dml.sqrt(x, name=name)}, x=[2, 4])
