@@ -57,6 +57,12 @@ class Classifier:
         return dict(zip(COLUMNS, np.array(rows, object).T, strict=True))
 
 
+def list_files(folder: Path, output: Path) -> list[Path]:
+    """Without what is hidden or in a hidden folder, and without an earlier run's table."""
+    found = (x for x in folder.rglob("*") if x.is_file() and x != output)
+    return sorted(x for x in found if all(part[0] != "." for part in x.relative_to(folder).parts))
+
+
 def read_photo(path: Path) -> Array:
     return imagenet.to_input(read_picture(path))
 
@@ -129,7 +135,7 @@ def main(argv: Arguments) -> None:
     if options.threads < 1:
         parser.error("--threads must be 1 or more")
 
-    paths = sorted(x for x in options.folder.resolve().glob("**/[!.]*") if x.is_file())
+    paths = list_files(options.folder.resolve(), options.output.resolve())
     if not paths:
         raise dml.ArgumentError(f"{options.folder} is not a folder with files in it")
     if not options.output.parent.is_dir():

@@ -45,22 +45,18 @@ def make_parser(
     return parser
 
 
-def open_device(options: argparse.Namespace) -> dml.Device:
-    return dml.Device() if options.device is None else dml.Device(options.device)
-
-
 def check_destination(output: Path, source: Path) -> None:
     """Refuse now what would otherwise fail, or do harm, after the work is done."""
     picture_format(output)
     if not output.parent.is_dir():
-        raise dml.GraphDSLError(f"{output} cannot be written: there is no folder {output.parent}")
+        raise dml.GraphDSLError(f"cannot write {output}: there is no folder {output.parent}")
     if output.exists() and output.samefile(source):
         raise dml.GraphDSLError(f"{output} is the input picture: choose another --output")
 
 
-def run_timed(device: dml.Device, builder: dml.GraphBuilder, precision: str, batch: Array) -> Array:
+def run_timed(builder: dml.GraphBuilder, precision: str, batch: Array) -> Array:
     """Compile a network and run it once, printing where and for how long."""
-    print(f"Device: {device}", flush=True)
+    print(f"Device: {builder.device}", flush=True)
     started = time.perf_counter()
     model = builder.build(precision=precision)
     built = time.perf_counter()
@@ -68,7 +64,7 @@ def run_timed(device: dml.Device, builder: dml.GraphBuilder, precision: str, bat
     finished = time.perf_counter()
     print(
         f"Time: {built - started:.2f} s to build, {(finished - built) * 1000:.1f} ms for the first "
-        f"run{_CAUTIONS.get(device.name, '')}"
+        f"run{_CAUTIONS.get(builder.device.name, '')}"
     )
     return result
 

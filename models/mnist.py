@@ -4,7 +4,7 @@ import sys
 
 import graphdsl as dml
 from models import published
-from models.command_line import DATA, Arguments, command, make_parser, open_device, run_timed
+from models.command_line import DATA, Arguments, command, make_parser, run_timed
 from models.handwriting import read_digit
 from models.weights import Weights, declarer, from_archive, from_files
 
@@ -51,10 +51,9 @@ def main(argv: Arguments) -> None:
     options = parser.parse_args(argv)
 
     digit = read_digit(options.picture)
-    device = open_device(options)
-    builder = dml.GraphBuilder(device)
+    builder = dml.GraphBuilder(options.device)
     declare(builder, published_weights() if options.weights == "published" else bundled_weights())
-    (probabilities,) = run_timed(device, builder, options.precision, digit)
+    (probabilities,) = run_timed(builder, options.precision, digit)
     print(f"Digit: {probabilities.argmax()} ({probabilities.max():.1%})")
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import graphdsl as dml
 from graphdsl.tools.images import read_labels
 from models import hub
-from models.command_line import Arguments, command, make_parser, open_device, run_timed
+from models.command_line import Arguments, command, make_parser, run_timed
 from models.imagenet import CLASSES, SIDE, print_classes, read_batch
 from models.weights import Weights, declarer, from_safetensors
 
@@ -107,16 +107,15 @@ def main(argv: Arguments) -> None:
     options = parser.parse_args(argv)
 
     batch = read_batch(options.pictures)
-    device = open_device(options)
+    builder = dml.GraphBuilder(options.device)
     labels = read_labels(options.labels) if options.labels else published_labels()
     if len(labels) != CLASSES:
         raise dml.GraphDSLError(f"{options.labels} has {len(labels)} lines, not {CLASSES}")
     weights = (
         from_safetensors(options.weights) if options.weights else published_weights(options.depth)
     )
-    builder = dml.GraphBuilder(device)
     declare(builder, weights, len(batch), options.depth)
-    print_classes(options.pictures, run_timed(device, builder, options.precision, batch), labels)
+    print_classes(options.pictures, run_timed(builder, options.precision, batch), labels)
 
 
 if __name__ == "__main__":

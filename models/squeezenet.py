@@ -6,7 +6,7 @@ import sys
 import graphdsl as dml
 from graphdsl.tools.images import read_labels
 from models import published
-from models.command_line import Arguments, command, make_parser, open_device, run_timed
+from models.command_line import Arguments, command, make_parser, run_timed
 from models.imagenet import CLASSES, LABELS_FILE, SIDE, print_classes, read_batch
 from models.weights import Weights, declarer, from_files
 
@@ -67,11 +67,10 @@ def main(argv: Arguments) -> None:
     options = make_parser("squeezenet", __doc__, picture="cat.png", several=True).parse_args(argv)
 
     batch = read_batch(options.pictures)
-    device = open_device(options)
+    builder = dml.GraphBuilder(options.device)
     labels_file, *weight_files = published.fetch(LABELS_FILE, WEIGHTS_FOLDER)
-    builder = dml.GraphBuilder(device)
     declare(builder, from_files(weight_files), len(batch))
-    probabilities = run_timed(device, builder, options.precision, batch)
+    probabilities = run_timed(builder, options.precision, batch)
     print_classes(options.pictures, probabilities, read_labels(labels_file))
 
 

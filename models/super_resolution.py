@@ -8,14 +8,7 @@ import numpy as np
 import graphdsl as dml
 from graphdsl.tools.images import Picture, read_picture, resize, write_picture
 from models import published
-from models.command_line import (
-    Arguments,
-    check_destination,
-    command,
-    make_parser,
-    open_device,
-    run_timed,
-)
+from models.command_line import Arguments, check_destination, command, make_parser, run_timed
 from models.weights import Array, Weights, declarer, from_files
 
 SCALE = 3
@@ -70,10 +63,9 @@ def main(argv: Arguments) -> None:
     output = options.output or Path(f"{options.picture.stem}_x{SCALE}.png")
     check_destination(output, options.picture)
 
-    device = open_device(options)
-    builder = dml.GraphBuilder(device)
+    builder = dml.GraphBuilder(options.device)
     declare(builder, published_weights(), height=height, width=width)
-    result = run_timed(device, builder, options.precision, to_input(picture))
+    result = run_timed(builder, options.precision, to_input(picture))
     write_picture(output, to_picture(result, picture))
     print(f"Wrote {output} ({SCALE * width}x{SCALE * height})")
 

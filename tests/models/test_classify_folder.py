@@ -74,3 +74,12 @@ def test_an_actor_that_could_never_start_is_refused(device, threads):
 def test_an_empty_folder_is_refused(tmp_path, capsys):
     assert classify_folder.main([str(tmp_path), str(tmp_path / "classes.csv")]) == 1
     assert "is not a folder with files" in capsys.readouterr().err
+
+
+def test_hidden_files_and_an_earlier_table_are_not_classified(tmp_path):
+    folder = tmp_path / ".photos"
+    for name in ("a.png", "trip/b.png", ".DS_Store", ".thumbnails/a.png", "table.csv"):
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).touch()
+    found = classify_folder.list_files(folder, folder / "table.csv")
+    assert found == [folder / "a.png", folder / "trip/b.png"]
