@@ -146,7 +146,8 @@ def test_tensor_cores_carry_nan_and_infinity_to_their_own_results_alone(cuda_dev
     x[0, 0], x[1, 8] = np.uint32(0x7FFF_FFFF).view(np.float32), np.inf
     matrix[2, 4] = x[0, 0]
     result = build(cuda_device, lambda x: x @ matrix, x, precision=precision)(x)
-    np.testing.assert_allclose(result, x @ matrix, rtol=1e-2)
+    # Not `@`: some BLAS kernels multiply the infinity by their own padding, and NumPy then warns.
+    np.testing.assert_allclose(result, (x[:, :, None] * matrix).sum(1), rtol=1e-2)
 
 
 def test_a_card_before_sm_80_computes_tf32_in_float32():
