@@ -23,8 +23,8 @@ def to_json(value: Any) -> Any:
     match value:
         case None | bool() | str():
             return value
-        case np.bool_():
-            return bool(value)
+        case np.bool_() | np.ndarray(ndim=0):
+            return to_json(value.item())
         case numbers.Integral():
             return int(value)
         case numbers.Real():

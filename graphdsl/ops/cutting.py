@@ -13,7 +13,6 @@ from graphdsl.graph.arguments import (
     as_list,
     as_member,
     as_number,
-    as_shape,
     as_size,
 )
 from graphdsl.graph.enums import PaddingMode
@@ -23,6 +22,7 @@ from graphdsl.ir.shapes import describe
 from graphdsl.ir.tensor import Tensor
 from graphdsl.ops.lowering import (
     Indices,
+    as_sizes,
     concatenate,
     expect_rank,
     map_over,
@@ -43,15 +43,13 @@ def slice(
     input_window_strides: Sequence[int],
 ) -> Tensor:
     """Every `stride`-th element of a window. A negative stride starts from the window's end."""
-    offsets = _each_axis(input, as_shape(input_window_offsets, "offsets"), "input_window_offsets")
-    sizes = _each_axis(input, as_shape(input_window_sizes, "sizes"), "input_window_sizes")
+    offsets = _each_axis(input, as_sizes(input_window_offsets, "offsets"), "input_window_offsets")
+    sizes = _each_axis(input, as_sizes(input_window_sizes, "sizes"), "input_window_sizes")
     strides = [_as_step(x) for x in _each_axis(input, input_window_strides, "input_window_strides")]
     windows = list(zip(offsets, sizes, strides, strict=True))
     require(
         f"a window of {describe(sizes)} at {describe(offsets)} reaches outside the input "
         f"{describe(input.shape)}",
-        *offsets,
-        *sizes,
         *(
             limit - offset - size
             for limit, (offset, size, _) in zip(input.shape, windows, strict=True)
@@ -115,10 +113,9 @@ def padding(
     `[1, 2, 3, 2, 1]`, `SYMMETRIC` `[1, 2, 3, 3, 2]` and `WRAP` `[1, 2, 3, 1, 2]`.
     """
     mode = as_member(padding_mode, PaddingMode, "padding_mode")
-    before = _each_axis(input, as_shape(start_padding, "start_padding"), "start_padding")
-    after = _each_axis(input, as_shape(end_padding, "end_padding"), "end_padding")
+    before = _each_axis(input, as_sizes(start_padding, "start_padding"), "start_padding")
+    after = _each_axis(input, as_sizes(end_padding, "end_padding"), "end_padding")
     axes = list(zip(input.shape, before, after, strict=True))
-    require("the padding must not be negative", *before, *after)
     as_number(padding_value, "padding_value")
 
     def source(at: Indices) -> Scalar:
@@ -155,9 +152,9 @@ def join(input: Sequence[Tensor], axis: int) -> Tensor:
 def split(input: Tensor, axis: int, output_axis_sizes: Sequence[Any]) -> list[Tensor]:
     """Cut `axis` into consecutive parts of these sizes, which gives a list."""
     axis = as_axis(axis, len(input.shape))
-    sizes = as_shape(output_axis_sizes, "output_axis_sizes")
+    sizes = as_sizes(output_axis_sizes, "output_axis_sizes")
     complaint = f"the sizes {describe(sizes)} must add up to axis {axis} of {describe(input.shape)}"
-    require(complaint, len(sizes) - 1, *sizes)
+    require(complaint, len(sizes) - 1)
     same_size(total(sizes), input.shape[axis], complaint)
 
     def part(start: Index, size: Index) -> Tensor:
@@ -173,8 +170,7 @@ def split(input: Tensor, axis: int, output_axis_sizes: Sequence[Any]) -> list[Te
 @operator
 def tile(input: Tensor, repeats: Sequence[Any]) -> Tensor:
     """Repeat the whole input along each axis, as many times as `repeats` says."""
-    counts = _each_axis(input, as_shape(repeats, "repeats"), "repeats")
-    require(f"the repeats {describe(counts)} must not be negative", *counts)
+    counts = _each_axis(input, as_sizes(repeats, "repeats"), "repeats")
 
     def source(at: Indices) -> Scalar:
         return Load(input, tuple(i % size for i, size in zip(at, input.shape, strict=True)))

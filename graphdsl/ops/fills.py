@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from graphdsl.errors import ArgumentTypeError, ShapeError
-from graphdsl.graph.arguments import as_array, as_dtype, as_number, as_shape, as_size
+from graphdsl.graph.arguments import as_array, as_dtype, as_number, as_size
 from graphdsl.ir.index import Symbolic
 from graphdsl.ir.scalar import Scalar, cast, constant, guard, number
 from graphdsl.ir.shapes import flatten
 from graphdsl.ir.tensor import BOOL, DType, Tensor, computed_as
-from graphdsl.ops.lowering import GraphScope, Indices, map_over
+from graphdsl.ops.lowering import GraphScope, Indices, as_sizes, map_over
 from graphdsl.ops.operator import operator
 
 
@@ -22,7 +22,7 @@ def fill_value_constant(
     """A tensor with `value` everywhere, which is a number or a symbolic size."""
     dtype = as_dtype(value_data_type)
     element = as_element(value, "value", dtype)
-    return map_over(as_shape(output_sizes, "output_sizes"), dtype, lambda _: element)
+    return map_over(as_sizes(output_sizes, "output_sizes"), dtype, lambda _: element)
 
 
 @operator
@@ -34,7 +34,7 @@ def fill_value_sequence(
     value_delta: Any = 1,
 ) -> Tensor:
     """A tensor whose element number `i`, in row-major order, is `value_start + i * value_delta`."""
-    shape, dtype = as_shape(output_sizes, "output_sizes"), as_dtype(value_data_type)
+    shape, dtype = as_sizes(output_sizes, "output_sizes"), as_dtype(value_data_type)
     if dtype == BOOL:
         raise ArgumentTypeError("a sequence needs a type of number, not bool")
     start = as_element(value_start, "value_start", dtype)
@@ -53,7 +53,7 @@ def diagonal_matrix(
     value: Any = 1,
 ) -> Tensor:
     """Matrices in the last two axes, with `value` where `column - row == offset` and else 0."""
-    shape, dtype = as_shape(output_sizes, "output_sizes"), as_dtype(value_data_type)
+    shape, dtype = as_sizes(output_sizes, "output_sizes"), as_dtype(value_data_type)
     if len(shape) < 2:
         raise ShapeError(f"output_sizes {list(shape)} needs rows and columns")
     shift, mark = as_size(offset, "offset"), as_element(value, "value", dtype)

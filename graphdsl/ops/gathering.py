@@ -8,13 +8,14 @@ from typing import Any
 
 import graphdsl.limits as limits
 from graphdsl.errors import ArgumentTypeError, ShapeError
-from graphdsl.graph.arguments import as_axis, as_integer, as_shape
+from graphdsl.graph.arguments import as_axis, as_integer
 from graphdsl.ir.index import Index, Shape, product
 from graphdsl.ir.scalar import Load, Scalar, call, cast, number, select
 from graphdsl.ir.shapes import describe, unflatten
 from graphdsl.ir.tensor import INT64, Tensor
 from graphdsl.ops.lowering import (
     Indices,
+    as_sizes,
     expect_rank,
     expect_to_stretch,
     look_up,
@@ -111,7 +112,7 @@ def one_hot(indices: Tensor, values: Tensor, output_length: Any, axis: int) -> T
     """
     expect_integers(indices, "indices")
     axis = as_axis(axis, len(indices.shape))
-    (length,) = as_shape([output_length], "output_length")
+    (length,) = as_sizes([output_length], "output_length")
     complaint = f"the indices {describe(indices.shape)} need an axis {axis} of size 1 to stretch"
     same_size(indices.shape[axis], 1, complaint)
     same_size(product(values.shape), 2, f"the values {describe(values.shape)} must be [off, on]")

@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from graphdsl.errors import ArgumentTypeError, ShapeError
+from graphdsl.graph.arguments import as_shape
 from graphdsl.graph.descriptions import TensorDesc
 from graphdsl.graph.operator_graph import OperatorGraph
 from graphdsl.graph.records import Requirement
-from graphdsl.ir.index import Index, Shape, Step, Symbolic, Variable, expand, high
+from graphdsl.ir.index import Index, Shape, Step, Symbolic, Variable, expand, high, product
 from graphdsl.ir.magnitude import expect_shape_in_limits
 from graphdsl.ir.primitives import (
     Concat,
@@ -22,7 +23,7 @@ from graphdsl.ir.primitives import (
     Window,
     each_element,
 )
-from graphdsl.ir.reducers import Reducer
+from graphdsl.ir.reducers import Reducer, highest
 from graphdsl.ir.scalar import Load, Lookup, Scalar, call, cast, guard
 from graphdsl.ir.shapes import axes_over, describe, position, unproven
 from graphdsl.ir.tensor import INT64, DType, Tensor, computed_as
@@ -209,6 +210,13 @@ def require(complaint: str, *conditions: Index) -> None:
         current.get().requirements.append(Requirement(open_conditions, complaint))
 
 
+def as_sizes(values: Any, what: str) -> Shape:
+    """An argument that lists sizes. Symbolic ones must not turn out negative in a run."""
+    sizes = as_shape(values, what)
+    require(f"{what} {describe(sizes)} must not be negative", *sizes)
+    return sizes
+
+
 def same_size(a: Index, b: Index, complaint: str) -> Index:
     """The size that `a` and `b` must both be."""
     require(complaint, a - b, b - a)
@@ -256,6 +264,13 @@ def per_channel(parameter: Tensor, shape: Shape, what: str) -> Tensor:
 def expect_rank(tensor: Tensor, least: int, what: str = "input") -> None:
     if len(tensor.shape) < least:
         raise ShapeError(f"the {what} {describe(tensor.shape)} needs at least {least} axes")
+
+
+def expect_offsets_to_fit(extents: Sequence[Index], dtype: DType) -> None:
+    """Whether an integer type can number the elements. Any tensor's can be numbered in 64 bits."""
+    if dtype.itemsize < INT64.itemsize:
+        spare = int(highest(dtype)) + 1 - product(extents)
+        require(f"the offsets among {describe(extents)} do not fit in {dtype}", spare)
 
 
 def expect_float(tensor: Tensor, what: str = "input") -> None:

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from graphdsl.errors import ArgumentError, ArgumentTypeError, ShapeError
-from graphdsl.graph.arguments import as_axis, as_dtype, as_member, as_size
+from graphdsl.errors import ArgumentTypeError, ShapeError
+from graphdsl.graph.arguments import as_axis, as_choice, as_dtype, as_member, as_size
 from graphdsl.graph.enums import AxisDirection
 from graphdsl.ir.index import Index, ceil_divide, maximum
 from graphdsl.ir.reducers import NOWHERE, Total
@@ -13,6 +13,7 @@ from graphdsl.ir.shapes import describe
 from graphdsl.ir.tensor import BOOL, INT64, Tensor, computed_as
 from graphdsl.ops.lowering import (
     Indices,
+    expect_offsets_to_fit,
     look_up,
     map_over,
     read,
@@ -131,6 +132,7 @@ def top_k(
     require(f"axis {axis} of {describe(input.shape)} has no {count} values", count, length - count)
     if dtype.kind not in "iu":
         raise ArgumentTypeError(f"index_type must be an integer type, not {dtype}")
+    expect_offsets_to_fit([length], dtype)
     falling = as_member(axis_direction, AxisDirection, "axis_direction").name == "DECREASING"
 
     def value(row: Indices, place: Scalar) -> Scalar:
@@ -236,9 +238,7 @@ def _write(
     reduction: str,
 ) -> Scalar:
     """Combine `value` into an element. `position` is an index and a size for each axis it picks."""
-    if not isinstance(reduction, str) or reduction not in _REDUCTIONS:
-        raise ArgumentError(f"reduction must be one of {list(_REDUCTIONS)}, not {reduction!r}")
-    function = _REDUCTIONS[reduction]
+    function = _REDUCTIONS[as_choice(reduction, _REDUCTIONS, "reduction")]
     if value.dtype == BOOL:
         function = {"add": "or", "multiply": "and"}.get(function, function)
 

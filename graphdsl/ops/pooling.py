@@ -14,7 +14,9 @@ from graphdsl.ir.shapes import describe, flatten, inside, volume
 from graphdsl.ir.tensor import INT64, UINT32, Tensor, computed_as
 from graphdsl.ops.lowering import (
     Indices,
+    as_sizes,
     expect_float,
+    expect_offsets_to_fit,
     map_over,
     read,
     reduce_over,
@@ -62,6 +64,7 @@ def max_pooling(
 
     indices = None
     if output_indices:
+        expect_offsets_to_fit(input.shape, UINT32)
         largest, places = reduce_over(pool.shape, pool.window, FirstLargest(dtype), value, offset)
         indices = map_over(pool.shape, UINT32, lambda at: read(places, at, UINT32))
     else:
@@ -148,7 +151,7 @@ def fold(
     The input is `[N, C * taps, windows]`, and the result `[N, C, *output_sizes]`.
     """
     expect_float(input)
-    picture, window = as_shape(output_sizes, "output_sizes"), as_shape(window_sizes, "window_sizes")
+    picture, window = as_sizes(output_sizes, "output_sizes"), as_shape(window_sizes, "window_sizes")
     same_size(len(picture), len(window), "output_sizes and window_sizes must be equally long")
     axes = slides(picture, window, strides, dilations, start_padding, end_padding)
     steps, area = [axis.steps for axis in axes], volume(window)

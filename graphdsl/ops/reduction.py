@@ -20,13 +20,19 @@ from graphdsl.ir.reducers import (
     Reducer,
     Smallest,
     Total,
-    highest,
 )
 from graphdsl.ir.scalar import Scalar, call, cast, number, select
 from graphdsl.ir.shapes import describe, flatten
 from graphdsl.ir.tensor import INT64, UINT32, DType, Tensor, computed_as
 from graphdsl.ops.formulas import complement
-from graphdsl.ops.lowering import Indices, map_over, read, reduce_over, require
+from graphdsl.ops.lowering import (
+    Indices,
+    expect_offsets_to_fit,
+    map_over,
+    read,
+    reduce_over,
+    require,
+)
 from graphdsl.ops.operator import operator
 from graphdsl.ops.promotion import common_type, float_type, number_type
 
@@ -202,9 +208,7 @@ class Reduction:
     ) -> Tensor:
         complaint = f"the input {describe(self.input.shape)} has nothing along the axes {self.axes}"
         require(complaint, *(size - 1 for size in self.extents))
-        if dtype.itemsize < INT64.itemsize:
-            spare = int(highest(dtype)) + 1 - product(self.extents)
-            require(f"the offsets among {describe(self.extents)} do not fit in {dtype}", spare)
+        expect_offsets_to_fit(self.extents, dtype)
         last = as_member(direction, AxisDirection, "direction") is AxisDirection.DECREASING
         sign = -1 if last else 1  # The reducer prefers the least place.
 
@@ -212,9 +216,8 @@ class Reduction:
             x = self._read(at, reduced)
             if function is ReduceFunction.ARGMAX:
                 return x
-            return (
-                -x if x.dtype.kind == "f" else complement(x)
-            )  # The lowest integer has no negative.
+            # The lowest integer has no negative.
+            return -x if x.dtype.kind == "f" else complement(x)
 
         _, places = self._reduce(
             FirstLargest(computed_as(self.input.dtype)),

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from graphdsl.graph.arguments import as_list, as_shape, per_axis
+from graphdsl.graph.arguments import as_list, per_axis
 from graphdsl.ir.index import Index, Symbolic
 from graphdsl.ir.scalar import Scalar, guard
 from graphdsl.ir.shapes import describe, inside
 from graphdsl.ir.tensor import DType, Tensor
-from graphdsl.ops.lowering import read, require
+from graphdsl.ops.lowering import as_sizes, read, require
 
 
 @dataclass(frozen=True)
@@ -84,6 +84,4 @@ def _padding(values: Any, what: str, count: int) -> list[Index]:
     given = [] if values is None else as_list(values, what)
     if len(given) != count or not any(isinstance(value, Symbolic) for value in given):
         return list(per_axis(given, what, count, 0))
-    sizes = as_shape(given, what)
-    require(f"{what} {describe(sizes)} must not be negative", *sizes)
-    return list(sizes)
+    return list(as_sizes(given, what))

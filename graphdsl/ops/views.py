@@ -25,6 +25,7 @@ from graphdsl.ir.shapes import describe, flatten, unflatten
 from graphdsl.ir.tensor import DType, Tensor
 from graphdsl.ops.lowering import (
     Indices,
+    as_sizes,
     current,
     expect_to_stretch,
     map_over,
@@ -74,8 +75,7 @@ def transpose(input: Tensor, axes: Sequence[int] | None = None) -> Tensor:
 @operator
 def broadcast_to(input: Tensor, shape: Sequence[Any]) -> Tensor:
     """The input repeated along new leading axes and its axes of size 1, as in NumPy."""
-    sizes = as_shape(shape, "shape")
-    require(f"the shape {describe(sizes)} must not be negative", *sizes)
+    sizes = as_sizes(shape, "shape")
     expect_to_stretch(input, sizes, "input")
     return map_over(sizes, input.dtype, lambda at: read(input, at))
 

@@ -26,3 +26,8 @@ def test_a_value_that_the_type_cannot_hold_is_refused():
         dml.fill_value_sequence(builder, [2], "int32", 0, 0.5)
     with refused(dml.ArgumentTypeError, "must be a number"):
         dml.fill_value_constant(builder, [2], "float32", [1, 2])
+
+
+def test_a_value_may_be_an_array_with_no_axes():
+    fill = dml.fill_value_constant(dml.GraphBuilder("reference"), [2], "int8", np.array(3))
+    assert_same(fill.eval(), np.int8([3, 3]))

@@ -83,6 +83,13 @@ def test_top_k_of_a_symbolic_axis_checks_its_length(device):
         model(noise(2, 2))
 
 
+def test_top_k_refuses_indices_that_would_wrap_round():
+    model = build("reference", lambda x: dml.top_k(x, 0, 1, index_type="uint8").indices, ["N"])
+    assert model(np.arange(256.0)) == 255
+    with pytest.raises(dml.ShapeError, match="do not fit in uint8"):
+        model(np.arange(257.0))
+
+
 @pytest.mark.parametrize(
     ("declare", "message"),
     [

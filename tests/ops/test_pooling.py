@@ -78,6 +78,11 @@ def test_impossible_windows_are_refused(geometry, phrase):
         dml.max_pooling(declare([1, 2, 4, 4]), *geometry)
 
 
+def test_indices_that_would_wrap_round_are_refused():
+    with refused(dml.ShapeError, "max_pooling", "do not fit in uint32"):
+        dml.max_pooling(declare([2, 1, 2**16, 2**16]), [2, 2], output_indices=True)
+
+
 def test_forgetting_values_is_named_as_the_fault():
     with refused(dml.ArgumentTypeError, "activation_relu", "MaxPoolingOutputs"):
         dml.activation_relu(dml.max_pooling(declare([1, 1, 2, 2]), [2, 2]))
