@@ -1,6 +1,7 @@
 """Walks a builder's records, and gives each operator to its writer."""
 
 import inspect
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -10,15 +11,14 @@ from onnx import helper
 from graphdsl.builder import GraphBuilder
 from graphdsl.errors import ArgumentError, UnsupportedError
 from graphdsl.graph.attributes import from_json
-from graphdsl.graph.records import Operator, Source
-from graphdsl.graph.size_text import parse_size
+from graphdsl.graph.records import Declaration, Operand, Operator, Source
 from graphdsl.ir.index import Symbol
-from graphdsl.ir.tensor import FLOAT64, DType, Tensor
+from graphdsl.ir.tensor import Tensor
 from graphdsl.onnx.export.draft import Draft, Inexpressible, Value, element_type
 from graphdsl.onnx.export.registry import WRITERS, Result
 from graphdsl.onnx.export.writers.activations import activate
 from graphdsl.ops.expression import OPERATORS, scope_of, tensor_of
-from graphdsl.ops.promotion import float_beside, size_type
+from graphdsl.ops.recording import each_operand
 
 _NOT_ARGUMENTS = ("name", "builder")
 
@@ -40,8 +40,9 @@ class Exporter:
     def export(self) -> onnx.ModelProto:
         for source in self._inputs:
             self._declare_input(source)
-        for operator in self._needed_operators():
-            self._write(operator)
+        for declaration in self._network.declarations:
+            if isinstance(declaration.subject, Operator):
+                self._write(declaration.subject, declaration)
         if self._refusals:
             raise UnsupportedError("\n  ".join(["ONNX cannot express:", *self._refusals]))
         draft = self._draft
@@ -64,20 +65,11 @@ class Exporter:
         self._values[tensor] = Value(self._draft, source.name, tensor.dtype, tensor.shape)
         self._draft.inputs.append(self._values[tensor])
 
-    def _needed_operators(self) -> list[Operator]:
-        names = {self._graph.name_of(tensor) for tensor in self._outputs.values()}
-        needed = []
-        for operator in reversed(list(self._graph.operators())):
-            if not names.isdisjoint(operator.outputs):
-                needed.append(operator)
-                names.update(_operand_names(operator))
-        return needed[::-1]
-
-    def _write(self, operator: Operator) -> None:
+    def _write(self, operator: Operator, declaration: Declaration) -> None:
         self._draft.stem = operator.name
-        tensors = [x for name in operator.outputs if (x := self._graph.find(name))]
+        tensors = list(declaration.results.values())
         try:
-            values = self._call_writer(operator, tensors[0])
+            values = self._call_writer(operator, declaration.arguments, tensors[0])
             values = [x.astype(tensor.dtype) for x, tensor in zip(values, tensors, strict=True)]
         except Inexpressible as reason:
             self._refusals.append(f"{operator}: {reason}")
@@ -86,34 +78,20 @@ class Exporter:
         for value, tensor in zip(values, tensors, strict=True):
             self._values[tensor] = replace(value, shape=tensor.shape)
 
-    def _call_writer(self, operator: Operator, first: Tensor) -> list[Value]:
+    def _call_writer(
+        self, operator: Operator, operands: Mapping[str, Any], first: Tensor
+    ) -> list[Value]:
         if operator.kind not in WRITERS:
             raise Inexpressible("it has no such operator")
-        arguments = self._arguments(operator)
+        arguments = _attributes(operator) | each_operand(operands, self._operand)
         activation = arguments.pop("fused_activation", None)
         written = WRITERS[operator.kind](Result(self._draft, first.shape, first.dtype), **arguments)
         return [activate(written, activation)] if isinstance(written, Value) else list(written)
 
-    def _arguments(self, operator: Operator) -> dict[str, Any]:
-        parameters = inspect.signature(OPERATORS[operator.kind]).parameters
-        arguments = {key: x.default for key, x in parameters.items() if key not in _NOT_ARGUMENTS}
-        arguments |= {key: from_json(value) for key, value in operator.attributes.items()}
-        tensors = [x for name in _operand_names(operator) if (x := self._graph.find(name))]
-        beside = [x.dtype for x in tensors if not self._is_stored_double(x)] or [FLOAT64]
-        for key, names in operator.inputs.items():
-            if isinstance(names, list):
-                arguments[key] = [self._operand(name, beside) for name in names]
-            else:
-                arguments[key] = self._operand(names, beside)
-        return arguments
-
-    def _operand(self, name: str, beside: list[DType]) -> Value:
-        """An operand in the type that `@operator` gave it. A size is recorded as its formula."""
-        tensor = self._graph.find(name)
-        if tensor is None:
-            return self._draft.number(parse_size(name), size_type(beside))
-        value = self._value(tensor)
-        return value.astype(float_beside(beside)) if self._is_stored_double(tensor) else value
+    def _operand(self, operand: Operand) -> Value:
+        """A tensor or a size, in the type that its operator took it as."""
+        value = self._value(operand.value) if isinstance(operand.value, Tensor) else operand.value
+        return self._draft.number(value, operand.dtype)
 
     def _value(self, tensor: Tensor) -> Value:
         if tensor not in self._values:
@@ -121,10 +99,6 @@ class Exporter:
             assert source and source.array is not None
             self._values[tensor] = self._draft.store(source.array, source.name)
         return self._values[tensor]
-
-    def _is_stored_double(self, tensor: Tensor) -> bool:
-        source = self._graph.source_of(tensor)
-        return tensor.dtype == FLOAT64 and source is not None and source.array is not None
 
     def _name_outputs(self) -> list[Value]:
         """Give each output's name to the node that makes it, or else to an Identity."""
@@ -146,8 +120,11 @@ class Exporter:
         return [Value(self._draft, name, x.dtype, x.shape) for name, x in self._outputs.items()]
 
 
-def _operand_names(operator: Operator) -> list[str]:
-    return [name for x in operator.inputs.values() for name in ([x] if isinstance(x, str) else x)]
+def _attributes(operator: Operator) -> dict[str, Any]:
+    """The operator's recorded arguments, over the defaults of all its parameters."""
+    parameters = inspect.signature(OPERATORS[operator.kind]).parameters
+    defaults = {key: x.default for key, x in parameters.items() if key not in _NOT_ARGUMENTS}
+    return defaults | {key: from_json(value) for key, value in operator.attributes.items()}
 
 
 def _describe(value: Value) -> onnx.ValueInfoProto:

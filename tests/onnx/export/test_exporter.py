@@ -13,11 +13,18 @@ from tests.models.networks import random_weights, run_onnx
 from tests.onnx.export.checks import check_export, declare, feed, open_session
 from tests.support import assert_close, noise, onnx_folder
 
+
+def ramp(x):
+    """Halves that differ from their neighbours, at places that a half cannot number."""
+    return x[0, 0, 0, 0].astype("float16") * (np.arange(2060.0) % 2)
+
+
 SYMBOLIC = {
     "reshape": lambda x: (x.reshape(-1, x.shape[3]), x.reshape(x.shape[0], -1)),
     "subscript": lambda x: (x[:, :, 1:-1, ::-2], x[-1, :, x.shape[2] // 2 :]),
     "slice": lambda x: dml.slice(x, [0, 0, 1, 0], [1, 2, x.shape[2] - 1, 3], [1, 1, -2, 1]),
     "size_as_operand": lambda x: (x / (x.shape[2] * x.shape[3]), x + (3 - x.shape[3]) // 2),
+    "size_as_index": lambda x: dml.take(ramp(x), x.shape[3] + 2044),
     "remainder": lambda x: x * (x.shape[3] % x.shape[2] + 1),
     "padding": lambda x: dml.padding(x, dml.EDGE, 0, [0] * 4, [0, 0, -x.shape[2] % 4, 0]),
     "split": lambda x: dml.split(x, 3, [x.shape[3] // 2, x.shape[3] - x.shape[3] // 2]),
@@ -27,6 +34,9 @@ SYMBOLIC = {
     "argmax": lambda x: dml.argmax(x, [2, 3]),
     "attention": lambda x: dml.attention(x, x, x, causal=True),
     "fill": lambda builder, x: dml.fill_value_sequence(builder, x.shape, "int32", x.shape[0]),
+    "convolution_padding": lambda x: dml.convolution(
+        x, noise(3, 2, 3, 3), strides=[2, 2], end_padding=[1 + x.shape[2] % 2, 0]
+    ),
     "transposed_convolution": lambda x: dml.convolution(
         x,
         noise(2, 1, 3, 3),

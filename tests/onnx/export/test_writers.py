@@ -186,6 +186,8 @@ CASES = [
         for rounding in ("down", "up", "half_down", "half_up")
     ),
     (call("resample", SIZES, LINEAR, [1, 1, 1.6, 0.7]), X),
+    (call("resample", SIZES, LINEAR, [1, 1, 3, 3], [0] * 4, [0] * 4, "corners"), X),
+    (call("resample", SIZES, LINEAR, [], [None] * 4, [None, None, -0.5, None]), X),
     (call("resample", SIZES, LINEAR, exclude_outside=True), X),
     (call("resample", SIZES, CUBIC, antialiased=True, exclude_outside=True), X),
     *(

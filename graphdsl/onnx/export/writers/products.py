@@ -6,6 +6,7 @@ from typing import Any
 
 from graphdsl.graph.enums import ConvolutionDirection, ConvolutionMode, MatrixTransform
 from graphdsl.ir.index import Index, maximum
+from graphdsl.ir.shapes import symbols_in
 from graphdsl.ir.tensor import BOOL, computed_as
 from graphdsl.onnx.export.draft import Inexpressible, Value
 from graphdsl.onnx.export.registry import Result, writer
@@ -40,7 +41,12 @@ def convolution(
     output_sizes: Any,
 ) -> Value:
     count, window = input.rank - 2, filter.shape[2:]
-    slide = geometry(count, strides, dilations, start_padding, end_padding)
+    start, end = start_padding or [0] * count, end_padding or [0] * count
+    if direction is ConvolutionDirection.FORWARD and symbols_in([*start, *end]):
+        # Conv's own padding is an attribute, which cannot follow the sizes.
+        input = input.apply("Pad", result.draft.sizes([0, 0, *start, 0, 0, *end]))
+        start = end = ()
+    slide = geometry(count, strides, dilations, start, end)
     filter = filter.astype(result.dtype)
     if mode is ConvolutionMode.CONVOLUTION:
         rows = [-1] * count, [-(2**63)] * count, range(2, input.rank), [-1] * count

@@ -8,8 +8,7 @@ from graphdsl.ir.index import product
 from graphdsl.ir.tensor import INT64
 from graphdsl.onnx.export.draft import Value
 from graphdsl.onnx.export.registry import WRITERS, Result, Writer, writer
-
-Axes = int | Sequence[int] | None
+from graphdsl.ops.reduction import Axes, as_reduced_axes
 
 _REDUCTIONS = {
     ReduceFunction.AVERAGE: ("reduce_mean", "ReduceMean"),
@@ -29,14 +28,9 @@ _SEARCHES = {
 }
 
 
-def _listed(axes: Axes, rank: int) -> list[int]:
-    given = range(rank) if axes is None else [axes] if isinstance(axes, int) else axes
-    return sorted(axis % rank for axis in given)
-
-
 def _reduction(kind: str) -> Writer:
     def write(result: Result, input: Value, axes: Axes, keepdims: bool) -> Value:
-        x, listed = input.astype(result.dtype), _listed(axes, input.rank)
+        x, listed = input.astype(result.dtype), as_reduced_axes(axes, input.rank)
         if not listed:
             # To ONNX no axes means all of them, so each element gets one to be reduced along.
             x, listed, keepdims = x.reshape([1, *x.shape]), [0], False
@@ -53,7 +47,7 @@ def _search(kind: str) -> Writer:
         keepdims: bool,
         direction: AxisDirection = AxisDirection.INCREASING,
     ) -> Value:
-        listed, last = _listed(axes, input.rank), int(direction is AxisDirection.DECREASING)
+        listed, last = as_reduced_axes(axes, input.rank), int(direction is AxisDirection.DECREASING)
         if len(listed) == 1:
             return input.apply(kind, axis=listed[0], keepdims=int(keepdims), select_last_index=last)
         # ONNX searches one axis, so the others are merged into it.

@@ -47,15 +47,20 @@ def resample(
     output_sizes: Any,
     mode: InterpolationMode,
     scales: Sequence[float | None],
-    input_pixel_offsets: Sequence[float],
-    output_pixel_offsets: Sequence[float],
+    input_pixel_offsets: Sequence[float | None],
+    output_pixel_offsets: Sequence[float | None],
     alignment: str,
     rounding: str,
     antialiased: bool,
     exclude_outside: bool,
     cubic_coefficient: float,
 ) -> Value:
-    offsets = input_pixel_offsets or [0.5] * input.rank, output_pixel_offsets or [-0.5] * input.rank
+    if alignment == "corners":  # The sizes alone then place the samples.
+        scales = input_pixel_offsets = output_pixel_offsets = ()
+    offsets = (
+        [default if x is None else x for x in given or [None] * input.rank]
+        for given, default in ((input_pixel_offsets, 0.5), (output_pixel_offsets, -0.5))
+    )
     factors = _factors(input, result, scales)
     is_resized = [
         before != after or scale not in (None, 1)
