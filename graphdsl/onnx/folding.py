@@ -18,6 +18,8 @@ from graphdsl.ir.tensor import Array, Tensor
 from graphdsl.onnx.symbolic import compute_symbolically, is_sizes
 from graphdsl.ops.expression import Expression, tensor_of
 
+VARIES = "varies with symbolic sizes; fix them with shapes="
+
 
 class NotKnownError(UnsupportedError):
     """Something that must be known at build is not."""
@@ -55,7 +57,7 @@ class Folder:
             raise NotKnownError(f"working it out passes the limit of {limits.FOLDING:,} elements")
         array = self._evaluate(tensor_of(expression), steps)
         if array is None or (array.dtype == object and not (symbolic and is_sizes(array))):
-            raise NotKnownError("varies with symbolic sizes; fix them with shapes=")
+            raise NotKnownError(VARIES)
         return array
 
     def is_constant(self, expression: Expression) -> bool:

@@ -12,6 +12,7 @@ from graphdsl.errors import ArgumentError, ArgumentTypeError, GraphDSLError, Uns
 from graphdsl.graph.arguments import as_array, as_declared_shape
 from graphdsl.ir.tensor import DType
 from graphdsl.onnx.functions import versions
+from graphdsl.onnx.ordering import in_order
 from graphdsl.onnx.reading import element_type, read_model
 from graphdsl.onnx.translation import REFUSED, Frame, Translation
 from graphdsl.ops.expression import Expression, scope_of, tensor_of
@@ -98,7 +99,7 @@ def _translate(graph: GraphProto, frame: Frame) -> dict[str, Expression]:
             translation.batches.note(info, given)
     with translation.graph.naming("", translation.names):
         frame.declare_initializers(graph)
-    frame.run(graph.node)
+    frame.run(in_order(graph.node, frame.values))
     outputs = {}
     for name in (info.name for info in graph.output):
         try:

@@ -77,6 +77,21 @@ def test_sizes_are_also_data(device):
     assert_matches(model, device, {"x": noise(1, 3)}, {"x": noise(7, 3)})
 
 
+@pytest.mark.parametrize(
+    ("ends", "delta"), [("half, n", 1), ("m, n", 2), ("half, n", 0.75), ("n, m", -1.5)]
+)
+def test_a_range_of_floats_between_sizes(ends, delta):
+    text = f"""g (float[N, M] x) => (float[] y) {{
+        shape = Shape(x)
+        sizes = Cast<to = 1>(shape)
+        n = Gather(sizes, first)
+        m = Gather(sizes, second)
+        y = Range({ends}, delta)
+    }}"""
+    model = parse(text, first=0, second=1, half=np.float32(0.5), delta=np.float32(delta))
+    assert_matches(model, "reference", *({"x": noise(n, 3)} for n in range(11)))
+
+
 def test_any_operator_is_folded_on_known_values():
     text = """g (float[24] x) => (float[] y) {
         sums = CumSum(counts, first)

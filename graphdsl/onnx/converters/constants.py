@@ -7,6 +7,7 @@ import numpy as np
 from graphdsl.errors import ArgumentError, ShapeError
 from graphdsl.ir.index import ceil_divide, maximum, product
 from graphdsl.ir.shapes import describe
+from graphdsl.onnx.folding import NotKnownError
 from graphdsl.onnx.node import Node
 from graphdsl.onnx.registry import converter
 from graphdsl.ops import library as dml
@@ -51,13 +52,9 @@ def range_(node: Node) -> Expression:
     if any(x.shape not in ((), (1,)) for x in node.inputs) or delta == 0:
         raise ArgumentError("it needs three single numbers, and a delta that is not 0")
     if dtype.kind == "f":
-        start, limit = node.number("start"), node.number("limit")
-        if not math.isfinite(steps := (limit - start) / delta):
-            raise ArgumentError(f"the range from {start} to {limit} by {delta} has no length")
-        count = max(math.ceil(steps), 0)
-    else:
-        start, limit = node.size("start"), node.size("limit")
-        count = maximum(ceil_divide(limit - start if delta > 0 else start - limit, abs(delta)), 0)
+        return _range_of_floats(node, delta)
+    start, limit = node.size("start"), node.size("limit")
+    count = maximum(ceil_divide(limit - start if delta > 0 else start - limit, abs(delta)), 0)
     return dml.fill_value_sequence(node.builder, [count], dtype, start, delta)
 
 
@@ -67,3 +64,19 @@ def eye_like(node: Node) -> Expression:
     if x.ndim != 2:
         raise ShapeError(f"the input {describe(x.shape)} must be a matrix")
     return dml.diagonal_matrix(node.builder, x.shape, node.dtype("dtype", x.dtype), node["k"])
+
+
+def _range_of_floats(node: Node, delta: float) -> Expression:
+    first, last, _ = node.inputs
+    try:
+        start, limit = node.number("start"), node.number("limit")
+    except NotKnownError:
+        # The ends may be made from symbolic sizes, as in PyTorch's `arange(width, dtype=float)`.
+        span = last - first if delta > 0 else first - last
+        length = dml.ceil(span / abs(delta)).astype("int64")
+        count = maximum(node.value_of(length, "its length", symbolic=True).item(), 0)
+        return first + dml.fill_value_sequence(node.builder, [count], first.dtype, 0, delta)
+    if not math.isfinite(steps := (limit - start) / delta):
+        raise ArgumentError(f"the range from {start} to {limit} by {delta} has no length")
+    count = max(math.ceil(steps), 0)
+    return dml.fill_value_sequence(node.builder, [count], first.dtype, start, delta)

@@ -6,7 +6,8 @@ from typing import Any
 import graphdsl.limits as limits
 from graphdsl.errors import ArgumentError, ArgumentTypeError, ShapeError
 from graphdsl.graph.arguments import as_axis
-from graphdsl.onnx.folding import NotKnownError
+from graphdsl.ir.index import substitute, symbols
+from graphdsl.onnx.folding import VARIES, NotKnownError
 from graphdsl.onnx.node import Node
 from graphdsl.onnx.registry import converter
 from graphdsl.ops import library as dml
@@ -15,7 +16,23 @@ from graphdsl.ops.expression import Expression
 
 @converter("If")
 def if_(node: Node) -> tuple[Any, ...]:
-    return tuple(node.call(node["then_branch" if node.number(0) else "else_branch"]))
+    """A condition on symbolic sizes will do if only empty tensors could change it.
+
+    PyTorch writes `squeeze(axis)` as a test of whether the axis is 1, which a slice such as
+    `x[:, :1]` leaves at `min(1, N)`.
+    """
+    truth = node.size(0)
+    usual = substitute(truth, {symbol: symbol + 1 for symbol in symbols(truth)})
+    if not isinstance(usual, int):
+        raise NotKnownError(f"its 'cond' must be known at build, but {VARIES}")
+    results = node.call(node["then_branch" if usual else "else_branch"])
+    if not isinstance(truth, int):
+        if not all(isinstance(result, Expression) for result in results):
+            raise NotKnownError(f"the sequence or optional that it gives {VARIES}")
+        for result in results:
+            complaint = "an empty tensor takes the other branch; fix that size with shapes="
+            node.require(result, complaint, [truth - usual, usual - truth])
+    return tuple(results)
 
 
 @converter("Loop")

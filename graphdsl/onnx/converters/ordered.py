@@ -1,7 +1,7 @@
 """Converters for running sums and products, scatters and top-k."""
 
 from graphdsl.errors import ShapeError
-from graphdsl.graph.arguments import as_axis
+from graphdsl.graph.arguments import as_axis, as_choice
 from graphdsl.onnx.node import Node
 from graphdsl.onnx.registry import converter
 from graphdsl.ops import library as dml
@@ -43,7 +43,7 @@ def tensor_scatter(node: Node) -> Expression:
     places = dml.fill_value_sequence(node.builder, along, "int64", 0, 1)
     if starts is not None:
         places = places + starts.reshape(starts.shape[0], *[1] * (cache.ndim - 1))
-    if node["mode"] == "circular":
+    if as_choice(node["mode"], ["linear", "circular"], "mode") == "circular":
         places = dml.modulus_floor(places, cache.shape[axis])
     return dml.scatter_elements(cache, dml.broadcast_to(places, update.shape), update, axis)
 

@@ -113,8 +113,9 @@ def slice_(node: Node) -> Expression:
         if step > 0:
             first, last = _bound(start, size, 0), _bound(end, size, 0)
         else:
-            first = _bound(end, size, -1) + 1
-            last = minimum(maximum(_bound(start, size, -1), 0) + 1, size)
+            first, last = _bound(end, size, -1) + 1, _bound(start, size, -1) + 1
+            # A start before the axis takes its first element, if it has one.
+            last = last if last == size else minimum(maximum(last, 1), size)
         offsets[axis], sizes[axis] = first, maximum(last - first, 0)
         strides[axis] = max(-_ENDLESS, min(step, _ENDLESS))
     return dml.slice(x, offsets, sizes, strides)

@@ -30,6 +30,32 @@ def test_only_the_branch_that_is_taken_has_to_be_supported():
         dml.from_onnx(model, "reference", shapes={"x": [3, 3]})
 
 
+def squeezing(count, then="Squeeze(part, one)"):
+    """What PyTorch writes for `x[:, :count].squeeze(1)`."""
+    text = f"""g (float[N, L] x) => (float[] y) {{
+        part = Slice(x, zero, count, one)
+        width = Shape<start = 1>(part)
+        is_one = Equal(width, one)
+        y = If(is_one) <
+            then_branch = yes () => (float[] a) {{ a = {then} }},
+            else_branch = no () => (float[] b) {{ b = Identity(part) }}>
+    }}"""
+    return parse(text, zero=[0], one=[1], count=[count])
+
+
+def test_a_condition_that_only_an_empty_tensor_changes_is_checked_on_each_run():
+    feeds = [{"x": noise(*shape)} for shape in [(2, 1), (1, 5), (0, 3)]]
+    assert_matches(squeezing(1), "reference", *feeds)
+    model = dml.from_onnx(squeezing(1, then="ReduceSum(part, one)"), "reference").build()
+    with pytest.raises(dml.ShapeError, match="an empty tensor takes the other branch"):
+        model(noise(2, 0))
+
+
+def test_a_condition_that_ordinary_sizes_change_is_refused():
+    with pytest.raises(dml.UnsupportedError, match="varies with symbolic sizes"):
+        dml.from_onnx(squeezing(2), "reference")
+
+
 @pytest.mark.parametrize(("limit", "last"), [(3, 9), (9, 1)])
 def test_a_loop_ends_at_its_count_or_its_condition(device, limit, last):
     assert_matches(parse(COUNTER, limit=limit, last=last, yes=True), device, {"x": noise(4)})

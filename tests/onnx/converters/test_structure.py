@@ -24,6 +24,12 @@ def test_a_slice_is_clamped_as_in_python(step, length):
             assert model(x).tolist() == x[first:end:step].tolist()
 
 
+def test_a_flip_keeps_its_symbolic_size():
+    text = "g (float[N] x) => (float[] y) { y = Slice(x, back, end, axis, back) }"
+    builder = dml.from_onnx(parse(text, back=[-1], end=[-(2**63)], axis=[0]), "reference")
+    assert builder.outputs["y"].shape == builder.inputs["x"].shape
+
+
 def test_a_slice_with_bounds_computed_from_sizes(device):
     text = """g (float[N] x, float[M] other) => (float[] head, float[] tail) {
         count = Shape(other)
