@@ -1,0 +1,134 @@
+"""The wrappers in `ptx.cuh`, on the simulator and on a real GPU."""
+
+import numpy as np
+import pytest
+
+from tests.backends.cuda.launching import PTX, run
+from tests.nvrtc import compile_cubin
+
+# One warp multiplies A [16, K] by the transpose of B [8, K], through two stages of shared memory.
+TILE = """
+extern "C" __global__ void __launch_bounds__(32)
+tile(float* __restrict__ out, const Half* a, const Half* b, long long depth) {
+  auto stages = reinterpret_cast<Half(*)[24][16]>(shared_memory());
+  int lane = threadIdx.x, row = lane % 16, column = lane / 16 * 8;
+  auto fetch = [&](int step) {
+    if (step * 16 < depth) {
+      copy_async(&stages[step % 2][row][column], a + row * depth + step * 16 + column);
+      if (row < 8) {
+        copy_async(&stages[step % 2][16 + row][column], b + row * depth + step * 16 + column);
+      }
+    }
+    commit_copies();
+  };
+  float sums[4] = {};
+  fetch(0);
+  for (int step = 0; step * 16 < depth; ++step) {
+    fetch(step + 1);
+    wait_for_copies<1>();
+    __syncthreads();
+    unsigned a_fragment[4], b_fragment[2];
+    load_matrices(a_fragment, &stages[step % 2][row][column]);
+    load_matrices(b_fragment, &stages[step % 2][16 + lane % 8][row / 8 * 8]);
+    multiply_add<Half, 2>(sums, a_fragment, b_fragment);
+    __syncthreads();
+  }
+#pragma unroll
+  for (int i = 0; i < 4; ++i) out[(lane / 4 + i / 2 * 8) * 8 + lane % 4 * 2 + i % 2] = sums[i];
+}
+"""
+
+CONVERT = """
+extern "C" __global__ void widen(float* out, const Half* in) {
+  int i = blockIdx.x * 32 + threadIdx.x;
+  out[i] = to_float(in[i]);
+}
+extern "C" __global__ void narrow_float32(Half* out, const unsigned* in) {
+  int i = blockIdx.x * 32 + threadIdx.x;
+  out[i] = to_half(bit_cast<float>(in[i]));
+}
+extern "C" __global__ void narrow_float64(Half* out, const double* in) {
+  int i = blockIdx.x * 32 + threadIdx.x;
+  out[i] = to_half(in[i]);
+}
+"""
+
+SHUFFLE = """
+extern "C" __global__ void shuffle(double* out, const double* in) {
+  double value = in[threadIdx.x];
+  out[threadIdx.x] = shuffle_xor((signed char)value, 1);
+  out[64 + threadIdx.x] = to_float(shuffle_xor(to_half(value), 2));
+  out[128 + threadIdx.x] = shuffle_xor(float(value), 7);
+  out[192 + threadIdx.x] = shuffle_xor(value, 16);
+}
+"""
+
+FUNCTIONS = {
+    **{name: getattr(np, name) for name in ("exp", "expm1", "log", "log1p", "sqrt", "fabs")},
+    **{name: getattr(np, name) for name in ("sin", "cos", "tan", "asin", "acos", "atan")},
+    **{name: getattr(np, name) for name in ("sinh", "cosh", "tanh", "asinh", "atanh")},
+    **{name: getattr(np, name) for name in ("floor", "ceil", "trunc", "rint")},
+}
+MATHS = (
+    'extern "C" __global__ void maths(double* out, const double* in) {\n'
+    "  double x = in[threadIdx.x];\n"
+    + "".join(
+        f"  out[{32 * row} + threadIdx.x] = {name}(x) + {name}f(float(x));\n"
+        for row, name in enumerate(FUNCTIONS)
+    )
+    + "}\n"
+)
+
+EVERY_HALF = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+
+
+def test_a_tensor_core_tile_matches_numpy(driver):
+    random = np.random.default_rng(0)
+    a, b = (random.standard_normal((rows, 80)).astype(np.float16) for rows in (16, 8))
+    out = np.full((16, 8), np.nan, np.float32)
+    result = run(driver, "tile", TILE, out, a, b, shared_bytes=2 * 24 * 16 * 2, scalars=[80])
+    np.testing.assert_allclose(result, a.astype(np.float64) @ b.astype(np.float64).T, atol=1e-4)
+
+
+def test_every_half_widens_exactly(driver):
+    out = np.zeros(1 << 16, np.float32)
+    result = run(driver, "widen", CONVERT, out, EVERY_HALF, blocks=out.size // 32)
+    np.testing.assert_array_equal(result, EVERY_HALF.astype(np.float32))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_narrowing_to_half_rounds_once_to_nearest_even(driver, dtype):
+    exact = np.append(EVERY_HALF[:0x7C00].astype(dtype), np.array(65536, dtype))
+    ties = (exact[:-1] + exact[1:]) / 2
+    extremes = np.resize(np.array([65536, 1e30, np.inf, np.nan], dtype), 32)
+    cases = [exact[:-1], ties, np.nextafter(ties, 0), np.nextafter(ties, np.inf), extremes]
+    values = np.concatenate([*cases, *(-case for case in cases)])
+    out = np.zeros(values.size, np.float16)
+    result = run(driver, f"narrow_{dtype}", CONVERT, out, values, blocks=out.size // 32)
+    with np.errstate(over="ignore"):
+        np.testing.assert_array_equal(result, values.astype(np.float16))
+    numbers = ~np.isnan(values)
+    np.testing.assert_array_equal(np.signbit(result[numbers]), np.signbit(values[numbers]))
+
+
+def test_shuffles_move_values_of_every_width(driver):
+    values = np.random.default_rng(0).uniform(-100, 100, 64)
+    result = run(driver, "shuffle", SHUFFLE, np.zeros((4, 64)), values, threads=64)
+    masks = {np.int8: 1, np.float16: 2, np.float32: 7, np.float64: 16}
+    expected = [values.astype(dtype)[np.arange(64) ^ mask] for dtype, mask in masks.items()]
+    np.testing.assert_array_equal(result, expected)
+
+
+def test_maths_functions_exist_in_float_and_double(driver):
+    values = np.linspace(0.1, 0.9, 32)
+    result = run(driver, "maths", MATHS, np.zeros((len(FUNCTIONS), 32)), values)
+    expected = [2 * function(values) for function in FUNCTIONS.values()]
+    np.testing.assert_allclose(result, expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("architecture", [75, 80, 90, 120])
+def test_every_wrapper_compiles_for_real_gpus_into_registers(architecture):
+    cubin, log = compile_cubin(PTX + TILE + CONVERT + SHUFFLE, architecture)
+    assert cubin.startswith(b"\x7fELF")
+    assert "warning" not in log
+    assert log.count(" 0 bytes stack frame, 0 bytes spill stores") == 5
