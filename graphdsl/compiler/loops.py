@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from graphdsl.compiler.plan import ContractKernel, Kernel, Plan, ReduceKernel
-from graphdsl.ir.index import Variable, depth
+from graphdsl.ir.index import Index, Quotient, Remainder, Variable
 from graphdsl.ir.scalar import Load, loads
 from graphdsl.ir.shapes import estimate, extents, likely_step, unflatten, volume
 
@@ -58,8 +58,19 @@ def _merge(kernel: K, pair: Sequence[Variable]) -> tuple[K, Variable] | None:
     """Two loops as one, unless some index would then need a division."""
     axis = Variable(f"{pair[0]}_{pair[1]}", volume(extents(pair)))
     merged = kernel.rewritten(indices=dict(zip(pair, unflatten(axis, extents(pair)), strict=True)))
-    simple = sum(map(depth, merged.indices())) <= sum(map(depth, kernel.indices()))
-    return (merged, axis) if simple else None
+    return (merged, axis) if _divisions(merged) <= _divisions(kernel) else None
+
+
+def _divisions(kernel: Kernel) -> int:
+    """Those that depend on a loop. A division of sizes is done once."""
+    nodes: set[Index] = set()
+    pending = list(kernel.indices())
+    while pending:
+        node = pending.pop()
+        if not isinstance(node, int) and node.variables and node not in nodes:
+            nodes.add(node)
+            pending += node.operands
+    return sum(isinstance(node, Quotient | Remainder) for node in nodes)
 
 
 def is_denser_along(accesses: Sequence[Load], pixels: Variable, channels: Variable) -> bool:

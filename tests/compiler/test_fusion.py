@@ -165,3 +165,13 @@ def test_the_samples_keep_their_kernel_counts(compiling_device, network, count):
         assert any(
             x in held for x in ("convolution", "gemm", "pooling", "normalization", "soft_max")
         )
+
+
+@pytest.mark.parametrize("shape", [[2, 8, 30, 30], ["N", 8, "H", "W"]], ids=str)
+def test_loops_are_not_merged_at_the_price_of_a_division(shape):
+    def network(x):
+        y = dml.convolution(x, noise(24, 8, 3, 3), strides=[2, 2])
+        pooled = dml.max_pooling(y, [3, 3], strides=[2, 2]).values
+        return dml.convolution(pooled, noise(8, 24, 1, 1))
+
+    assert "of 3 x 3 values" in build("cpu", network, shape).explain()
