@@ -2,6 +2,8 @@
 
 Inputs, weights, outputs, temporaries and each thread's scratch get a mapping each, of exactly
 their size. A stray access then ends the process, so use this in one that may die.
+
+Kernels that could form a chain at any size run alone, and then again as that chain.
 """
 
 import contextlib
@@ -14,12 +16,13 @@ from unittest import mock
 
 import numpy as np
 
-from graphdsl.backends.cpu import backend, job
+from graphdsl.backends.cpu import backend, chains, job, relay
 from graphdsl.backends.cpu.executable import CpuRunner
 from graphdsl.backends.cpu.memory import address
 from graphdsl.backends.interface import Call
 from graphdsl.compiler.arena import byte_size
 from graphdsl.ir.evaluation import evaluate
+from graphdsl.ir.index import Index
 from graphdsl.ir.tensor import Array
 
 Side: TypeAlias = Literal["end", "start"]
@@ -74,18 +77,24 @@ def guard_pages(side: Side) -> Iterator[None]:
             for written in (*plan.temporaries, *plan.outputs):
                 buffers[written] = Fenced(byte_size(written, call.sizes), side)
             addresses = {x: fenced.address for x, fenced in buffers.items()}
-            steps = job.Job(
-                self._executable.plan,
-                self._executable.launchers,
-                call.sizes,
-                addresses,
-                (0, 0),
-                threads,
-            )
-            for launch, (number, _) in enumerate(plan.launches(call.sizes)):
-                scratch = Fenced(evaluate(codes[number].scratch, call.sizes), side, threads)
-                step, count, _, _, shared = steps.request_of(launch)
+            launchers, relays = self._executable.launchers, self._executable.relays
+            steps = job.Job(plan, launchers, relays, call.sizes, addresses, (0, 0), threads)
+            endings = {x[-1]: (x, y.relay) for x, y in zip(steps.chains, relays, strict=True)}
+
+            def launch(which: int | range, scratch_bytes: Index) -> None:
+                scratch = Fenced(evaluate(scratch_bytes, call.sizes), side, threads)
+                step, count, _, _, shared = steps.request_of(which)
                 self._pool.run(step, count, scratch.address, scratch.stride, shared)
+
+            for place, (number, _) in enumerate(plan.launches(call.sizes)):
+                launch(place, codes[number].scratch)
+                if place in endings:
+                    members, runner = endings[place]
+                    passed = [buffers[link.buffer].bytes for link in runner.chain.links]
+                    if all(x.size for x in passed):
+                        for buffer in passed:
+                            buffer.fill(_POISON)
+                        launch(members, runner.scratch)
             for written, array in zip(plan.outputs, outputs, strict=True):
                 _bytes_of(array)[:] = buffers[written].bytes
             return outputs
@@ -94,6 +103,8 @@ def guard_pages(side: Side) -> Iterator[None]:
     with (
         mock.patch.object(backend, "CpuRunner", GuardedRunner),
         mock.patch.multiple(job, _GRAIN_CYCLES=0, _WAKING_CYCLES=0),
+        mock.patch.multiple(chains, _CACHED_BYTES=0, _FEWEST_WINDOWS=0),
+        mock.patch.object(relay, "_SLACK_BYTES", 0),
     ):
         yield
 

@@ -116,6 +116,31 @@ class Case:
         keywords = {"strides": strides, "dilations": dilations}
         return keywords | {"start_padding": start, "end_padding": end}, least
 
+    def chain(self) -> list[dml.Expression]:
+        """Layers that may take turns, since each has only the next for a reader."""
+        channels = self._dice.choice(_CHANNELS)
+        x = self._picture(channels, [self._dice.choice([1, 12, 40]), 1])
+        for _ in range(self._dice.randint(2, 5)):
+            window = [self._dice.choice([1, 1, 2, 3, 3, 5])] * 2
+            geometry, _ = self._geometry(window, is_dense=self._dice.random() < 0.6)
+            spans = [(a - 1) * b for a, b in zip(window, geometry["dilations"], strict=True)]
+            geometry["end_padding"] = [
+                a - b for a, b in zip(spans, geometry["start_padding"], strict=True)
+            ]
+            kind = self._dice.choice(["dense", "dense", "depthwise", "pool", "softmax"])
+            if kind == "dense":
+                filter = self._filter(wider := self._dice.choice(_CHANNELS), channels, *window)
+                x, channels = dml.convolution(x, filter, **geometry), wider
+            elif kind == "depthwise":
+                filter = self._filter(channels, 1, *window)
+                x = dml.convolution(x, filter, group_count=channels, **geometry)
+            elif kind == "pool":
+                padding = {"start_padding": [0, 0], "end_padding": [x - 1 for x in window]}
+                x = dml.max_pooling(x, window, strides=geometry["strides"], **padding).values
+            else:
+                x = dml.activation_soft_max(dml.tanh(x), axis=1)
+        return self._finish(x)
+
     def convolution(self) -> list[dml.Expression]:
         window, groups = self._pair(1, 1, 2, 3, 3, 5), self._dice.choice([1, 1, 1, 2, 3])
         keywords, least = self._geometry(window, is_dense=False)
@@ -204,4 +229,5 @@ KINDS: list[Callable[[Case], list[dml.Expression]]] = [
     Case.integer_division,
     Case.dense_convolution,
     Case.convolution,
+    Case.chain,
 ]

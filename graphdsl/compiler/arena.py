@@ -32,9 +32,16 @@ def byte_size(buffer: Tensor, sizes: Sizes) -> int:
 def place_buffers(plan: Plan, sizes: Sizes) -> Arena:
     """Each buffer takes the lowest gap that is free from its first kernel to its last.
 
-    A loop counts as one kernel, since its first runs again after its last.
+    A loop counts as one kernel, since its first runs again after its last. So does a chain, except
+    for what it passes along, which is in the arena only when its kernels do not take turns.
     """
-    uses = [[x for number in run for x in plan.kernels[number].buffers] for run in plan.stretches]
+    buffers = [kernel.buffers for kernel in plan.kernels]
+    for chain in plan.chains:
+        passed = {x for number in chain[:-1] for x in plan.kernels[number].writes}
+        held = tuple(x for number in chain for x in buffers[number] if x not in passed)
+        buffers[chain[0]] += held
+        buffers[chain[-1]] += held
+    uses = [[x for number in run for x in buffers[number]] for run in plan.stretches]
     last_use = {buffer: used for used in uses for buffer in used}
     temporaries = set(plan.temporaries)
     offsets: dict[Tensor, int] = {}

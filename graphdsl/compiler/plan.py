@@ -249,6 +249,8 @@ class Plan:
     """Why things were not fused."""
     results: tuple[Mapping[Tensor, Load], ...]
     """For each kernel: the tensors that it stores, and where their elements then lie."""
+    chains: tuple[range, ...] = ()
+    """Neighbouring kernels that may take turns, each passing all that it writes to the next."""
 
     @cached_property
     def stretches(self) -> tuple[tuple[int, ...], ...]:

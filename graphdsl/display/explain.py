@@ -24,8 +24,13 @@ def explain(program: Program, heading: str, sizes: Sizes) -> str:
     ]
     if sizes:
         lines.append("Figures are for " + ", ".join(f"{x} = {size}" for x, size in sizes.items()))
-    for info, kernel in zip(program.kernels, plan.kernels, strict=True):
+    readers = {x: program.kernels[x + 1].name for chain in plan.chains for x in chain[:-1]}
+    for number, (info, kernel) in enumerate(zip(program.kernels, plan.kernels, strict=True)):
         lines += ["", *_kernel_lines(plan, info, kernel, sizes)]
+        if number in readers:
+            lines.append(
+                f"  chained to {readers[number]}, where a thread's share outgrows its cache"
+            )
     if plan.refusals:
         lines += ["", "Not fused:", *(f"  {refusal}" for refusal in plan.refusals)]
     return "\n".join(lines)

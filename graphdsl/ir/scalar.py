@@ -246,13 +246,15 @@ def from_bits(bits: Scalar, dtype: DType) -> Scalar:
     return Call(function, (bits,), computed_as(dtype))
 
 
-def walk(*roots: Scalar) -> Iterator[Scalar]:
-    """Every distinct node under `roots`."""
+def walk(*roots: Scalar, branches: bool = True) -> Iterator[Scalar]:
+    """Every distinct node under `roots`. Without `branches`, none inside a guard or a lookup."""
     seen = set(roots)
     pending = list(dict.fromkeys(reversed(roots)))
     while pending:
         node = pending.pop()
         yield node
+        if not branches and isinstance(node, Guard | Lookup):
+            continue
         for operand in reversed(node.operands):
             if operand not in seen:
                 seen.add(operand)

@@ -19,8 +19,8 @@ from stress.guard_pages import guard_pages
 
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 start = job.Job.__init__
-job.Job.__init__ = lambda self, plan, launchers, sizes, addresses, *rest: start(
-    self, plan, launchers, sizes, {{x: place + {shift} for x, place in addresses.items()}}, *rest
+job.Job.__init__ = lambda self, *given: start(
+    self, *given[:4], {{x: place + {shift} for x, place in given[4].items()}}, *given[5:]
 )
 with guard_pages({side!r}):
     dml.abs(dml.GraphBuilder("cpu").input("x", [5])).eval(np.ones(5))

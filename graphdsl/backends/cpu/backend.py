@@ -1,6 +1,7 @@
 """The CPU as a `Backend`."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from graphdsl.backends.cpu.executable import CpuRunner, Executable
 from graphdsl.backends.cpu.machine import Machine, host
@@ -47,10 +48,10 @@ class CpuBackend:
 
 class CpuProgram:
     def __init__(self, compiled: Compiled, machine: Machine, pool: Pool) -> None:
-        self.compiled = compiled
         self._pool = pool
-        self._binding = Executable(self.compiled.binding, machine)
-        self._running = Executable(self.compiled.running, machine)
+        self._binding = Executable(compiled.binding, machine)
+        self._running = Executable(compiled.running, machine)
+        self.compiled = replace(compiled, binding=self._binding.plan, running=self._running.plan)
         self.kernels = describe_kernels(self._running.plan, [x.write for x in self._running.codes])
 
     def prepare(self, weights: Sequence[Array]) -> tuple[Array, ...]:

@@ -35,6 +35,7 @@ class Direct(Template):
         )
         self._in_place = self._strides_in_place()
         columns = whole_lines(columns) if self._is_planar else columns
+        self.under = rows, columns
         planar = Strides(columns, 1, rows * columns)
         staged = planar if self._is_planar else Strides(columns * self.depth, self.depth)
         self._strides = self._in_place or staged

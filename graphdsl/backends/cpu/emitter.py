@@ -4,15 +4,24 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
+from typing import Protocol
 
 import numpy as np
 
 from graphdsl.backends.cpu.expansions import expand
 from graphdsl.backends.cpu.function import Function, Value, integer, literal, register_type
 from graphdsl.backends.cpu.instructions import apply
-from graphdsl.compiler.plan import Kernel, Store
+from graphdsl.compiler.plan import Store
 from graphdsl.ir import index as ix
-from graphdsl.ir.index import Index, Symbolic, Variable, never_negative, substitute, variables
+from graphdsl.ir.index import (
+    Index,
+    Symbol,
+    Symbolic,
+    Variable,
+    never_negative,
+    substitute,
+    variables,
+)
 from graphdsl.ir.scalar import (
     Assignment,
     Call,
@@ -24,11 +33,12 @@ from graphdsl.ir.scalar import (
     Scalar,
     Slot,
     from_bits,
+    guard,
     to_bits,
     walk,
 )
 from graphdsl.ir.shapes import Conditions, unproven
-from graphdsl.ir.tensor import DType, computed_as
+from graphdsl.ir.tensor import DType, Tensor, computed_as
 
 
 @dataclass(frozen=True)
@@ -57,8 +67,18 @@ class _LaneOf(Symbolic):
         return _LaneOf(self._variable, operands[0])
 
 
+class Parameters(Protocol):
+    """What a function's table of arguments starts with."""
+
+    @property
+    def buffers(self) -> tuple[Tensor, ...]: ...
+
+    @property
+    def symbols(self) -> tuple[Symbol, ...]: ...
+
+
 class Emitter:
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: Parameters) -> None:
         self.code = code = Function()
         self._scope = _Scope()
         table = Value("ptr", 1, "%arguments")
@@ -143,6 +163,26 @@ class Emitter:
             value = self._compute(node)
             self._scope.values[node] = self.code.broadcast(value, self.width)
         return self._scope.values[node]
+
+    def values(self, nodes: Sequence[Scalar]) -> list[Value]:
+        """Like `value` for each, but a condition that all their guards have is tested once."""
+        found = (x for x in walk(*nodes, branches=False) if isinstance(x, Guard))
+        guards = [x for x in found if isinstance(x.operands[1], Constant)]
+        first = guards[0].indices if guards else ()
+        if shared := tuple(x for x in first if all(x in each.indices for each in guards)):
+            results = [self.code.variable(self.value(x.operands[1])) for x in guards]
+            with self.where(shared):
+                for node, result in zip(guards, results, strict=True):
+                    rest = guard((x for x in node.indices if x not in shared), *node.operands)
+                    result.set(self.masked(self.value(rest), result.get()))
+            self._scope.values.update(zip(guards, (x.get() for x in results), strict=True))
+        return [self.value(node) for node in nodes]
+
+    def load_ahead(self, stores: Sequence[Store], axis: Variable) -> None:
+        """Make now the loads that these stores would repeat at each step along `axis`."""
+        for node in walk(*(store.value for store in stores if not store.where), branches=False):
+            if isinstance(node, Load) and axis not in node.variables:
+                self.value(node)
 
     def formula(
         self, function: Callable[..., Sequence[Scalar]], *groups: Sequence[tuple[Value, DType]]

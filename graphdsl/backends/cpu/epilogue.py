@@ -8,7 +8,7 @@ from graphdsl.backends.cpu.function import Value, integer
 from graphdsl.compiler.plan import ContractKernel, result, tile_number
 from graphdsl.ir.functions import MATHS
 from graphdsl.ir.index import Index, Variable, whole
-from graphdsl.ir.scalar import Guard, Load, Lookup, loads, walk
+from graphdsl.ir.scalar import Guard, Load, Lookup, walk
 from graphdsl.ir.shapes import likely_step, unproven
 from graphdsl.ir.tensor import FLOAT32
 
@@ -55,9 +55,7 @@ class Epilogue:
         places = [emitter.index(column) for column in columns]
         emitter.bind(pixels[0], row)
         for vector, _ in enumerate(self._vectors()):
-            for load in loads(*(store.value for store in kernel.stores)):
-                if pixels[1] not in load.variables:
-                    emitter.value(load)
+            emitter.load_ahead(kernel.stores, pixels[1])
             for place, values in zip(places, sums, strict=True):
                 value = emitter.code.pick(values[vector], range(emitter.width))
                 with emitter.knowing({result(0, FLOAT32): value}):

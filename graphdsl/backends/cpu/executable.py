@@ -2,14 +2,17 @@
 
 import weakref
 from collections.abc import Sequence
+from dataclasses import replace
 
 from graphdsl.backends.cache import digest_of_sources
+from graphdsl.backends.cpu.chains import find_chains
 from graphdsl.backends.cpu.direct import Direct
-from graphdsl.backends.cpu.job import Job, Launcher
+from graphdsl.backends.cpu.job import Job, Launcher, RelayLauncher
 from graphdsl.backends.cpu.loops import KernelCode
 from graphdsl.backends.cpu.machine import Machine, load
 from graphdsl.backends.cpu.memory import CACHE_LINES, address, allocate
 from graphdsl.backends.cpu.pool import Pool
+from graphdsl.backends.cpu.relay import Relay
 from graphdsl.backends.cpu.streaming import map_code, reduce_code, update_code
 from graphdsl.backends.cpu.winograd import Winograd
 from graphdsl.backends.interface import Call
@@ -34,18 +37,26 @@ def generate(kernel: Kernel, machine: Machine) -> KernelCode:
 
 class Executable:
     def __init__(self, plan: Plan, machine: Machine) -> None:
-        self.plan = plan
         self.codes = [generate(kernel, machine) for kernel in plan.kernels]
-        self.libraries = [
-            load(_GENERATORS + fingerprint(kernel), code.write, machine, "kernel")
-            for kernel, code in zip(plan.kernels, self.codes, strict=True)
+        keys = [fingerprint(kernel) for kernel in plan.kernels]
+        self.launchers = [
+            Launcher(kernel, code, load(_GENERATORS + key, code.write, machine, "kernel"))
+            for kernel, code, key in zip(plan.kernels, self.codes, keys, strict=True)
         ]
-        self.launchers = list(map(Launcher, plan.kernels, self.codes, self.libraries))
+        relays = [Relay(x, plan.kernels, self.codes) for x in find_chains(plan, self.codes)]
+        self.relays = [
+            RelayLauncher(x, load(_GENERATORS + x.key(keys), x.write, machine, "kernel"))
+            for x in relays
+        ]
+        self.plan = replace(plan, chains=tuple(relay.chain.numbers for relay in relays))
         self.scratches = {code.scratch for code in self.codes}
         counts = (count for launcher in self.launchers for count in (launcher.items, launcher.work))
-        self.formulas = Formulas(
-            [*counts, *self.scratches, *(x.shape[0] for x in plan.temporaries)]
-        )
+        lengths = (buffer.shape[0] for buffer in plan.temporaries)
+        relayed = (size for x in relays for size in (x.items, x.scratch, x.chain.at_hand))
+        self.formulas = Formulas([*counts, *self.scratches, *lengths, *relayed])
+
+    def relays_for(self, sizes: Sizes, threads: int) -> list[RelayLauncher]:
+        return [x for x in self.relays if x.relay.chain.pays(sizes, threads)]
 
 
 class CpuRunner:
@@ -94,7 +105,9 @@ class CpuRunner:
         """The arena and each thread's scratch bytes, for which there is then room."""
         if not (arena := self._arena) or not arena.holds(sizes):
             arena = place_buffers(self._executable.plan, sizes)
-        scratch = max((evaluate(x, sizes) for x in self._executable.scratches), default=0)
+        relays = self._executable.relays_for(sizes, self._pool.threads)
+        scratches = (*self._executable.scratches, *(x.relay.scratch for x in relays))
+        scratch = max((evaluate(x, sizes) for x in scratches), default=0)
         scratch = -(-scratch // CACHE_LINES) * CACHE_LINES
         if (needed := arena.size + scratch * self._pool.threads) > self._memory.size:
             self._jobs.clear()
@@ -110,7 +123,8 @@ class CpuRunner:
         base = address(self._memory)
         addresses = {buffer: base + offset for buffer, offset in arena.offsets.items()}
         addresses |= self._weight_addresses
-        room = base + arena.size, scratch
-        job = Job(executable.plan, executable.launchers, sizes, addresses, room, self._pool.threads)
+        room, threads = (base + arena.size, scratch), self._pool.threads
+        relays = executable.relays_for(sizes, threads)
+        job = Job(executable.plan, executable.launchers, relays, sizes, addresses, room, threads)
         self._jobs[call] = job
         return job

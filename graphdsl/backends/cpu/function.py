@@ -55,7 +55,10 @@ def integer(number: int) -> Value:
 
 
 class Function:
-    """`void kernel(ptr arguments, ptr scratch, i64 begin, i64 end)`."""
+    """Does the items from `begin` up to `end`.
+
+    `resumes` is 1 if this thread has been in this launch before. Its scratch is then as it left it.
+    """
 
     def __init__(self) -> None:
         self._declarations: dict[str, None] = {}
@@ -64,7 +67,8 @@ class Function:
         self._numbers = itertools.count()
 
     def text(self) -> str:
-        head = "define void @kernel(ptr %arguments, ptr %scratch, i64 %begin, i64 %end) nounwind {"
+        parameters = "ptr %arguments, ptr %scratch, i64 %begin, i64 %end, i64 %resumes"
+        head = f"define void @kernel({parameters}) nounwind {{"
         lines = [head, *self._variables, *self._lines, "  ret void", "}", *self._declarations]
         return "\n".join(lines) + "\n"
 
@@ -101,6 +105,10 @@ class Function:
             return self.emit(like.element, like.width, instruction)
         self.do(instruction)
         return Value("void", 1, "")
+
+    def call_kernel(self, kernel: Value, *arguments: Value) -> None:
+        """Call another function like this one, which does not resume."""
+        self.do(f"call void {kernel.text}({', '.join(map(str, arguments))}, i64 0)")
 
     def intrinsic(self, name: str, *arguments: Value) -> Value:
         return self.call(f"llvm.{name}.{arguments[0].suffix}", arguments[0], *arguments)
@@ -149,6 +157,9 @@ class Function:
 
     def clear(self, pointer: Value, size: Value) -> None:
         self.call("llvm.memset.p0.i64", None, pointer, literal(0, "i8"), size, literal(False, "i1"))
+
+    def move(self, target: Value, source: Value, size: Value) -> None:
+        self.call("llvm.memmove.p0.p0.i64", None, target, source, size, literal(False, "i1"))
 
     def prefetch(self, pointer: Value) -> None:
         """Into the level-2 cache. Any address will do: this never faults."""

@@ -3,13 +3,13 @@
 import itertools
 import math
 from array import array
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from graphdsl.backends.cpu.loops import KernelCode
 from graphdsl.backends.cpu.machine import Library
 from graphdsl.backends.cpu.memory import address
+from graphdsl.backends.cpu.relay import Relay
 from graphdsl.compiler.plan import Kernel, Plan
 from graphdsl.ir.evaluation import Sizes, evaluate
 from graphdsl.ir.index import Step, symbols, variables
@@ -32,41 +32,97 @@ class Launcher:
     """What a job needs of a kernel, whatever the sizes."""
 
     def __init__(self, kernel: Kernel, code: KernelCode, library: Library) -> None:
-        self.entry, self.items, self._cycles = library.address("kernel"), code.items, code.cycles
+        self.entry, self._library = library.address("kernel"), library
+        self.items, self._cycles = code.items, code.cycles
         # The loops that an input's size can make longer.
         loops = (x for x in extents(kernel.loops()) if symbols(x) and not variables(x))
         self.work = volume(x for x in loops if not any(isinstance(s, Step) for s in symbols(x)))
         self._likely_share = estimate(self.work) / estimate(self.items)
 
-    def cycles(self, items: int, sizes: Sizes) -> int:
-        """Of one item. The code's figure is for the likely sizes, and these may be far larger."""
+    def work_at(self, sizes: Sizes) -> tuple[int, int, int]:
+        """`_Step.items`, `cycles` and `grain`."""
+        items = evaluate(self.items, sizes)
+        # The code's figure is for the likely sizes, and these may be far larger.
         growth = evaluate(self.work, sizes) / (items or 1) / self._likely_share
-        return math.ceil(self._cycles * growth) if growth > 1 else self._cycles
+        cycles = math.ceil(self._cycles * growth) if growth > 1 else self._cycles
+        return items, cycles, _GRAIN_CYCLES // cycles + 1
+
+
+class RelayLauncher:
+    """What a job needs of a chain."""
+
+    def __init__(self, relay: Relay, library: Library) -> None:
+        self.entry, self._library, self.relay = library.address("kernel"), library, relay
 
 
 class _Step(NamedTuple):
-    """`%Step` in pool.ll."""
+    """`%Step` in pool.ll, and its cost."""
 
     kernel: int
     arguments: int
     items: int
+    cycles: int
+    """Of one item."""
     grain: int
+    """The fewest items that are worth taking at once."""
     first: int = 0
 
 
 class Job:
-    """`request` has a step for each launch. `legs` is the same work, cut into short calls."""
+    """`legs` is the whole run, cut into short calls."""
 
     def __init__(
         self,
         plan: Plan,
         launchers: Sequence[Launcher],
+        relays: Sequence[RelayLauncher],
         sizes: Sizes,
         addresses: dict[Tensor, int],
         scratch: tuple[int, int],
         threads: int,
     ) -> None:
         """`scratch` is an address, and the bytes there for each thread."""
+        self._tables: list[array[int]] = []
+        launches = self._list_arguments(plan, sizes, addresses)
+        numbers = [number for number, _ in launches]
+        work = {x: launchers[x].work_at(sizes) for x in set(numbers)}
+        self._steps = [_Step(launchers[x].entry, start, *work[x]) for x, start in launches]
+        self.chains: dict[range, _Step] = {}
+        """The launches that one step stands for."""
+        places = {number: launch for launch, number in enumerate(numbers)} if relays else {}
+        for launcher in relays:
+            chain = launcher.relay.chain.numbers
+            members = range(places[chain[0]], places[chain[-1]] + 1)
+            self.chains[members] = self._relay_step(launcher, members, sizes)
+
+        steps = self._steps.copy()
+        for members, step in reversed(self.chains.items()):
+            steps[members.start : members.stop] = [step]
+        shared = sum(x.items * x.cycles for x in steps if x.items > x.grain)
+        self._setting = *scratch, threads > 1 and shared >= _WAKING_CYCLES
+        is_long = sum(_LAUNCH_CYCLES + x.items * x.cycles for x in steps) > _LEG_CYCLES
+        legs = _legs(steps, threads if self._setting[-1] else 1) if is_long else [steps]
+        self.legs = [self._request(leg) for leg in legs]
+
+    @property
+    def launches(self) -> int:
+        return len(self._steps)
+
+    def request_of(self, launches: int | range) -> Request:
+        """For one kernel alone, or for one of `chains`."""
+        step = self._steps[launches] if isinstance(launches, int) else self.chains[launches]
+        return self._request([step])
+
+    def point(self, arrays: Sequence[Array]) -> None:
+        """At the inputs and then the outputs."""
+        addresses, arguments = [*map(address, arrays)], self._arguments
+        for place, slot in self._slots:
+            arguments[slot] = addresses[place]
+
+    def _list_arguments(
+        self, plan: Plan, sizes: Sizes, addresses: dict[Tensor, int]
+    ) -> list[tuple[int, int]]:
+        """Gives each launch's kernel, and the address of its arguments."""
         words: list[int] = []
         self._slots: list[tuple[int, int]] = []
         given = {buffer: place for place, buffer in enumerate(plan.inputs + plan.outputs)}
@@ -80,69 +136,44 @@ class Job:
                 words.append(addresses.get(buffer, 0))
             words += [now[symbol] for symbol in kernel.symbols]
         self._arguments = array("q", words)
-
-        launched = Counter(number for number, _ in starts)
-        counts = {x: evaluate(launchers[x].items, sizes) for x in launched}
-        cycles = {x: launchers[x].cycles(counts[x], sizes) for x in launched}
-        grains = _grains(launched, counts, cycles) if threads > 1 else {}
         base = self._arguments.buffer_info()[0]
-        steps = [
-            _Step(launchers[x].entry, base + 8 * start, counts[x], grains.get(x, counts[x]))
-            for x, start in starts
-        ]
-        self._tables: list[array[int]] = []
-        self._setting = *scratch, bool(grains)
-        self.request = self._request(steps)
-        self.legs = [self.request]
-        if (
-            sum(n * (_LAUNCH_CYCLES + counts[x] * cycles[x]) for x, n in launched.items())
-            > _LEG_CYCLES
-        ):
-            legs = _legs(steps, [cycles[number] for number, _ in starts], threads)
-            self.legs = [self._request(leg) for leg in legs]
+        return [(number, base + 8 * start) for number, start in starts]
 
-    def request_of(self, launch: int) -> Request:
-        """Like `request`, for one step alone."""
-        return self.request[0] + 8 * len(_Step._fields) * launch, 1, *self._setting
-
-    def point(self, arrays: Sequence[Array]) -> None:
-        """At the inputs and then the outputs."""
-        addresses, arguments = [*map(address, arrays)], self._arguments
-        for place, slot in self._slots:
-            arguments[slot] = addresses[place]
+    def _relay_step(self, launcher: RelayLauncher, members: range, sizes: Sizes) -> _Step:
+        relay, steps = launcher.relay, [self._steps[launch] for launch in members]
+        words = [sizes[symbol] for symbol in relay.symbols]
+        words += [word for step in steps for word in (step.kernel, step.arguments)]
+        items = evaluate(relay.items, sizes)
+        cycles = sum(step.items * step.cycles for step in steps) // (items or 1) + 1
+        return _Step(launcher.entry, self._keep(words), items, cycles, relay.grain)
 
     def _request(self, steps: Sequence[_Step]) -> Request:
-        self._tables.append(table := array("q", itertools.chain.from_iterable(steps)))
-        return table.buffer_info()[0], len(steps), *self._setting
+        shared = self._setting[-1]
+        records = (
+            (x.kernel, x.arguments, x.items, x.grain if shared else x.items, x.first) for x in steps
+        )
+        return self._keep(itertools.chain.from_iterable(records)), len(steps), *self._setting
+
+    def _keep(self, words: Iterable[int]) -> int:
+        self._tables.append(table := array("q", words))
+        return table.buffer_info()[0]
 
 
-def _grains(
-    launched: Mapping[int, int], items: Mapping[int, int], cycles: Mapping[int, int]
-) -> dict[int, int]:
-    """For each kernel that threads are to share, the fewest items that are worth taking at once."""
-    grains, shared = {}, 0
-    for number, launches in launched.items():
-        if items[number] > (grain := _GRAIN_CYCLES // cycles[number] + 1):
-            grains[number] = grain
-            shared += launches * items[number] * cycles[number]
-    return grains if shared >= _WAKING_CYCLES else {}
-
-
-def _legs(steps: Sequence[_Step], cycles: Sequence[int], threads: int) -> Iterator[list[_Step]]:
+def _legs(steps: Sequence[_Step], threads: int) -> Iterator[list[_Step]]:
     """Cut between steps where that will do, and else between the items of one."""
     leg: list[_Step] = []
     spent = 0
-    for step, each in zip(steps, cycles, strict=True):
+    for step in steps:
         sharers = threads if step.items > step.grain else 1
-        length = sharers * max(_LEG_CYCLES // each, 1)
+        length = sharers * max(_LEG_CYCLES // step.cycles, 1)
         # The table stays small however long the run is.
         length = max(length, step.items // 100_000)
         for first in range(0, step.items, length):
             items = min(length, step.items - first)
-            cost = _LAUNCH_CYCLES + items * each // sharers
+            cost = _LAUNCH_CYCLES + items * step.cycles // sharers
             if leg and spent + cost > _LEG_CYCLES:
                 yield leg
                 leg, spent = [], 0
-            leg.append(_Step(step.kernel, step.arguments, items, step.grain, first))
+            leg.append(step._replace(items=items, first=first))
             spent += cost
     yield leg

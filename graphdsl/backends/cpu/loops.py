@@ -13,16 +13,42 @@ _MOST_UNROLLED = 9
 
 
 @dataclass(frozen=True)
+class Bands:
+    """A kernel's items in runs. Each covers a stretch of `axis`, at one point of `outer`."""
+
+    outer: tuple[Variable, ...]
+    axis: Variable
+    height: int
+    items: Index = 1
+    """In one band."""
+    under: tuple[Variable, int, Index] | None = None
+    """A contraction's input position along `axis`, its stride, and how many of it a band reads."""
+
+    @property
+    def each(self) -> Index:
+        """How many there are at each point of `outer`."""
+        return ceil_divide(self.axis.extent, self.height)
+
+    @property
+    def count(self) -> Index:
+        return volume((*extents(self.outer), self.each))
+
+
+@dataclass(frozen=True)
 class KernelCode:
     """A function that does any range of a kernel's items, which threads share between them."""
 
     write: Callable[[], str]
     """Gives the LLVM IR. That is slow, and is not needed for a kernel that is in the cache."""
-    items: Index
+    bands: Bands
     cycles: int
     """A rough cost of one item."""
     scratch: Index = 0
     """Bytes that each thread needs for itself."""
+
+    @property
+    def items(self) -> Index:
+        return self.bands.count * self.bands.items
 
 
 def each_item(emitter: Emitter, axes: Sequence[Variable]) -> Iterator[None]:
@@ -78,7 +104,8 @@ class Points:
         self._cut = next((i for i, cost in enumerate(costs) if cost <= _ITEM_CYCLES), len(axes) - 1)
         self._length = max(_ITEM_CYCLES // costs[self._cut], 1)
         self._run = Variable("run", ceil_divide(steps[self._cut], self._length))
-        self.items = volume(extents((*axes[: self._cut], self._run)))
+        height = self._length * (width if self._cut == len(axes) - 1 else 1)
+        self.bands = Bands(tuple(axes[: self._cut]), axes[self._cut], height)
         self.cycles = costs[self._cut] * min(self._length, estimate(steps[self._cut]))
 
     def visit(self, emitter: Emitter) -> Iterator[None]:

@@ -43,6 +43,10 @@ class Multiplier:
         """Only the block's first `channels` are computed."""
         self._emitter, self._code, self._tile, self._lanes = emitter, emitter.code, tile, lanes
         self.vectors = -(-channels * tile.run // lanes)
+        self._widths = [lanes] * self.vectors
+        # Some cores do a 512-bit vector as two halves, and none is slower with only one.
+        if lanes == 16 and 0 < channels % lanes <= 8 and tile.run == 1 and not tile.winograd:
+            self._widths[-1] = lanes // 2
 
     def multiply(
         self,
@@ -55,12 +59,14 @@ class Multiplier:
     ) -> list[list[Value]]:
         """For each pixel, given by the address of its first input, its vectors of sums."""
         code, emitter, lanes = self._code, self._emitter, self._lanes
-        zero = literal(0, "float", lanes)
-        sums = [[code.variable(zero) for _ in range(self.vectors)] for _ in inputs]
+        sums = [[code.variable(literal(0, "float", x)) for x in self._widths] for _ in inputs]
         count = max(min(_UNROLLED_PRODUCTS // (len(inputs) * self.vectors), 4), 1) if unroll else 1
         for input_offset, filter_offset in self._steps(walk, count, ahead):
             places = (emitter.index(filter_offset + lanes * i) for i in range(self.vectors))
-            filters = [code.load(code.offset(filter, "float", x), "float", lanes) for x in places]
+            filters = [
+                code.load(code.offset(filter, "float", place), "float", width)
+                for place, width in zip(places, self._widths, strict=True)
+            ]
             offset = emitter.index(input_offset)
             for cells, pixel in zip(sums, inputs, strict=True):
                 # Neighbouring taps overlap, and sharing their loads would spill the sums.
@@ -68,8 +74,11 @@ class Multiplier:
                     code.offset(pixel, "float", offset), "float", self._tile.run, anew=True
                 )
                 input = code.broadcast(input, lanes)
+                if len(set(self._widths)) > 1:  # Or LLVM would broadcast the half again.
+                    input = code.intrinsic("arithmetic.fence", input)
                 for cell, factor in zip(cells, filters, strict=True):
-                    cell.set(code.intrinsic("fmuladd", input, factor, cell.get()))
+                    part = code.pick(input, range(factor.width))
+                    cell.set(code.intrinsic("fmuladd", part, factor, cell.get()))
         return [[cell.get() for cell in cells] for cells in sums]
 
     def store(self, sums: Value, pixel: Value, vector: Index) -> None:

@@ -16,7 +16,8 @@
 %Queue = type {
   i64,  ; 0: how many items are left, which lie just before the end
   i64,  ; 1: the end
-  [14 x i64]
+  i64,  ; 2: 1 once the queue's own thread has done any item of this step
+  [13 x i64]
 }
 %Pool = type {
   i64,  ; 0: how many threads there are, with the caller
@@ -57,7 +58,7 @@ choose:
   br i1 %shared, label %together, label %alone
 
 alone:
-  call void @do_items(ptr %step, ptr %scratch, i64 0, i64 %items)
+  call void @do_items(ptr %step, ptr %scratch, i64 0, i64 %items, i64 0)
   br label %next
 
 together:
@@ -126,6 +127,8 @@ deal:
   %queue = getelementptr %Pool, ptr %pool, i64 0, i32 10, i64 %thread
   %end.at = getelementptr %Queue, ptr %queue, i64 0, i32 1
   store i64 %end, ptr %end.at
+  %resumes.at = getelementptr %Queue, ptr %queue, i64 0, i32 2
+  store i64 0, ptr %resumes.at
   store atomic i64 %share, ptr %queue release, align 8
   %more = icmp slt i64 %following, %threads
   br i1 %more, label %deal, label %done
@@ -190,7 +193,10 @@ do:
   %limit = load i64, ptr %limit.at
   %begin = sub i64 %limit, %left
   %end = sub i64 %limit, %rest
-  call void @do_items(ptr %step, ptr %own, i64 %begin, i64 %end)
+  %resumes.at = getelementptr %Pool, ptr %pool, i64 0, i32 10, i64 %thread, i32 2
+  %resumes = load i64, ptr %resumes.at
+  store i64 1, ptr %resumes.at
+  call void @do_items(ptr %step, ptr %own, i64 %begin, i64 %end, i64 %resumes)
   %unfinished = getelementptr %Pool, ptr %pool, i64 0, i32 8
   atomicrmw sub ptr %unfinished, i64 %count release
   br label %done
@@ -199,7 +205,7 @@ done:
   ret void
 }
 
-define internal void @do_items(ptr %step, ptr %scratch, i64 %begin, i64 %end) nounwind {
+define internal void @do_items(ptr %step, ptr %scratch, i64 %begin, i64 %end, i64 %resumes) nounwind {
   %kernel = load ptr, ptr %step
   %arguments.at = getelementptr %Step, ptr %step, i64 0, i32 1
   %arguments = load ptr, ptr %arguments.at
@@ -207,7 +213,7 @@ define internal void @do_items(ptr %step, ptr %scratch, i64 %begin, i64 %end) no
   %first = load i64, ptr %first.at
   %from = add i64 %first, %begin
   %to = add i64 %first, %end
-  call void %kernel(ptr %arguments, ptr %scratch, i64 %from, i64 %to)
+  call void %kernel(ptr %arguments, ptr %scratch, i64 %from, i64 %to, i64 %resumes)
   ret void
 }
 

@@ -26,7 +26,8 @@ class CpuProbe:
         self._runner, call = CpuRunner(executable, pool), Call(sizes, ())
         self._runner.run(call, weights, inputs, list(self._outputs.values()))
         self._job = self._runner.job(call)
-        self._requests = [self._job.request_of(x) for x in range(self._job.request[1])]
+        self._requests = [self._job.request_of(x) for x in range(self._job.launches)]
+        self._chains = {x[-1]: (x, self._job.request_of(x)) for x in self._job.chains}
 
     def launch(self, number: int) -> None:
         self._pool.run(*self._requests[number])
@@ -37,10 +38,20 @@ class CpuProbe:
         return self._runner.contents(self._sizes, buffer).view(buffer.dtype).copy()
 
     def time_launches(self) -> list[float]:
-        """Less the cost of a call from Python, which a whole run pays only once."""
-        steps, _, *rest = self._job.request
+        """Less the cost of a call from Python, which a whole run pays only once.
+
+        A chain's time is shared among its kernels in proportion to their times alone.
+        """
+        steps, _, *rest = self._job.legs[0]
         overhead = min(self._time(steps, 0, *rest) for _ in range(3))
-        return [max(self._time(*request) - overhead, 0) for request in self._requests]
+        times: list[float] = []
+        for launch, request in enumerate(self._requests):
+            times.append(max(self._time(*request) - overhead, 0))
+            if launch in self._chains:
+                members, chain = self._chains[launch]
+                together, alone = max(self._time(*chain) - overhead, 0), times[members.start :]
+                times[members.start :] = (x * together / (sum(alone) or 1) for x in alone)
+        return times
 
     def time_run(self) -> float:
         return sum(self._time(*leg) for leg in self._job.legs)

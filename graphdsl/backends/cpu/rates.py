@@ -30,11 +30,11 @@ def measure_rates(machine: Machine, threads: int) -> Rates:
 def _one_core(machine: Machine) -> tuple[float, float]:
     source = _multiply_adds(machine.lanes)
     library = load(source, lambda: source, machine, "kernel")
-    kernel = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)(library.address("kernel"))
+    kernel = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 5)(library.address("kernel"))
     here, there = allocate(_COPIED_BYTES), allocate(_COPIED_BYTES)
     here[:] = there[:] = 0
     multiplying = median(
-        timeit.repeat(lambda: kernel(0, address(here), 0, _STEPS), number=1, repeat=9)
+        timeit.repeat(lambda: kernel(0, address(here), 0, _STEPS, 0), number=1, repeat=9)
     )
     copying = median(timeit.repeat(lambda: np.copyto(there, here), number=1, repeat=9))
     return 2 * machine.lanes * _CHAINS * _STEPS / multiplying, 2 * _COPIED_BYTES / copying

@@ -15,12 +15,12 @@ from graphdsl.ir.shapes import estimate, extents, likely_step
 
 def map_code(kernel: Kernel, machine: Machine) -> KernelCode:
     points = Points(kernel.axes, 1 if _only_gathers(kernel) else machine.lanes, _cycles(kernel))
-    return KernelCode(partial(_write_map, kernel, points), points.items, points.cycles)
+    return KernelCode(partial(_write_map, kernel, points), points.bands, points.cycles)
 
 
 def update_code(kernel: UpdateKernel, machine: Machine) -> KernelCode:
     points = Points(kernel.axes, machine.lanes, estimate(*extents(kernel.over)) * _cycles(kernel))
-    return KernelCode(partial(_write_update, kernel, points), points.items, points.cycles)
+    return KernelCode(partial(_write_update, kernel, points), points.bands, points.cycles)
 
 
 def reduce_code(kernel: ReduceKernel, machine: Machine) -> KernelCode:
@@ -29,7 +29,7 @@ def reduce_code(kernel: ReduceKernel, machine: Machine) -> KernelCode:
     outer, inner = (1, machine.lanes) if kernel.along_reduction else (machine.lanes, 1)
     steps = estimate(*extents(kernel.over)) // inner + 1
     points = Points(kernel.axes, outer, steps * _cycles(kernel))
-    return KernelCode(partial(_write_reduce, kernel, points, inner), points.items, points.cycles)
+    return KernelCode(partial(_write_reduce, kernel, points, inner), points.bands, points.cycles)
 
 
 def _write_map(kernel: Kernel, points: Points) -> str:

@@ -9,11 +9,11 @@ from abc import ABC, abstractmethod
 from graphdsl.backends.cpu.emitter import Emitter
 from graphdsl.backends.cpu.epilogue import Epilogue, each_kind_of_block
 from graphdsl.backends.cpu.function import Value, integer, literal
-from graphdsl.backends.cpu.loops import KernelCode, each_item
+from graphdsl.backends.cpu.loops import Bands, KernelCode, each_item
 from graphdsl.backends.cpu.machine import Machine
 from graphdsl.backends.cpu.multiplier import Walk
 from graphdsl.backends.cpu.prefetching import Prefetcher
-from graphdsl.backends.cpu.staging import Stager, Strides
+from graphdsl.backends.cpu.staging import Pair, Stager, Strides
 from graphdsl.backends.cpu.tiling import CpuTile
 from graphdsl.compiler.plan import ContractKernel, tile_counts
 from graphdsl.ir.index import (
@@ -28,6 +28,8 @@ from graphdsl.ir.shapes import estimate, extents, volume
 
 class Template(ABC):
     scratch_floats: Index
+    under: Pair
+    """The most rows and columns of the input that a tile reads."""
 
     def __init__(self, kernel: ContractKernel, machine: Machine) -> None:
         assert isinstance(kernel.tile, CpuTile)
@@ -57,8 +59,20 @@ class Template(ABC):
         template, tile = cls(kernel, machine), kernel.tile
         products = estimate(*extents(kernel.contract.taps), tile.depth) * tile.channels
         cycles = tile.rows * tile.columns * (products // (2 * machine.lanes) + 4)
-        items, scratch = volume(extents(template.axes)), 4 * template.scratch_floats
-        return KernelCode(lambda: cls(kernel, machine).write(), items, cycles, scratch)
+        scratch = 4 * template.scratch_floats
+        return KernelCode(lambda: cls(kernel, machine).write(), template.bands(), cycles, scratch)
+
+    def bands(self) -> Bands:
+        """Rows of tiles, or the tiles of the only row."""
+        contract, shared = self.contract, self.axes.index(self.tile_y)
+        side = int(contract.pixels[0].extent == 1)
+        return Bands(
+            self.axes[:shared],
+            contract.pixels[side],
+            (self.tile.rows, self.tile.columns)[side],
+            volume(extents(self.axes[shared + side + 1 :])),
+            (contract.positions[side], contract.windows[side].stride, self.under[side]),
+        )
 
     @abstractmethod
     def prepare_tile(self) -> None: ...

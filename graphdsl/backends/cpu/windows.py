@@ -8,11 +8,11 @@ from functools import partial
 
 from graphdsl.backends.cpu.accumulator import Accumulator
 from graphdsl.backends.cpu.emitter import Emitter
-from graphdsl.backends.cpu.loops import KernelCode, each_item, nested, vectors
+from graphdsl.backends.cpu.loops import Bands, KernelCode, each_item, nested, vectors
 from graphdsl.backends.cpu.machine import Machine
 from graphdsl.backends.cpu.prefetching import is_far
 from graphdsl.compiler.plan import ReduceKernel
-from graphdsl.ir.index import Index, Variable, substitute, whole
+from graphdsl.ir.index import Index, Variable, substitute, variables, whole
 from graphdsl.ir.scalar import Load, at, loads, rewrite, walk
 from graphdsl.ir.shapes import estimate, extents, unproven, volume
 
@@ -33,7 +33,8 @@ def is_windowed(kernel: ReduceKernel) -> bool:
 def window_code(kernel: ReduceKernel, machine: Machine) -> KernelCode:
     """An item is a row."""
     cycles = estimate(*extents(kernel.axes[-2:] + kernel.over)) // machine.lanes + 1
-    return KernelCode(partial(_write, kernel, machine), volume(extents(kernel.axes[:-2])), cycles)
+    rows = Bands(kernel.axes[:-3], kernel.axes[-3], 1)
+    return KernelCode(partial(_write, kernel, machine), rows, cycles)
 
 
 def _write(kernel: ReduceKernel, machine: Machine) -> str:
@@ -56,26 +57,36 @@ def _neighbours(
 ) -> None:
     """Equal expressions are one object, so a load that two results share is made once."""
     column, channel = kernel.axes[-2:]
-    *outer, last = kernel.over
     for _ in vectors(emitter, channel, machine.lanes):
         _prefetch_next_row(emitter, kernel, columns)
         totals = [Accumulator(emitter, kernel.reducer, emitter.width) for _ in columns]
-        for _ in nested(emitter, outer):
-            for (x, total), tap in itertools.product(
-                zip(columns, totals, strict=True), range(estimate(last.extent))
-            ):
-                place = {column: x, last: tap}
-                operands = [rewrite(operand, indices=place) for operand in kernel.operands]
-                where = unproven(substitute(condition, place) for condition in kernel.where)
-                for operand in () if where else operands:
-                    emitter.value(operand)  # Outside the step's own scope, for the next to find.
-                total.step(operands, where)
+        for _ in nested(emitter, kernel.over[:-1]):
+            _step_along_row(emitter, kernel, columns, totals)
+        emitter.load_ahead(kernel.stores, column)
         for x, total in zip(columns, totals, strict=True):
-            with (
-                emitter.fixing(column, x),
-                emitter.knowing(dict(zip(kernel.results, total.results(), strict=True))),
-            ):
+            with emitter.knowing(dict(zip(kernel.results, total.results(), strict=True))):
+                emitter.bind(column, x)
                 emitter.store(kernel.stores)
+
+
+def _step_along_row(
+    emitter: Emitter, kernel: ReduceKernel, columns: list[Index], totals: list[Accumulator]
+) -> None:
+    """Whether a row of the window lies in the padding is tested once, for all its taps."""
+    column, tap = kernel.axes[-2], kernel.over[-1]
+    along = [x for x in kernel.where if variables(x) & {column, tap}]
+    steps = []
+    for (x, total), number in itertools.product(
+        zip(columns, totals, strict=True), range(estimate(tap.extent))
+    ):
+        place = {column: x, tap: number}
+        operands = [rewrite(operand, indices=place) for operand in kernel.operands]
+        steps.append((total, operands, unproven(substitute(each, place) for each in along)))
+    with emitter.where(tuple(x for x in kernel.where if x not in along)):
+        # Outside a step's own scope, for the next to find.
+        emitter.values([x for _, operands, where in steps if not where for x in operands])
+        for total, operands, where in steps:
+            total.step(operands, where)
 
 
 def _prefetch_next_row(emitter: Emitter, kernel: ReduceKernel, columns: list[Index]) -> None:

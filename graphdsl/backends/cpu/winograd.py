@@ -38,6 +38,7 @@ class Winograd(Template):
         self._width = min(self.lanes, 1 << (depth - 1).bit_length())
         self._pitch = -(-depth // self._width) * self._width
         staged_rows, staged_columns = (count * self._size + PIECE - 1 for count in most_inputs)
+        self.under = staged_rows, staged_columns
         self._row_pitch = staged_columns * self._pitch
         self._strides = Strides(self._row_pitch, self._pitch)
         # A batch of patches is multiplied at once. Strips need evenly spaced inputs, so with
