@@ -4,10 +4,13 @@ The public operator takes expressions, numbers and arrays wherever the function 
 `Tensor`. It records the call, and adds its name and the user's line to any error.
 """
 
+import contextlib
 import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from os import PathLike
 from pathlib import Path
 from typing import Any, overload
 
@@ -24,6 +27,7 @@ from graphdsl.ops.promotion import float_beside, operand_type, size_type
 from graphdsl.ops.recording import Invocation, record
 
 _PACKAGE = str(Path(__file__).parents[1] / "_")[:-1]
+_file: ContextVar[str | None] = ContextVar("file", default=None)
 _SHOWN_AS = {
     Tensor: Expression,
     Tensor | None: Expression | None,
@@ -55,12 +59,22 @@ def operator(lower: Callable[..., Any]) -> Callable[..., Any]:
     return declare
 
 
+@contextlib.contextmanager
+def declared_in(file: object) -> Iterator[None]:
+    """Operators that are read from a path are said to be in that file, and not at a line."""
+    token = _file.set(Path(file).name if isinstance(file, str | PathLike) else None)
+    try:
+        yield
+    finally:
+        _file.reset(token)
+
+
 class _Call:
     """One use of an operator. Nothing reaches the graph unless all of it succeeds."""
 
     def __init__(self, kind: str, signature: inspect.Signature, name: str | None) -> None:
         self._kind, self._signature, self._name = kind, signature, name
-        self._location = _users_line()
+        self._location = _file.get() or _users_line()
         self._constants: list[Declaration] = []
 
     def __str__(self) -> str:
@@ -120,7 +134,7 @@ class _Call:
         return tensors, attributes
 
     def _operand(self, scope: Scope, parameter: str, value: Any, beside: list[DType]) -> Operand:
-        if parameter.endswith(("indices", "lengths")):
+        if parameter.endswith(("indices", "lengths", "zero_point")):
             beside = [INT64]  # These count things, whatever the type of the data.
         if isinstance(value, Symbolic):
             return Operand(value, size_type(beside))

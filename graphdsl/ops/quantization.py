@@ -46,7 +46,7 @@ def quantize_linear(
     """
     dtype = float_type(input.dtype, scale.dtype)
     step = _spread(scale, input.shape, dtype, "scale", axis, block_size)
-    zero = _spread(zero_point, input.shape, dtype, "zero_point", axis, block_size)
+    zero = _spread(zero_point, input.shape, computed_as(dtype), "zero_point", axis, block_size)
     return _quantized(
         input.shape,
         lambda at: cast(read(input, at, dtype) / step(at), dtype),
@@ -70,8 +70,9 @@ def dequantize_linear(
     _expect_integers(input, "input")
     dtype = float_type(scale.dtype)
     step = _spread(scale, input.shape, dtype, "scale", axis, block_size)
-    zero = _spread(zero_point, input.shape, dtype, "zero_point", axis, block_size)
-    return map_over(input.shape, dtype, lambda at: (read(input, at, dtype) - zero(at)) * step(at))
+    wide = computed_as(dtype)  # Half precision cannot hold every 16-bit integer.
+    zero = _spread(zero_point, input.shape, wide, "zero_point", axis, block_size)
+    return map_over(input.shape, dtype, lambda at: (read(input, at, wide) - zero(at)) * step(at))
 
 
 @operator
@@ -166,7 +167,7 @@ def _spread(
     block = as_integer(block_size, "block_size", 0)
     if parameter is None:
         return lambda _: constant(0, dtype)
-    if parameter.shape and dtype.kind != "f":  # A lone number has taken the type of the scales.
+    if dtype.kind != "f":
         _expect_integers(parameter, what)
     if parameter.shape in ((), (1,)):
         return lambda _: read(parameter, [0], dtype)

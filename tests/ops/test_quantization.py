@@ -95,3 +95,15 @@ def test_integer_convolutions_pad_with_the_zero_point(device):
 def test_bad_quantisations_are_refused(call, phrase):
     with refused(dml.GraphDSLError, phrase):
         call(declare([2, 4]))
+
+
+@pytest.mark.parametrize("zero", [32771, np.uint16(32771), np.uint16([32771])], ids=repr)
+def test_a_wide_zero_point_is_exact_beside_half_precision(device, zero):
+    def network(x, scale):
+        quantized = dml.quantize_linear(x, scale, zero, "uint16")
+        return quantized, dml.dequantize_linear(quantized, scale, zero)
+
+    x = np.float16([[-1.5, 0, 0.5, 3]])
+    quantized, restored = run(device, network, x, np.array(0.5, np.float16))
+    assert_same(quantized, np.uint16([[32768, 32771, 32772, 32777]]))
+    assert_same(restored, x)
