@@ -31,7 +31,8 @@ def open_model(
 
 
 def _is_saved(source: ModelOptions) -> bool:
-    is_archive = read_bytes(source.path, 4) == b"PK\x03\x04"
+    # A pipe can be read only once.
+    is_archive = source.path.is_file() and read_bytes(source.path, 4) == b"PK\x03\x04"
     return is_archive or source.path.suffix.lower() == ".gdsl"
 
 

@@ -2,7 +2,7 @@
 
 import importlib
 
-from graphdsl.errors import MissingDependencyError
+from graphdsl.errors import missing_package
 
 
 def require_onnx() -> None:
@@ -10,6 +10,4 @@ def require_onnx() -> None:
     try:
         importlib.import_module("onnx")
     except ImportError:
-        raise MissingDependencyError(
-            'onnx is not installed. In graphdsl\'s source folder, run: pip install ".[onnx]"'
-        ) from None
+        raise missing_package("onnx", "onnx") from None

@@ -8,6 +8,7 @@ from graphdsl.builder import GraphBuilder
 from graphdsl.limits import within_means
 from graphdsl.onnx.dependency import require_onnx
 from graphdsl.ops.expression import Expression
+from graphdsl.ops.operator import declared_in
 from graphdsl.runtime.device import Device
 
 if TYPE_CHECKING:
@@ -32,7 +33,7 @@ def from_onnx(
     require_onnx()
     from graphdsl.onnx.models import import_model
 
-    with within_means("import the ONNX model"):
+    with within_means("import the ONNX model"), declared_in(source):
         return import_model(source, GraphBuilder(device), shapes, values)
 
 
@@ -49,5 +50,5 @@ def include_onnx(
     require_onnx()
     from graphdsl.onnx.models import include_model
 
-    with within_means("import the ONNX model"):
+    with within_means("import the ONNX model"), declared_in(source):
         return include_model(source, inputs, prefix)

@@ -270,3 +270,18 @@ def test_advice_installs_from_the_checkout_and_suits_the_driver(monkeypatch, dri
     commands = installation.advice(has_gpu=False).values()
     targets = [command.partition(" -m pip install -e ")[2].strip("'") for command in commands]
     assert targets == [f"{ROOT}[onnx]", f"{ROOT}[{extra}]"]
+
+
+def test_an_imported_operator_is_placed_in_its_file(tmp_path):
+    save(path := str(tmp_path / "roots.onnx"), lambda x: {"y": dml.sqrt(-1 - x * x)}, x=[4])
+    assert "(roots.onnx)" in invoke("check", path, status=1).output
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs /dev/fd")
+def test_an_onnx_model_may_come_through_a_pipe(tmp_path):
+    save(path := str(tmp_path / "model.onnx"), lambda x: {"doubled": x * 2}, x=[3])
+    reading, writing = os.pipe()
+    with os.fdopen(reading, "rb"):
+        with os.fdopen(writing, "wb") as pipe:
+            pipe.write(Path(path).read_bytes())
+        assert "doubled" in invoke("info", f"/dev/fd/{reading}").output
