@@ -65,6 +65,7 @@ class Function:
         self._variables: list[str] = []
         self._lines: list[str] = []
         self._numbers = itertools.count()
+        self._latest_loop = ""
 
     def text(self) -> str:
         parameters = "ptr %arguments, ptr %scratch, i64 %begin, i64 %end, i64 %resumes"
@@ -183,7 +184,15 @@ class Function:
         )
         self.do(f"br {enters}, label %{label}, label %{label}.end")
         self._lines.append(f"{label}:")
-        yield (count := counter.get())
+        count = counter.get()
+        shown = self.binary("add", count, integer(0))
+        place, self._latest_loop = len(self._lines) - 1, label
+        yield shown
+        if self._latest_loop != label:
+            # This copy hides an outer loop's counter from LLVM's strength reduction, which would
+            # spend a quarter of the compile time on it for no gain.
+            self._declarations["declare i64 @llvm.expect.i64(i64, i64)"] = None
+            self._lines[place] = f"  {shown.text} = call i64 @llvm.expect.i64({count}, i64 0)"
         counter.set(following := self.binary("add nsw", count, integer(1)))
         self.do(
             f"br {self.binary('icmp slt', following, stop)}, label %{label}, label %{label}.end"
