@@ -103,7 +103,7 @@ def guard_pages(side: Side) -> Iterator[None]:
     with (
         mock.patch.object(backend, "CpuRunner", GuardedRunner),
         mock.patch.multiple(job, _GRAIN_CYCLES=0, _WAKING_CYCLES=0),
-        mock.patch.multiple(chains, _CACHED_BYTES=0, _FEWEST_WINDOWS=0),
+        mock.patch.multiple(chains, _CACHED_BYTES=0, _FEWEST_WINDOWS=0, _HIDING_FLOPS=2**62),
         mock.patch.object(relay, "_SLACK_BYTES", 0),
     ):
         yield

@@ -196,6 +196,22 @@ class Case:
         )
         return [*self._finish(y), dml.convolution(pooled, self._filter(3, channels, 1, 1))]
 
+    def rows(self) -> list[dml.Expression]:
+        """Softmax and normalisation, of rows that are read in place or through a loader."""
+        length = self._size("C", 1, self._dice.choice([40, 300]))
+        x = self._input([self._size("R", 0, 5), length], self._dice.choice(["float32", "float16"]))
+        x = x.astype("float32")
+        loaders: list[Callable[[], dml.Expression]] = [
+            lambda: x,
+            lambda: x * 3 + self._input([length]),
+            lambda: x[:, ::-1],
+            lambda: dml.join([x, abs(x)], 1),
+            lambda: dml.take(x, self._input([length], "int32"), 1),
+        ]
+        y = self._dice.choice(loaders)()
+        shares = dml.activation_soft_max(y)
+        return [self._dice.choice([shares, shares[:, 1:], shares * y]), dml.layer_normalization(-y)]
+
     def hostile_indices(self) -> list[dml.Expression]:
         rows, columns, count = self._size("R", 1, 9), self._size("C", 1, 20), self._size("I", 0, 19)
         x, dtype = self._input([rows, columns]), self._dice.choice(_INTEGERS)
@@ -230,4 +246,5 @@ KINDS: list[Callable[[Case], list[dml.Expression]]] = [
     Case.dense_convolution,
     Case.convolution,
     Case.chain,
+    Case.rows,
 ]

@@ -46,18 +46,42 @@ class Reducer(ABC):
         return type(self).__name__.lower()
 
 
+class Pivoted(Reducer):
+    """A reducer with a second form, in two passes, which is cheaper where values can be read twice.
+
+    The first pass finds a pivot, and the second adds up terms that are taken about it.
+    """
+
+    @abstractmethod
+    def first_pass(self) -> Reducer: ...
+
+    @abstractmethod
+    def pivot(self, first: Scalar, count: Scalar) -> Scalar: ...
+
+    @abstractmethod
+    def terms(self, value: Scalar, pivot: Scalar) -> State: ...
+
+    @abstractmethod
+    def from_sums(self, pivot: Scalar, sums: State, count: Scalar) -> State:
+        """The results."""
+
+
+@dataclass(frozen=True)
 class Total(Reducer):
+    count: int = 1
+    """How many sums are taken side by side."""
+
     def start(self) -> State:
-        return [constant(0, self.dtype)]
+        return [constant(0, self.dtype)] * self.count
 
     def merge(self, a: State, b: State) -> State:
-        return [a[0] + b[0]]
+        return [x + y for x, y in zip(a, b, strict=True)]
 
     def step(self, state: State, values: State) -> State:
         return self.merge(state, values)
 
     def evaluate(self, values: Sequence[Array], axes: tuple[int, ...]) -> Sequence[Array]:
-        return [values[0].sum(axes, np.float64 if self.dtype.kind == "f" else self.dtype)]
+        return [x.sum(axes, np.float64 if self.dtype.kind == "f" else self.dtype) for x in values]
 
 
 class Product(Reducer):
@@ -127,7 +151,7 @@ class FirstLargest(Reducer):
         return [largest.squeeze(axes), winners.min(axes, initial=NOWHERE)]
 
 
-class Moments(Reducer):
+class Moments(Pivoted):
     """The mean and the variance, in one pass.
 
     `E[x^2] - mean^2` cancels, so this is Welford's method. Its running mean would stall once the
@@ -156,6 +180,19 @@ class Moments(Reducer):
     def finish(self, state: State) -> State:
         count, pivot, offset, squares = state
         return [pivot + offset, squares / count]
+
+    def first_pass(self) -> Reducer:
+        return Total(self.dtype)
+
+    def pivot(self, first: Scalar, count: Scalar) -> Scalar:
+        return first / count
+
+    def terms(self, value: Scalar, pivot: Scalar) -> State:
+        return [value - pivot, (value - pivot) * (value - pivot)]
+
+    def from_sums(self, pivot: Scalar, sums: State, count: Scalar) -> State:
+        offset = sums[0] / count  # What rounding took from the pivot.
+        return [pivot + offset, call("maximum", sums[1] / count - offset * offset, 0)]
 
     def evaluate(self, values: Sequence[Array], axes: tuple[int, ...]) -> Sequence[Array]:
         x = values[0].astype(np.float64)
@@ -193,12 +230,24 @@ class LesserExponentials(Reducer):
         return [largest.squeeze(axes), lesser + ((gaps == 0).sum(axes) - 1)]
 
 
-class Exponentials(LesserExponentials):
+class Exponentials(LesserExponentials, Pivoted):
     """The largest value, and the whole sum of `exp(x - largest)`: what softmax needs."""
 
     def finish(self, state: State) -> State:
         largest, rest = super().finish(state)
         return [largest, rest + 1]
+
+    def first_pass(self) -> Reducer:
+        return Largest(self.dtype)
+
+    def pivot(self, first: Scalar, count: Scalar) -> Scalar:
+        return call("maximum", first, self.start()[0])
+
+    def terms(self, value: Scalar, pivot: Scalar) -> State:
+        return [call("exp", value - pivot)]
+
+    def from_sums(self, pivot: Scalar, sums: State, count: Scalar) -> State:
+        return [pivot, sums[0]]
 
     def evaluate(self, values: Sequence[Array], axes: tuple[int, ...]) -> Sequence[Array]:
         largest, rest = super().evaluate(values, axes)

@@ -160,7 +160,7 @@ def activation_soft_max(input: Tensor, axis: int = -1) -> Tensor:
 
     def share(at: Indices) -> Scalar:
         largest, total = statistics(at)
-        return call("exp", read(input, at) - largest) / total
+        return call("exp", read(input, at) - largest) * (1 / total)
 
     return map_over(input.shape, input.dtype, share)
 

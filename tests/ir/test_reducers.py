@@ -1,5 +1,7 @@
 """However a kernel cuts the values into runs, the result is NumPy's."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -16,7 +18,7 @@ from graphdsl.ir.reducers import (
     Total,
 )
 from graphdsl.ir.scalar import constant
-from graphdsl.ir.tensor import FLOAT32, INT64, Tensor
+from graphdsl.ir.tensor import FLOAT32, Tensor
 from tests.support import noise
 
 
@@ -34,12 +36,26 @@ def test_runs_and_merges_give_the_whole_result(kind, cuts):
     reducer, values = kind(FLOAT32), noise(12) + 1000
     values /= 1000 if kind is Product else 1
     values[9] = values[4] = values.max()
+    operands = [values, np.arange(12)] if kind is FirstLargest else [values]
     total = reducer.start()
     for run in np.split(np.arange(12), cuts):
         state = reducer.start()
         for i in run:
-            state = reducer.step(state, [constant(values[i], FLOAT32), constant(i, INT64)])
+            state = reducer.step(state, [constant(x[i], x.dtype) for x in operands])
         total = reducer.merge(total, state)
-    operands = [values, np.arange(12)] if kind is FirstLargest else [values]
     expected = reducer.evaluate(operands, (0,))
     np.testing.assert_allclose(numbers(reducer.finish(total)), expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("kind", [Moments, Exponentials])
+def test_two_passes_give_the_same_result(kind):
+    reducer, values = kind(FLOAT32), noise(12) + 10_000
+    scalars, count = [constant(x, FLOAT32) for x in values], constant(12, FLOAT32)
+
+    def fold(by, steps):
+        return by.finish(functools.reduce(by.step, steps, by.start()))
+
+    pivot = reducer.pivot(*fold(reducer.first_pass(), ([x] for x in scalars)), count)
+    terms = [reducer.terms(x, pivot) for x in scalars]
+    results = reducer.from_sums(pivot, fold(Total(FLOAT32, len(terms[0])), terms), count)
+    np.testing.assert_allclose(numbers(results), reducer.evaluate([values], (0,)), rtol=1e-6)

@@ -35,10 +35,7 @@ class Accumulator:
 
     def absorb(self, other: "Accumulator") -> None:
         """Merge `other` into this accumulator, which has as many lanes, or else one."""
-        pick, state = self._emitter.code.pick, other.state()
-        while (half := state[0].width // 2) >= self._width:
-            halves = ([pick(part, range(at, at + half)) for part in state] for at in (0, half))
-            state = self._merge(*halves)
+        state = self._narrowed(other.state(), self._width)
         for cell, value in zip(self._cells, self._merge(self.state(), state), strict=True):
             cell.set(value)
 
@@ -63,6 +60,19 @@ class Accumulator:
 
     def results(self) -> list[Value]:
         return self._emitter.formula(self._reducer.finish, self._typed(self.state()))
+
+    def across_lanes(self) -> list[Value]:
+        """The results of all the lanes together."""
+        return self._emitter.formula(
+            self._reducer.finish, self._typed(self._narrowed(self.state(), 1))
+        )
+
+    def _narrowed(self, state: list[Value], width: int) -> list[Value]:
+        pick = self._emitter.code.pick
+        while (half := state[0].width // 2) >= width:
+            halves = ([pick(part, range(at, at + half)) for part in state] for at in (0, half))
+            state = self._merge(*halves)
+        return state
 
     def _merge(self, a: Sequence[Value], b: Sequence[Value]) -> list[Value]:
         return self._emitter.formula(self._reducer.merge, self._typed(a), self._typed(b))

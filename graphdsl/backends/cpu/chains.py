@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from graphdsl.backends.cpu.loops import Bands, KernelCode
+from graphdsl.compiler.costs import flops
 from graphdsl.compiler.plan import ContractKernel, Kernel, Plan, UpdateKernel
 from graphdsl.ir.evaluation import Sizes, evaluate
 from graphdsl.ir.forking import cached_property
@@ -31,6 +32,8 @@ _CACHED_BYTES = 1000 * 1024
 """A smaller buffer than this stays in a core's own cache without any help."""
 _FEWEST_WINDOWS = 4
 """A buffer that is not so many times what has to be at hand is not worth sliding over."""
+_HIDING_FLOPS = 96
+"""With more than this for each of a buffer's elements, a kernel prefetches it at no cost."""
 _MOST_KERNELS = 4
 """Each adds its window and its filter to what the cache must hold, and a halo to a fresh start."""
 
@@ -124,7 +127,11 @@ def _may_link(writer: Kernel, reader: Kernel) -> bool:
     filters = reader.contract.filters if isinstance(reader, ContractKernel) else ()
     is_read = buffer in reader.reads and all(x.tensor is not buffer for x in loads(*filters))
     is_handed_over = buffer not in writer.reads and buffer not in reader.writes
-    return not others and is_read and is_handed_over and _likely_bytes(buffer) > _CACHED_BYTES
+    if others or not is_read or not is_handed_over or _likely_bytes(buffer) <= _CACHED_BYTES:
+        return False
+    return any(
+        estimate(flops(x)) <= _HIDING_FLOPS * estimate(*buffer.shape) for x in (writer, reader)
+    )
 
 
 def _link(writer: Kernel, writing: Bands, reader: Kernel, reading: Bands) -> Link | None:

@@ -51,6 +51,7 @@ class _Scope:
     fixed: Mapping[Symbolic, Index] = field(default_factory=dict)
     """Variables that stand for an expression, which may then simplify."""
     slots: Mapping[Scalar, Value] = field(default_factory=dict)
+    """Values that the template supplies: each slot's, and any that it has kept."""
     indices: dict[Symbolic, Value] = field(default_factory=dict)
     values: dict[Scalar, Value] = field(default_factory=dict)
 
@@ -257,11 +258,11 @@ class Emitter:
         return self.code.assemble(self._lane_addresses(load))
 
     def _compute(self, node: Scalar) -> Value:
+        if node in self._scope.slots:
+            return self._scope.slots[node]
         match node:
             case Constant():
                 return literal(node.value, register_type(node.dtype), self.width)
-            case Slot():
-                return self._scope.slots[node]
             case IndexValue():
                 return self.index(node.indices[0])
             case Load():

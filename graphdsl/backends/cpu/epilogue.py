@@ -8,7 +8,7 @@ from graphdsl.backends.cpu.function import Value, integer
 from graphdsl.compiler.plan import ContractKernel, result, tile_number
 from graphdsl.ir.functions import MATHS
 from graphdsl.ir.index import Index, Variable, whole
-from graphdsl.ir.scalar import Guard, Load, Lookup, walk
+from graphdsl.ir.scalar import Call, Guard, Load, Lookup, Scalar, walk
 from graphdsl.ir.shapes import likely_step, unproven
 from graphdsl.ir.tensor import FLOAT32
 
@@ -29,6 +29,10 @@ class Epilogue:
     ) -> None:
         self._emitter, self._kernel, self.start, self._masked = emitter, kernel, start, masked
         self.count = count
+        if _is_straight(kernel) and _has_maths(kernel):
+            lanes *= (
+                4  # LLVM interleaves the parts, whose long chains then hide one another's waits.
+            )
         self._runs = [(first, min(lanes, count - first)) for first in range(0, count, lanes)]
         self._totals = [
             [Accumulator(emitter, side.reducer, width) for side in kernel.reductions]
@@ -80,14 +84,24 @@ class Epilogue:
 
 def is_brief(kernel: ContractKernel) -> bool:
     """Whether an epilogue is simple enough to be repeated for every pixel of a strip."""
-    nodes = list(walk(*(store.value for store in kernel.stores)))
-    is_plain = not any(
-        isinstance(x, Guard | Lookup) or getattr(x, "function", "") in MATHS for x in nodes
-    )
+    return _is_straight(kernel) and not _has_maths(kernel) and len(_nodes(kernel)) <= _BRIEF_NODES
+
+
+def _is_straight(kernel: ContractKernel) -> bool:
+    """Whether it has no branch and no reduction, and moves only whole vectors."""
+    nodes = _nodes(kernel)
     accesses = [*kernel.targets(), *(x for x in nodes if isinstance(x, Load))]
     is_dense = all(likely_step(x.indices[0], kernel.contract.n) <= 1 for x in accesses)
     is_whole = not kernel.reductions and not any(store.where for store in kernel.stores)
-    return is_plain and is_dense and is_whole and len(nodes) <= _BRIEF_NODES
+    return is_dense and is_whole and not any(isinstance(x, Guard | Lookup) for x in nodes)
+
+
+def _has_maths(kernel: ContractKernel) -> bool:
+    return any(isinstance(x, Call) and x.function in MATHS for x in _nodes(kernel))
+
+
+def _nodes(kernel: ContractKernel) -> list[Scalar]:
+    return list(walk(*(store.value for store in kernel.stores)))
 
 
 def each_kind_of_block(

@@ -6,6 +6,7 @@ from graphdsl.backends.cpu.accumulator import Accumulator
 from graphdsl.backends.cpu.emitter import Emitter
 from graphdsl.backends.cpu.loops import KernelCode, Points, nested, vectors
 from graphdsl.backends.cpu.machine import Machine
+from graphdsl.backends.cpu.two_passes import suits_two_passes, two_pass_code
 from graphdsl.backends.cpu.windows import is_windowed, window_code
 from graphdsl.compiler.plan import Kernel, ReduceKernel, UpdateKernel
 from graphdsl.ir.index import Variable, whole
@@ -26,6 +27,8 @@ def update_code(kernel: UpdateKernel, machine: Machine) -> KernelCode:
 def reduce_code(kernel: ReduceKernel, machine: Machine) -> KernelCode:
     if is_windowed(kernel):
         return window_code(kernel, machine)
+    if suits_two_passes(kernel):
+        return two_pass_code(kernel, machine, _cycles(kernel))
     outer, inner = (1, machine.lanes) if kernel.along_reduction else (machine.lanes, 1)
     steps = estimate(*extents(kernel.over)) // inner + 1
     points = Points(kernel.axes, outer, steps * _cycles(kernel))

@@ -50,6 +50,7 @@ def relayed(monkeypatch):
     """Small buffers are chained too, in the tightest windows. Lists each step of a relay."""
     monkeypatch.setattr(chains, "_CACHED_BYTES", 0)
     monkeypatch.setattr(chains, "_FEWEST_WINDOWS", 0)
+    monkeypatch.setattr(chains, "_HIDING_FLOPS", 2**62)
     monkeypatch.setattr(relay, "_SLACK_BYTES", 0)
     monkeypatch.setattr(job, "_WAKING_CYCLES", 0)
     steps, make = [], job.Job._relay_step
