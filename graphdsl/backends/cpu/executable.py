@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from graphdsl.backends.cache import digest_of_sources
 from graphdsl.backends.cpu.chains import find_chains
+from graphdsl.backends.cpu.denormals import flushing, may_flush
 from graphdsl.backends.cpu.direct import Direct
 from graphdsl.backends.cpu.job import Job, Launcher, RelayLauncher
 from graphdsl.backends.cpu.loops import KernelCode
@@ -26,6 +27,13 @@ _GENERATORS = digest_of_sources("graphdsl.ir", "graphdsl.compiler", "graphdsl.ba
 
 
 def generate(kernel: Kernel, machine: Machine) -> KernelCode:
+    code = _by_template(kernel, machine)
+    if machine.is_x86 and may_flush(kernel):
+        return replace(code, write=lambda: flushing(code.write()))
+    return code
+
+
+def _by_template(kernel: Kernel, machine: Machine) -> KernelCode:
     if isinstance(kernel, ContractKernel):
         return (Winograd if kernel.tile.winograd else Direct).code_for(kernel, machine)
     if isinstance(kernel, ReduceKernel):

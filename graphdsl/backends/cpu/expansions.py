@@ -24,7 +24,10 @@ def expand(node: Call) -> Scalar | None:
 def _from_half_bits(half: Scalar) -> Scalar:
     bits = cast(half, UINT32)
     shifted = call("and", bits, 0x7FFF) * 2**13
-    finite = to_bits(from_bits(shifted, FLOAT32) * 2.0**112, FLOAT32)
+    # Neither passes through a float32 denormal, which would be slow or flushed.
+    normal = shifted + 112 * 2**23
+    denormal = to_bits(from_bits(shifted + 113 * 2**23, FLOAT32) - 2.0**-14, FLOAT32)
+    finite = select(shifted < 2**23, denormal, normal)
     magnitude = select(shifted >= 0x7C00 * 2**13, call("or", shifted, _INFINITY), finite)
     return from_bits(call("or", magnitude, call("and", bits * 2**16, _SIGN)), FLOAT32)
 

@@ -37,6 +37,10 @@ class Machine:
         registers = 32 if lanes == 16 or not triple.startswith("x86") else 16
         return cls(triple, cpu, features, lanes, registers)
 
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86")
+
 
 @functools.cache
 def host() -> Machine:

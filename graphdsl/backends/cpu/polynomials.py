@@ -55,7 +55,8 @@ _ERF_SERIES = (
 def exp(x: Scalar) -> Scalar:
     """Within 0.9 ulps."""
     # Two factors reach from the denormals to infinity, which one exponent field cannot.
-    both, r = _split(_clamp(x, -105, 89), bias=2 * 127)
+    # At the lower limit both are 0, which spares a masked value the time that an underflow takes.
+    both, r = _split(_clamp(x, -176, 89), bias=2 * 127)
     first = both / 2 * 2**23
     second = both * 2**23 - first
     return _series(r, (1, 1, *_EXP_SERIES)) * from_bits(first, FLOAT32) * from_bits(second, FLOAT32)

@@ -88,7 +88,7 @@ class _Planner:
     def register_tiles(self) -> Iterator[_Registers]:
         lanes, registers, depth = self._lanes, self._machine.registers, self._form.depth
         # One holds an input. For Arm, LLVM loads several ahead, and would spill to do so.
-        free = registers - (1 if self._machine.triple.startswith("x86") else 6)
+        free = registers - (1 if self._machine.is_x86 else 6)
         needed = -(-self._channels // lanes)
         for vectors in range(1, min(needed, 4) + 1):
             if vectors == needed or vectors >= 2:
