@@ -51,7 +51,7 @@ def test_dropping_a_model_frees_its_code_and_its_linker(monkeypatch):
     monkeypatch.setattr(machine, "_LIBRARIES_PER_LINKER", 1)
     machine._linker.cache_clear()
     model = build(device, lambda x: x * 0.8125 + 17, [7])
-    (library,) = model._engine.programs[0]._running.libraries
+    (library,) = (x._library for x in model._engine.programs[0]._running.launchers)
     references = [weakref.ref(library), weakref.ref(library._linker)]
     del model, library
     build(device, lambda x: x * 0.8125 + 18, [7])
