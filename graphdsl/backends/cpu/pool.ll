@@ -16,7 +16,7 @@
 %Queue = type {
   i64,  ; 0: how many items are left, which lie just before the end
   i64,  ; 1: the end
-  i64,  ; 2: 1 once the queue's own thread has done any item of this step
+  i64,  ; 2: the last launch that the queue's own thread took part in, which only it touches
   [13 x i64]
 }
 %Pool = type {
@@ -27,10 +27,11 @@
   i64,  ; 4: its grain, which is read before anything has been claimed
   ptr,  ; 5: scratch memory
   i64,  ; 6: the bytes of it for each thread
-  [9 x i64],
-  i64,  ; 8: how many items are not finished
+  i64,  ; 7: how many steps have been launched
+  [8 x i64],
+  i64,  ; 9: how many items are not finished
   [15 x i64],
-  [0 x %Queue]  ; 10
+  [0 x %Queue]  ; 11
 }
 
 ; Runs `count` steps in order. If another run has the pool, this one goes ahead on its own thread.
@@ -113,7 +114,11 @@ entry:
   store ptr %scratch, ptr %scratch.at
   %bytes.at = getelementptr %Pool, ptr %pool, i64 0, i32 6
   store i64 %bytes, ptr %bytes.at
-  %unfinished = getelementptr %Pool, ptr %pool, i64 0, i32 8
+  %launch.at = getelementptr %Pool, ptr %pool, i64 0, i32 7
+  %previous = load i64, ptr %launch.at
+  %launch = add i64 %previous, 1
+  store i64 %launch, ptr %launch.at
+  %unfinished = getelementptr %Pool, ptr %pool, i64 0, i32 9
   store atomic i64 %items, ptr %unfinished monotonic, align 8
   br label %deal
 
@@ -124,11 +129,9 @@ deal:
   %scaled = mul i64 %items, %following
   %end = udiv i64 %scaled, %threads
   %share = sub i64 %end, %begin
-  %queue = getelementptr %Pool, ptr %pool, i64 0, i32 10, i64 %thread
+  %queue = getelementptr %Pool, ptr %pool, i64 0, i32 11, i64 %thread
   %end.at = getelementptr %Queue, ptr %queue, i64 0, i32 1
   store i64 %end, ptr %end.at
-  %resumes.at = getelementptr %Queue, ptr %queue, i64 0, i32 2
-  store i64 0, ptr %resumes.at
   store atomic i64 %share, ptr %queue release, align 8
   %more = icmp slt i64 %following, %threads
   br i1 %more, label %deal, label %done
@@ -148,7 +151,7 @@ look:
   %worked = phi i1 [ false, %entry ], [ true, %take ], [ %worked, %move ]
   %turn = add i64 %thread, %visited
   %victim = urem i64 %turn, %threads
-  %queue = getelementptr %Pool, ptr %pool, i64 0, i32 10, i64 %victim
+  %queue = getelementptr %Pool, ptr %pool, i64 0, i32 11, i64 %victim
   %left = load atomic i64, ptr %queue monotonic, align 8
   %any = icmp sgt i64 %left, 0
   br i1 %any, label %take, label %move
@@ -193,11 +196,15 @@ do:
   %limit = load i64, ptr %limit.at
   %begin = sub i64 %limit, %left
   %end = sub i64 %limit, %rest
-  %resumes.at = getelementptr %Pool, ptr %pool, i64 0, i32 10, i64 %thread, i32 2
-  %resumes = load i64, ptr %resumes.at
-  store i64 1, ptr %resumes.at
+  %launch.at = getelementptr %Pool, ptr %pool, i64 0, i32 7
+  %launch = load i64, ptr %launch.at
+  %latest.at = getelementptr %Pool, ptr %pool, i64 0, i32 11, i64 %thread, i32 2
+  %latest = load i64, ptr %latest.at
+  store i64 %launch, ptr %latest.at
+  %again = icmp eq i64 %latest, %launch
+  %resumes = zext i1 %again to i64
   call void @do_items(ptr %step, ptr %own, i64 %begin, i64 %end, i64 %resumes)
-  %unfinished = getelementptr %Pool, ptr %pool, i64 0, i32 8
+  %unfinished = getelementptr %Pool, ptr %pool, i64 0, i32 9
   atomicrmw sub ptr %unfinished, i64 %count release
   br label %done
 
@@ -219,7 +226,7 @@ define internal void @do_items(ptr %step, ptr %scratch, i64 %begin, i64 %end, i6
 
 define internal void @wait(ptr %pool) nounwind {
 entry:
-  %unfinished.at = getelementptr %Pool, ptr %pool, i64 0, i32 8
+  %unfinished.at = getelementptr %Pool, ptr %pool, i64 0, i32 9
   br label %look
 
 look:

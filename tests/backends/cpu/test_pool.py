@@ -9,6 +9,9 @@ import numpy as np
 import pytest
 
 import graphdsl as dml
+from graphdsl.backends.cpu.machine import host, load
+from graphdsl.backends.cpu.memory import address
+from graphdsl.backends.cpu.pool import Pool
 from tests.support import build, noise
 
 PICTURE = noise(1, 16, 61, 67)
@@ -29,6 +32,33 @@ def test_results_are_the_same_bit_for_bit_on_any_number_of_threads(threads):
     with ThreadPoolExecutor(3) as callers:
         for result in callers.map(model, [PICTURE] * 60):
             np.testing.assert_array_equal(result, expected)
+
+
+# Signs its thread's scratch with its arguments' address, and counts resumptions there: first those
+# that find another launch's signature, and then those that find their own.
+SIGNING = """
+define void @kernel(ptr %counts, ptr %scratch, i64 %begin, i64 %end, i64 %resumes) {
+  %signature = load ptr, ptr %scratch
+  store ptr %counts, ptr %scratch
+  %same = icmp eq ptr %signature, %counts
+  %place = zext i1 %same to i64
+  %count = getelementptr i64, ptr %counts, i64 %place
+  atomicrmw add ptr %count, i64 %resumes monotonic
+  ret void
+}
+"""
+
+
+@pytest.mark.parametrize("threads", [2, 16])
+def test_a_thread_resumes_only_a_launch_that_it_has_been_in(threads):
+    """A worker may steal from the first queue while the others are still being dealt."""
+    library, pool = load(SIGNING, lambda: SIGNING, host(), "kernel"), Pool(threads)
+    counts, scratch = np.zeros((20_000, 2), np.int64), np.zeros((threads, 16), np.int64)
+    steps = np.int64([(library.address("kernel"), address(x), 4 * threads, 1, 0) for x in counts])
+    for _ in range(10):
+        pool.run(address(steps), len(steps), address(scratch), scratch[0].nbytes, shared=True)
+    wrong, right = counts.sum(0)
+    assert wrong == 0 < right
 
 
 def test_workers_end_with_their_device():
