@@ -41,6 +41,11 @@ class Machine:
     def is_x86(self) -> bool:
         return self.triple.startswith("x86")
 
+    @property
+    def is_intel(self) -> bool:
+        """All of AMD's have SSE4a, and none of Intel's."""
+        return self.is_x86 and "+sse4a" not in self.features.split(",")
+
 
 @functools.cache
 def host() -> Machine:

@@ -6,6 +6,7 @@ from graphdsl.backends.cpu.emitter import Emitter
 from graphdsl.backends.cpu.epilogue import Epilogue
 from graphdsl.backends.cpu.function import Value
 from graphdsl.backends.cpu.loops import nested
+from graphdsl.backends.cpu.machine import Machine
 from graphdsl.backends.cpu.multiplier import Lookahead
 from graphdsl.compiler.plan import ContractKernel
 from graphdsl.ir.index import Index, Variable, whole
@@ -14,17 +15,26 @@ from graphdsl.ir.shapes import estimate, likely_step
 
 # Anything larger is unlikely to be in the core's own cache when it is needed.
 _CACHED_FILTER_BYTES, _CACHED_TENSOR_BYTES = 128 * 1024, 512 * 1024
+_STREAMED_TENSOR_BYTES = 6 * 1024 * 1024
+"""Intel's cores stream this much from their shared cache unasked, and asking only slows them."""
 _LINE_FLOATS = 16
 
 
-def is_far(access: Load) -> bool:
-    return 4 * estimate(*access.tensor.shape) > _CACHED_TENSOR_BYTES
+def is_far(access: Load, machine: Machine) -> bool:
+    near = _STREAMED_TENSOR_BYTES if machine.is_intel else _CACHED_TENSOR_BYTES
+    return 4 * estimate(*access.tensor.shape) > near
 
 
 class Prefetcher:
     def __init__(
-        self, emitter: Emitter, kernel: ContractKernel, origin: tuple[Index, Index], block: Variable
+        self,
+        emitter: Emitter,
+        kernel: ContractKernel,
+        machine: Machine,
+        origin: tuple[Index, Index],
+        block: Variable,
     ) -> None:
+        self._machine = machine
         self._emitter, self._kernel, self._origin, self._block = emitter, kernel, origin, block
 
     def pixels(self, epilogue: Epilogue, first: Index, count: int) -> None:
@@ -64,7 +74,8 @@ class Prefetcher:
         """The first two that run along the channels of a large tensor."""
         contract = self._kernel.contract
         known = {*contract.axes, *contract.positions, contract.k}
-        plain = (x for x in accesses if is_far(x) and pixel in x.variables and x.variables <= known)
+        far = (x for x in accesses if is_far(x, self._machine))
+        plain = (x for x in far if pixel in x.variables and x.variables <= known)
         return [x for x in plain if likely_step(x.indices[0], axis) == 1][:2]
 
     def _run(self, load: Scalar, axis: Variable, start: Index, count: int) -> None:

@@ -58,7 +58,7 @@ def _neighbours(
     """Equal expressions are one object, so a load that two results share is made once."""
     column, channel = kernel.axes[-2:]
     for _ in vectors(emitter, channel, machine.lanes):
-        _prefetch_next_row(emitter, kernel, columns)
+        _prefetch_next_row(emitter, kernel, columns, machine)
         totals = [Accumulator(emitter, kernel.reducer, emitter.width) for _ in columns]
         for _ in nested(emitter, kernel.over[:-1]):
             _step_along_row(emitter, kernel, columns, totals)
@@ -89,13 +89,15 @@ def _step_along_row(
             total.step(operands, where)
 
 
-def _prefetch_next_row(emitter: Emitter, kernel: ReduceKernel, columns: list[Index]) -> None:
+def _prefetch_next_row(
+    emitter: Emitter, kernel: ReduceKernel, columns: list[Index], machine: Machine
+) -> None:
     """What these results' neighbours below will touch, which the hardware does not foresee."""
     row, column = kernel.axes[-3:-1]
     every_tap = itertools.product(*(range(estimate(tap.extent)) for tap in kernel.over))
     places = [(x, *taps) for taps in every_tap for x in columns]
     for access in (*loads(*kernel.operands), *kernel.targets()):
-        if is_far(access) and row in access.variables <= set(kernel.loops()):
+        if is_far(access, machine) and row in access.variables <= set(kernel.loops()):
             here, below = (
                 dict.fromkeys(at(access, (row, column, *kernel.over), (y, *x)) for x in places)
                 for y in (row, row + 1)
