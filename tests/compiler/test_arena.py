@@ -2,7 +2,7 @@ import itertools
 
 import graphdsl as dml
 from graphdsl.backends.cpu.machine import host
-from graphdsl.backends.cpu.tiling import CpuTarget
+from graphdsl.backends.cpu.ranking import CpuTarget
 from graphdsl.compiler.arena import byte_size, place_buffers
 from graphdsl.compiler.pipeline import compile_graph
 from tests.models.networks import declare

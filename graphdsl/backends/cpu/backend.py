@@ -8,8 +8,8 @@ from graphdsl.backends.cpu.machine import Machine, host
 from graphdsl.backends.cpu.memory import allocate_together
 from graphdsl.backends.cpu.pool import Pool
 from graphdsl.backends.cpu.probe import CpuProbe
+from graphdsl.backends.cpu.ranking import CpuTarget
 from graphdsl.backends.cpu.rates import measure_rates
-from graphdsl.backends.cpu.tiling import CpuTarget
 from graphdsl.backends.interface import Affinity, Call, Rates, describe_kernels
 from graphdsl.compiler.arena import byte_size
 from graphdsl.compiler.pipeline import Compiled, compile_graph

@@ -9,7 +9,7 @@ import pytest
 import graphdsl as dml
 from graphdsl.backends.cpu import backend, executable, prefetching
 from graphdsl.backends.cpu.machine import host
-from graphdsl.backends.cpu.tiling import CpuTarget
+from graphdsl.backends.cpu.ranking import CpuTarget
 from tests.support import assert_close, build, noise
 
 WIDTHS = [(4, 16), (4, 32), (8, 16), (16, 32)]
@@ -107,8 +107,8 @@ def test_any_direct_tile_is_right(cpu, monkeypatch, seed):
         "dilations": [1, dice.randint(1, 2)],
     }
     force(monkeypatch, lambda tile: not tile.winograd, seed)
-    monkeypatch.setattr(prefetching, "_CACHED_FILTER_BYTES", 0)
-    monkeypatch.setattr(prefetching, "_CACHED_TENSOR_BYTES", 0)
+    for threshold in ("_CACHED_FILTER_BYTES", "_CACHED_TENSOR_BYTES", "_STREAMED_TENSOR_BYTES"):
+        monkeypatch.setattr(prefetching, threshold, 0)
     monkeypatch.setattr(executable, "_GENERATORS", f"{executable._GENERATORS}, always prefetching")
     compare(cpu, layer(channels, depth, (2, 3), **options), noise(2, depth, 19, 53), seed % 2)
 

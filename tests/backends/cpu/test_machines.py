@@ -9,7 +9,7 @@ import graphdsl as dml
 from graphdsl.backends.cpu import backend
 from graphdsl.backends.cpu.executable import generate
 from graphdsl.backends.cpu.machine import Machine, compile_object, host
-from graphdsl.backends.cpu.tiling import CpuTarget
+from graphdsl.backends.cpu.ranking import CpuTarget
 from graphdsl.compiler.pipeline import compile_graph
 from tests.compiler.test_random_graphs import compare_with_reference
 from tests.models.networks import declare
