@@ -8,6 +8,11 @@ import numpy as np
 import pytest
 
 import graphdsl as dml
+from graphdsl.backends.cpu.machine import host
+from graphdsl.backends.cpu.ranking import CpuTarget
+from graphdsl.backends.cuda.simulator import SIMULATED_CARD
+from graphdsl.backends.cuda.tiling import CudaTarget
+from graphdsl.compiler.pipeline import compile_graph
 from graphdsl.ops.expression import scope_of, tensor_of
 from graphdsl.runtime.device import backend_of
 
@@ -66,6 +71,21 @@ def graph_of(builder):
     """The primitives behind a builder's outputs."""
     outputs = {name: tensor_of(x) for name, x in builder.outputs.items()}
     return scope_of(next(iter(builder.outputs.values()))).graph.extract(outputs).graph
+
+
+def planned_kernels(builder, device):
+    """What a run on "cpu" or "cuda" would launch. No code is generated, which takes far longer."""
+    target = CpuTarget(host()) if device == "cpu" else CudaTarget(SIMULATED_CARD, "float32")
+    return compile_graph(graph_of(builder), target).running.kernels
+
+
+def deferred(mark, cases, *, keep):
+    """Parameters for a test. All but those in `keep` get the mark of a longer suite."""
+    assert set(keep) < set(cases)
+    return [
+        pytest.param(*(x if isinstance(x, tuple) else [x]), marks=[] if x in keep else mark)
+        for x in cases
+    ]
 
 
 def missing(reason):

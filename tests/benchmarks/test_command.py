@@ -34,7 +34,7 @@ def test_a_simulated_run_fills_the_tables_and_judges_nothing(gpu, tmp_path, caps
     assert {kernel["over_roofline"] for kernel in ours["kernels"]} == {None}
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_compiled_peer_is_checked_and_timed(gpu, tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))
     status, saved = run(gpu, tmp_path, "--precisions", "float32", "--engines", "compile")

@@ -3,7 +3,7 @@ import pytest
 
 import graphdsl as dml
 from benchmarks.networks import SEEDED
-from tests.support import assert_close, noise, relative_error
+from tests.support import assert_close, deferred, noise, relative_error
 
 
 def translated(gpu, torch, builder, input, dtype=None, tidy=True):
@@ -19,7 +19,9 @@ def small(network):
     return builder
 
 
-@pytest.mark.parametrize("name", SEEDED)
+@pytest.mark.parametrize(
+    "name", deferred(pytest.mark.slow, SEEDED, keep=["mnist", "style", "super_resolution"])
+)
 def test_a_translated_network_equals_ours(gpu, torch, name):
     builder, input = SEEDED[name].builder("cpu", 2, 44), SEEDED[name].input(2, 44)
     expected = builder.build()(input)

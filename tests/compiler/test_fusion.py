@@ -5,7 +5,7 @@ import pytest
 
 import graphdsl as dml
 from tests.models.networks import NETWORKS, declare
-from tests.support import assert_close, build, noise
+from tests.support import assert_close, build, noise, planned_kernels
 
 PICTURE = noise(2, 8, 12, 12)
 
@@ -148,17 +148,19 @@ def test_deep_chains_and_diamonds_neither_recurse_nor_explode():
 
 
 def test_a_wide_fan_out_stays_within_a_gpus_limit_on_arguments():
-    model = build(
-        "cpu", lambda x: [(y := x @ noise(4, 600))[:, 0], *(y[:, i] for i in range(1, 600))], (2, 4)
-    )
-    assert max(kernel.source.count("load ptr") for kernel in model.kernels) < 400
+    builder = dml.GraphBuilder("reference")
+    y = builder.input("x", [2, 4]) @ noise(4, 600)
+    for i in range(600):
+        builder.output(f"y{i}", y[:, i])
+    assert max(len(kernel.buffers) for kernel in planned_kernels(builder, "cuda")) < 400
 
 
+@pytest.mark.parametrize("target", ["cpu", "cuda"])
 @pytest.mark.parametrize(("network", "count"), list(zip(NETWORKS, [6, 31, 36], strict=True)))
-def test_the_samples_keep_their_kernel_counts(compiling_device, network, count):
-    builder = declare(network, compiling_device)
+def test_the_samples_keep_their_kernel_counts(target, network, count):
+    builder = declare(network, "reference")
     kind_of = {operator.name: operator.kind for operator in builder.operators}
-    kernels = builder.build().kernels
+    kernels = planned_kernels(builder, target)
     assert len(kernels) == count
     for kernel in kernels:
         held = " ".join(kind_of[name] for name in kernel.operators)

@@ -7,7 +7,7 @@ import graphdsl as dml
 from models import imagenet, mobilenet
 from models.command_line import DATA
 from tests.models.networks import random_weights, run_onnx
-from tests.support import assert_close, onnx_folder, published_folder
+from tests.support import assert_close, onnx_folder, planned_kernels, published_folder
 
 
 def check_features(device, count):
@@ -27,7 +27,7 @@ def test_the_features_match_onnx_runtime_on_every_device(device):
     check_features(device, 1)
 
 
-def test_the_features_take_at_most_56_cuda_kernels(cuda_device):
-    builder = dml.GraphBuilder(cuda_device)
+def test_the_features_take_at_most_56_cuda_kernels():
+    builder = dml.GraphBuilder("reference")
     mobilenet.declare_features(builder, random_weights)
-    assert len(builder.build().kernels) <= 56
+    assert len(planned_kernels(builder, "cuda")) <= 56

@@ -12,7 +12,7 @@ from models import imagenet, mnist, squeezenet, style_transfer
 from models.command_line import DATA
 from tests.models import networks
 from tests.models.networks import run_onnx
-from tests.support import assert_close, onnx_folder, published_folder
+from tests.support import assert_close, deferred, onnx_folder, published_folder
 
 ONNX_FILES = {
     "mnist": "mnist.onnx",
@@ -61,6 +61,7 @@ def test_published_weights_match_onnx_runtime_in_float16(network, cuda_device):
     assert_close(*run_published(network, cuda_device, "float16"), tolerance=1e-2)
 
 
+@pytest.mark.slow
 def test_one_style_model_with_symbolic_sizes_serves_every_picture(device):
     published_folder()
     description = onnx.load(onnx_folder() / "style_candy.onnx")
@@ -73,7 +74,9 @@ def test_one_style_model_with_symbolic_sizes_serves_every_picture(device):
         assert_close(model(batch), run_onnx(description, batch), tolerance=1e-4)
 
 
-@pytest.mark.parametrize("network", networks.NETWORKS)
+@pytest.mark.parametrize(
+    "network", deferred(pytest.mark.slow, networks.NETWORKS, keep=["mnist", "squeezenet"])
+)
 def test_random_weights_give_the_reference_result(network, compiling_device):
     sizes = {"height": 41, "width": 43} if network == "style_transfer" else {}
     batch = networks.random_input(network, **sizes)

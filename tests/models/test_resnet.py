@@ -65,5 +65,6 @@ def test_a_batch_matches_onnx_runtime(depth):
     check("cpu", depth, 2)
 
 
+@pytest.mark.exhaustive
 def test_resnet_18_matches_onnx_runtime_on_cuda(cuda_device):
     check(cuda_device, 18, 1)

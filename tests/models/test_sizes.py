@@ -25,7 +25,11 @@ every_form = pytest.mark.parametrize(
     ],
 )
 two_forms = pytest.mark.parametrize(
-    ("profiled", "saved"), [(True, True), (False, False)], ids=["profiles-loaded", "open-built"]
+    ("profiled", "saved"),
+    [
+        pytest.param(True, True, id="profiles-loaded"),
+        pytest.param(False, False, id="open-built", marks=pytest.mark.exhaustive),
+    ],
 )
 
 

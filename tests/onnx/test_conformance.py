@@ -30,14 +30,18 @@ def test_the_node_tests_agree_with_the_list_and_the_docs():
     assert listed_refusals().keys() <= cases().keys()
     assert len(cases()) - len(listed_refusals()) >= 1700
     assert PAGE.read_text().partition(MARKER)[2].lstrip() == support_table()
-    check(cases(), dml.Device("reference"))
-    check(seeded_share(200), dml.Device("cpu"))
+    check([*listed_refusals(), *seeded_share(400)], dml.Device("reference"))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("shard", range(SHARDS))
 def test_every_node_test_on_the_cpu(shard):
     check(list(cases())[shard::SHARDS], dml.Device("cpu"))
+
+
+@pytest.mark.exhaustive
+def test_every_node_test_on_the_reference():
+    check(cases(), dml.Device("reference"))
 
 
 @pytest.mark.slow

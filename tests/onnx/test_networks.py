@@ -9,7 +9,7 @@ import pytest
 
 import graphdsl as dml
 from tests.onnx.support import assert_matches, onnx_runtime
-from tests.support import assert_close, missing, noise, onnx_folder
+from tests.support import assert_close, deferred, missing, noise, onnx_folder
 
 LIGHT = Path(onnx.__file__).parent / "backend" / "test" / "data" / "light"
 
@@ -143,9 +143,11 @@ def test_the_classic_architectures(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "side"), ARCHITECTURES.items())
-def test_the_classic_architectures_at_small_sizes_with_cuda(cuda_device, name, side):
-    check_architecture(features_only(with_random_weights(name)), cuda_device, side)
+@pytest.mark.parametrize(
+    "name", deferred(pytest.mark.exhaustive, ARCHITECTURES, keep=["bvlc_alexnet", "shufflenet"])
+)
+def test_the_classic_architectures_at_small_sizes_with_cuda(cuda_device, name):
+    check_architecture(features_only(with_random_weights(name)), cuda_device, ARCHITECTURES[name])
 
 
 def minilm():

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import os
 import random
 from dataclasses import replace
 
@@ -15,7 +14,7 @@ from graphdsl.backends.cuda.simulator import SIMULATED_CARD
 from graphdsl.backends.cuda.tiling import CudaTarget
 from graphdsl.compiler.pipeline import compile_graph
 from graphdsl.compiler.target import Option
-from tests.support import assert_close, build, graph_of, noise
+from tests.support import assert_close, build, deferred, graph_of, noise
 
 PRECISIONS = {"float32": 1e-5, "tf32": 1e-3, "float16": 2e-3}
 WINDOWS, STRIDES = ((3, 3), (2, 3), (3, 1)), ([1, 1], [1, 1], [2, 2], [1, 3])
@@ -81,17 +80,19 @@ def every_tile(precision):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("precision", PRECISIONS)
-def test_every_block_at_every_depth_is_right(cuda_device, monkeypatch, precision):
-    """Each is tried in one of its shapes and pipelines. GRAPHDSL_EVERY_TILE=1 tries them all."""
+@pytest.mark.parametrize("share", deferred(pytest.mark.exhaustive, ["some", "all"], keep=["some"]))
+def test_every_tile_is_right(cuda_device, monkeypatch, precision, share):
+    """For some, the precisions take turns at the blocks, each in one shape and pipeline."""
     groups = every_tile(precision)
     assert {(x[0].rows * x[0].columns, x[0].channels) for x in groups} >= {
         block[:2]
         for block in geometry._BLOCKS
         if 8 <= block[1] <= 64 and block[0] * block[1] <= 8192
     }
-    tiles = [x[number % len(x)] for number, x in enumerate(groups)]
-    if os.environ.get("GRAPHDSL_EVERY_TILE"):
-        tiles = [tile for group in groups for tile in group]
+    tiles = [tile for group in groups for tile in group]
+    if share == "some":
+        turn = groups[list(PRECISIONS).index(precision) :: len(PRECISIONS)]
+        tiles = [x[number % len(x)] for number, x in enumerate(turn)]
     for seed, tile in enumerate(tiles):
         monkeypatch.setattr(CudaTarget, "rank", functools.partialmethod(offer, tile))
         ragged, is_flat = 5 if seed % 5 == 0 else 8, tile.rows == 1

@@ -1,6 +1,7 @@
 """The samples' kernels compile for real GPUs, which needs no GPU."""
 
 import functools
+import itertools
 import re
 
 import pytest
@@ -18,10 +19,14 @@ from graphdsl.backends.cuda.tiling import CudaTarget
 from graphdsl.compiler.pipeline import compile_graph
 from tests.nvrtc import compile_cubin, require_nvrtc
 from tests.random_graphs import declare_random_network
-from tests.support import graph_of
+from tests.support import deferred, graph_of
 
-T4 = Card("T4", 75, 40, 64 * 1024)
-RTX_5090 = Card("RTX 5090", 120, 170, 99 * 1024)
+CARDS = {
+    75: Card("T4", 75, 40, 64 * 1024),
+    80: Card("A100", 80, 108, 163 * 1024),
+    90: SIMULATED_CARD,
+    120: Card("RTX 5090", 120, 170, 99 * 1024),
+}
 
 compile_once = functools.cache(compile_cubin)
 
@@ -35,8 +40,18 @@ def kernels_of(builder, precision, card=SIMULATED_CARD):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("precision", PRECISIONS)
-@pytest.mark.parametrize("network", SEEDED)
+@pytest.mark.parametrize(
+    ("network", "precision"),
+    deferred(
+        pytest.mark.exhaustive,
+        list(itertools.product(SEEDED, PRECISIONS)),
+        keep=[
+            *itertools.product(["mnist", "super_resolution"], PRECISIONS),
+            ("style", "float16"),
+            ("squeezenet", "tf32"),
+        ],
+    ),
+)
 def test_the_samples_neither_spill_nor_conflict_nor_waste_fetches(network, precision):
     require_nvrtc()
     # The architectures take turns, to halve the time. `python -m benchmarks.kernels` tries both.
@@ -57,12 +72,12 @@ def test_the_samples_neither_spill_nor_conflict_nor_waste_fetches(network, preci
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("card", "precision"),
-    [(T4, "float16"), (T4, "float32"), (RTX_5090, "float16"), (RTX_5090, "tf32")],
-    ids=lambda value: getattr(value, "name", value),
+    ("architecture", "precision"),
+    [*itertools.product(CARDS, ["float16", "float32"]), (120, "tf32")],
 )
-@pytest.mark.parametrize("network", ["mnist", "style"])
-def test_kernels_fit_the_oldest_and_newest_cards(network, card, precision):
+@pytest.mark.parametrize("network", ["mnist", "squeezenet", "style"])
+def test_kernels_fit_each_generation_of_card(network, architecture, precision):
+    card = CARDS[architecture]
     for kernel, text in kernels_of(SEEDED[network].builder("reference"), precision, card):
         _, log = compile_once(text.source, card.architecture)
         assert text.shared_bytes <= card.shared_bytes
