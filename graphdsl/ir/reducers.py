@@ -55,8 +55,12 @@ class Pivoted(Reducer):
     @abstractmethod
     def first_pass(self) -> Reducer: ...
 
+    def first_term(self, value: Scalar, leading: Scalar) -> Scalar:
+        """What the first pass takes for a value. `leading` is any one of the values."""
+        return value
+
     @abstractmethod
-    def pivot(self, first: Scalar, count: Scalar) -> Scalar: ...
+    def pivot(self, first: Scalar, leading: Scalar, count: Scalar) -> Scalar: ...
 
     @abstractmethod
     def terms(self, value: Scalar, pivot: Scalar) -> State: ...
@@ -184,8 +188,11 @@ class Moments(Pivoted):
     def first_pass(self) -> Reducer:
         return Total(self.dtype)
 
-    def pivot(self, first: Scalar, count: Scalar) -> Scalar:
-        return first / count
+    def first_term(self, value: Scalar, leading: Scalar) -> Scalar:
+        return value - leading  # Equal values then give an exact pivot, however large they are.
+
+    def pivot(self, first: Scalar, leading: Scalar, count: Scalar) -> Scalar:
+        return leading + first / count
 
     def terms(self, value: Scalar, pivot: Scalar) -> State:
         return [value - pivot, (value - pivot) * (value - pivot)]
@@ -240,7 +247,7 @@ class Exponentials(LesserExponentials, Pivoted):
     def first_pass(self) -> Reducer:
         return Largest(self.dtype)
 
-    def pivot(self, first: Scalar, count: Scalar) -> Scalar:
+    def pivot(self, first: Scalar, leading: Scalar, count: Scalar) -> Scalar:
         return call("maximum", first, self.start()[0])
 
     def terms(self, value: Scalar, pivot: Scalar) -> State:

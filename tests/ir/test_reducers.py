@@ -55,7 +55,8 @@ def test_two_passes_give_the_same_result(kind):
     def fold(by, steps):
         return by.finish(functools.reduce(by.step, steps, by.start()))
 
-    pivot = reducer.pivot(*fold(reducer.first_pass(), ([x] for x in scalars)), count)
+    first = fold(reducer.first_pass(), ([reducer.first_term(x, scalars[0])] for x in scalars))
+    pivot = reducer.pivot(*first, scalars[0], count)
     terms = [reducer.terms(x, pivot) for x in scalars]
     results = reducer.from_sums(pivot, fold(Total(FLOAT32, len(terms[0])), terms), count)
     np.testing.assert_allclose(numbers(results), reducer.evaluate([values], (0,)), rtol=1e-6)

@@ -16,7 +16,7 @@ from graphdsl.backends.cpu.machine import Machine
 from graphdsl.compiler.plan import ReduceKernel
 from graphdsl.ir.index import Index, Variable, ceil_divide, whole
 from graphdsl.ir.reducers import Pivoted, Total
-from graphdsl.ir.scalar import Load, Scalar, Slot, number, walk
+from graphdsl.ir.scalar import Load, Scalar, Slot, at, guard, number, walk
 from graphdsl.ir.shapes import estimate
 from graphdsl.ir.tensor import FLOAT32
 
@@ -41,8 +41,11 @@ def two_pass_code(kernel: ReduceKernel, machine: Machine, cycles_per_vector: int
 def _write(kernel: ReduceKernel, points: Points, width: int) -> str:
     emitter, reducer, (value,) = Emitter(kernel), kernel.reducer, kernel.operands
     assert isinstance(reducer, Pivoted)
-    count = number(kernel.over[0].extent, FLOAT32)
-    first, pivot = Slot("first", FLOAT32), Slot("pivot", FLOAT32)
+    length = whole(kernel.over[0].extent)
+    count = number(length, FLOAT32)
+    leading, first, pivot = (Slot(name, FLOAT32) for name in ("leading", "first", "pivot"))
+    first_term = reducer.first_term(value, leading)
+    head = guard([length - 1], at(value, kernel.over, [0]), 0)
     terms = reducer.terms(value, pivot)
     sums = [Slot(f"sum{place}", FLOAT32) for place in range(len(terms))]
     results = reducer.from_sums(pivot, sums, count)
@@ -53,13 +56,14 @@ def _write(kernel: ReduceKernel, points: Points, width: int) -> str:
 
     for _ in points.visit(emitter):
         row = _Row(emitter, kernel, width)
-        finding = Accumulator(emitter, reducer.first_pass(), width)
-        for total in row.reduce(finding, kept=None):
-            if is_kept:
-                row.keep(value)
-            total.step([value], ())
-        with emitter.knowing({first: finding.across_lanes()[0]}):
-            found = emitter.value(reducer.pivot(first, count))
+        with emitter.knowing({} if first_term is value else {leading: emitter.value(head)}):
+            finding = Accumulator(emitter, reducer.first_pass(), width)
+            for total in row.reduce(finding, kept=None):
+                if is_kept:
+                    row.keep(value)
+                total.step([first_term], ())
+            with emitter.knowing({first: finding.across_lanes()[0]}):
+                found = emitter.value(reducer.pivot(first, leading, count))
 
         with emitter.knowing({pivot: found}):
             adding = Accumulator(emitter, Total(FLOAT32, len(terms)), width)

@@ -49,6 +49,16 @@ def test_a_symbolic_row_of_millions_keeps_its_small_terms():
         assert_close(result, right)
 
 
+@pytest.mark.parametrize("length", [17, 768])
+def test_a_row_of_equal_values_is_normalised_to_zero_however_large_they_are(device, length):
+    x = np.float32([[np.finfo(np.float32).min], [1e37], [1e27]]).repeat(length, 1)
+    np.testing.assert_array_equal(run(device, dml.layer_normalization, x), np.zeros_like(x))
+
+
+def test_empty_rows_are_not_read():
+    assert build("cpu", network, [3, "L"])(noise(3, 0))[1].shape == (3, 0)
+
+
 def test_what_is_not_finite_stays_in_its_own_row(device):
     x = noise(5, 37)
     x[0, 36], x[1, 0], x[2, 20], x[3] = np.nan, np.inf, -np.inf, -np.inf
