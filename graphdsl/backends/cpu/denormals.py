@@ -4,11 +4,16 @@ On Intel's cores, a product with a denormal operand or result takes over a hundr
 channels, decayed weights and the tails of attention are full of them, and a sum can spare them.
 """
 
+from collections.abc import Sequence
+from dataclasses import replace
+
+from graphdsl.backends.cpu.loops import KernelCode
 from graphdsl.compiler.plan import ContractKernel, Kernel, ReduceKernel
 from graphdsl.ir.reducers import Exponentials, Total
-from graphdsl.ir.scalar import Call, Constant, Scalar, walk
-from graphdsl.ir.tensor import FLOAT32, FLOAT64
+from graphdsl.ir.scalar import Call, Constant, Scalar, loads, walk
+from graphdsl.ir.tensor import FLOAT32, FLOAT64, Tensor
 
+_LEAST_NORMAL = 2.0**-126
 _WRAPPER = """
 define void @kernel(ptr %arguments, ptr %scratch, i64 %begin, i64 %end, i64 %resumes) nounwind {
   %callers = alloca i32
@@ -27,20 +32,38 @@ declare void @llvm.x86.sse.ldmxcsr(ptr)
 """
 
 
-def flushing(source: str) -> str:
+def flushing(code: KernelCode) -> KernelCode:
     """An x86 kernel, in a wrapper that sets the thread's mode and then puts it back."""
-    return source.replace("void @kernel(", "internal void @flushed(", 1) + _WRAPPER
+
+    def write() -> str:
+        return code.write().replace("void @kernel(", "internal void @flushed(", 1) + _WRAPPER
+
+    return replace(code, write=write)
 
 
-def may_flush(kernel: Kernel) -> bool:
-    """Not if something fused into it would make a great difference of so small a one."""
-    nodes = list(walk(*kernel.values()))
+def find_flushable(kernels: Sequence[Kernel]) -> set[int]:
+    """The places of the kernels that gain by it, if nothing makes much of so small a difference.
+
+    That may happen in any later kernel, up to the next sum of products or softmax.
+    """
+    flushable, magnified = set(), set[Tensor]()
+    for place, kernel in reversed([*enumerate(kernels)]):
+        nodes = list(walk(*kernel.values()))
+        total = _softmax_total(kernel)  # At least 1.
+        delicate = [x for node in nodes for x in _magnified_by(node) if x is not total]
+        magnified.update(load.tensor for load in loads(*delicate))
+        is_delicate = delicate or not magnified.isdisjoint(kernel.writes)
+        if total is None and not _sums_products(kernel):
+            magnified.update(kernel.reads if is_delicate else ())
+        elif not is_delicate and all(node.dtype != FLOAT64 for node in nodes):
+            flushable.add(place)
+    return flushable
+
+
+def _softmax_total(kernel: Kernel) -> Scalar | None:
     if isinstance(kernel, ReduceKernel) and isinstance(kernel.reducer, Exponentials):
-        total = kernel.results[1]  # At least 1, and so a safe divisor.
-        nodes = [x for x in nodes if not (_is_call(x, "divide") and x.operands[1] is total)]
-    elif not _sums_products(kernel):
-        return False
-    return not any(x.dtype == FLOAT64 or _magnifies(x) for x in nodes)
+        return kernel.results[1]
+    return None
 
 
 def _sums_products(kernel: Kernel) -> bool:
@@ -49,13 +72,21 @@ def _sums_products(kernel: Kernel) -> bool:
     return isinstance(kernel, ContractKernel)
 
 
-def _magnifies(node: Scalar) -> bool:
-    if not _is_call(node, "divide", "remainder"):
-        return _is_call(node, "log", "pow", "atan2")
-    # A sum with a constant, as in a sigmoid, is never a denormal.
-    divisor = node.operands[1]
-    terms = divisor.operands if _is_call(divisor, "add") else [divisor]
-    return not any(isinstance(term, Constant) for term in terms)
+def _magnified_by(node: Scalar) -> list[Scalar]:
+    """The operands in which a denormal and zero would give quite different results."""
+    if _is_call(node, "divide", "remainder"):
+        return [x for x in node.operands[1:] if _may_be_denormal(x)]
+    is_steep = _is_call(node, "log", "sqrt", "pow", "atan2")
+    return [x for x in node.operands if is_steep and _may_be_denormal(x)]
+
+
+def _may_be_denormal(node: Scalar) -> bool:
+    """A root never is, nor a sum with a normal constant, as in a sigmoid or a normalisation."""
+    if isinstance(node, Constant):
+        return abs(node.value) < _LEAST_NORMAL
+    if _is_call(node, "add"):
+        return all(_may_be_denormal(x) for x in node.operands if isinstance(x, Constant))
+    return not _is_call(node, "sqrt")
 
 
 def _is_call(node: Scalar, *functions: str) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from graphdsl.backends.cache import digest_of_sources
 from graphdsl.backends.cpu.chains import find_chains
-from graphdsl.backends.cpu.denormals import flushing, may_flush
+from graphdsl.backends.cpu.denormals import find_flushable, flushing
 from graphdsl.backends.cpu.direct import Direct
 from graphdsl.backends.cpu.job import Job, Launcher, RelayLauncher
 from graphdsl.backends.cpu.loops import KernelCode
@@ -27,13 +27,6 @@ _GENERATORS = digest_of_sources("graphdsl.ir", "graphdsl.compiler", "graphdsl.ba
 
 
 def generate(kernel: Kernel, machine: Machine) -> KernelCode:
-    code = _by_template(kernel, machine)
-    if machine.is_x86 and may_flush(kernel):
-        return replace(code, write=lambda: flushing(code.write()))
-    return code
-
-
-def _by_template(kernel: Kernel, machine: Machine) -> KernelCode:
     if isinstance(kernel, ContractKernel):
         return (Winograd if kernel.tile.winograd else Direct).code_for(kernel, machine)
     if isinstance(kernel, ReduceKernel):
@@ -47,6 +40,8 @@ class Executable:
     def __init__(self, plan: Plan, machine: Machine) -> None:
         self.codes = [generate(kernel, machine) for kernel in plan.kernels]
         keys = [fingerprint(kernel) for kernel in plan.kernels]
+        for place in find_flushable(plan.kernels) if machine.is_x86 else ():
+            self.codes[place], keys[place] = flushing(self.codes[place]), f"{keys[place]} flushing"
         self.launchers = [
             Launcher(kernel, code, load(_GENERATORS + key, code.write, machine, "kernel"))
             for kernel, code, key in zip(plan.kernels, self.codes, keys, strict=True)

@@ -49,6 +49,8 @@ def test_other_kernels_keep_them(network):
         (lambda x, y: dml.matmul(dml.log(x), y), 4 * np.log(float(TINY))),
         (lambda x, y: dml.log(dml.matmul(x, y)), np.log(4 * float(TINY))),
         (lambda x, y: dml.matmul(x, y) / x, 4),
+        (lambda x, y: dml.sqrt(dml.matmul(x, y)), np.sqrt(4 * float(TINY))),
+        (lambda x, y: dml.matmul(x, y) / (x + TINY), 2),
         (lambda x, y: dml.reduce_sum(y * dml.log(x), [1]), 4 * np.log(float(TINY))),
     ],
 )
@@ -60,6 +62,28 @@ def test_a_kernel_that_would_magnify_them_keeps_them(network, right):
 def test_the_logarithm_of_a_denormal_share_is_finite():
     result = run("cpu", lambda x: dml.log(dml.activation_soft_max(x)), np.float32([[0, -90]]))
     assert_close(result, [[0, -90]])
+
+
+def test_shares_are_kept_for_a_later_kernel_that_magnifies_them():
+    def likelihood(x):
+        return dml.log(dml.gather_elements(dml.activation_soft_max(x), np.int32([[1]] * 4), 1))
+
+    def renormalized(x):
+        shares = dml.activation_soft_max(x)[:, 1::2]
+        return shares / dml.reduce_sum(shares, [1], keepdims=True)
+
+    x = np.float32([[0, -90] * 32] * 4)
+    run("cpu", lambda x: dml.activation_soft_max(x) + 0, x)  # The cache must not confuse the two.
+    assert_close(run("cpu", likelihood, x), np.full((4, 1), -90 - np.log(32)))
+    assert_close(run("cpu", renormalized, x), np.full((4, 32), 1 / 32))
+
+
+@on_x86
+def test_a_normalisation_after_a_product_does_not_stop_it_flushing():
+    def network(x, w):
+        return (y := dml.matmul(x, w)), dml.layer_normalization(y)
+
+    assert not run("cpu", network, ones(4, 40) * TINY, ones(40, 40))[0].any()
 
 
 def test_float64_keeps_its_own():
