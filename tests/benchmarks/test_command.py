@@ -21,6 +21,7 @@ def settings(gpu, tmp_path):
     return gpu.engines.Settings("cuda-sim", False, tmp_path / "card.lock")
 
 
+@pytest.mark.slow
 def test_a_simulated_run_fills_the_tables_and_judges_nothing(gpu, tmp_path, capsys):
     status, saved = run(gpu, tmp_path, "--precisions", "float16", "--engines", "graphdsl", "cudnn")
     assert status == 0
@@ -51,6 +52,7 @@ def test_what_the_budget_leaves_out_is_marked(gpu, tmp_path, capsys):
     assert "| MNIST, tf32 | skipped | skipped | skipped | - |" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_wrong_result_is_not_timed_and_loses_no_other_row(gpu, settings, tmp_path):
     rows = [Row(Case("super_resolution", "float32", side=8)), Row(Case("mnist", "float32"))]
     for row, factor in zip(rows, (1.01, 1), strict=True):

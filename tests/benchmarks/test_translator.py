@@ -20,7 +20,7 @@ def small(network):
 
 
 @pytest.mark.parametrize(
-    "name", deferred(pytest.mark.slow, SEEDED, keep=["mnist", "style", "super_resolution"])
+    "name", deferred(pytest.mark.slow, SEEDED, keep=["mnist", "super_resolution"])
 )
 def test_a_translated_network_equals_ours(gpu, torch, name):
     builder, input = SEEDED[name].builder("cpu", 2, 44), SEEDED[name].input(2, 44)

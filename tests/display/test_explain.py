@@ -30,7 +30,8 @@ def test_an_unknown_symbol_is_an_error(model):
 
 
 @pytest.mark.parametrize(
-    ("network", "work"), [("squeezenet", "70"), ("style_transfer", "40.[78] G")]
+    ("network", "work"),
+    [("squeezenet", "70"), pytest.param("style_transfer", "40.[78] G", marks=pytest.mark.slow)],
 )
 def test_flops_are_those_of_direct_convolution(network, work):
     assert re.search(f"a run, {work}", declare(network, "cpu").build().explain())

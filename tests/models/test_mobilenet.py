@@ -22,7 +22,7 @@ def test_the_features_of_a_batch_match_onnx_runtime():
     check_features("cpu", 2)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_features_match_onnx_runtime_on_every_device(device):
     check_features(device, 1)
 

@@ -61,7 +61,7 @@ def test_published_weights_match_onnx_runtime_in_float16(network, cuda_device):
     assert_close(*run_published(network, cuda_device, "float16"), tolerance=1e-2)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_one_style_model_with_symbolic_sizes_serves_every_picture(device):
     published_folder()
     description = onnx.load(onnx_folder() / "style_candy.onnx")

@@ -14,14 +14,15 @@ from tests.support import assert_close, onnx_folder, published_folder
 
 TOLERANCE = 1e-4
 
-# A long test is in the main suite in one of its four forms, and slow in the others.
+pytestmark = pytest.mark.slow
+
 every_form = pytest.mark.parametrize(
     ("profiled", "saved"),
     [
         pytest.param(True, True, id="profiles-loaded"),
-        pytest.param(True, False, id="profiles-built", marks=pytest.mark.slow),
-        pytest.param(False, True, id="open-loaded", marks=pytest.mark.slow),
-        pytest.param(False, False, id="open-built", marks=pytest.mark.slow),
+        pytest.param(True, False, id="profiles-built", marks=pytest.mark.exhaustive),
+        pytest.param(False, True, id="open-loaded", marks=pytest.mark.exhaustive),
+        pytest.param(False, False, id="open-built"),
     ],
 )
 two_forms = pytest.mark.parametrize(
@@ -107,13 +108,11 @@ def test_squeezenet_is_right_at_the_ends_of_its_profiles(build):
     check_squeezenet(model, [2, 64, 1, 33, 32, 31])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("profiled", "saved"), [(True, False)], ids=["profiles-built"])
 def test_squeezenet_is_right_for_every_batch_up_to_64(build):
     check_squeezenet(build(declare(squeezenet, "cpu", "N"), *SQUEEZENET_RANGES), range(1, 65))
 
 
-@pytest.mark.slow
 @two_forms
 def test_squeezenet_at_small_batches_with_cuda(build, cuda_device):
     check_squeezenet(build(declare(squeezenet, cuda_device, "N"), *SQUEEZENET_RANGES), [2, 1])
@@ -130,7 +129,6 @@ def test_style_transfer_is_right_for_each_picture_at_any_size(build):
     check_style(model, sizes)
 
 
-@pytest.mark.slow
 @two_forms
 def test_style_transfer_at_small_sizes_with_cuda(build, cuda_device):
     ranges = {"N": (1, 1, 2), "H": (41, 48, 64), "W": (41, 48, 64)}
@@ -138,7 +136,6 @@ def test_style_transfer_at_small_sizes_with_cuda(build, cuda_device):
     check_style(model, [(1, 41, 64), (2, 43, 41)])
 
 
-@pytest.mark.slow
 @every_form
 def test_minilm_is_right_at_any_batch_and_length(build):
     model = build(
@@ -149,7 +146,6 @@ def test_minilm_is_right_at_any_batch_and_length(build):
     check_minilm(model, [(1, 1), (4, 32), (16, 3), (3, 37), (2, 512), (7, 64), (1, 65)])
 
 
-@pytest.mark.slow
 @two_forms
 def test_minilm_at_small_sizes_with_cuda(build, cuda_device):
     ranges = {"batch_size": (1, 2, 4), "sequence_length": (1, 8, 16)}

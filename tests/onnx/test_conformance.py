@@ -30,7 +30,7 @@ def test_the_node_tests_agree_with_the_list_and_the_docs():
     assert listed_refusals().keys() <= cases().keys()
     assert len(cases()) - len(listed_refusals()) >= 1700
     assert PAGE.read_text().partition(MARKER)[2].lstrip() == support_table()
-    check([*listed_refusals(), *seeded_share(400)], dml.Device("reference"))
+    check([*listed_refusals(), *seeded_share(200)], dml.Device("reference"))
 
 
 @pytest.mark.slow

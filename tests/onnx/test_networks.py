@@ -57,6 +57,7 @@ def without_shapes(model):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("folder", "name"), FILES)
 def test_the_sample_files(folder, name):
     check_file(folder, name, "cpu", small=False)
@@ -137,7 +138,12 @@ ARCHITECTURES = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize(
+    "name",
+    deferred(
+        pytest.mark.exhaustive, ARCHITECTURES, keep=ARCHITECTURES.keys() - {"densenet121", "vgg19"}
+    ),
+)
 def test_the_classic_architectures(name):
     check_architecture(with_random_weights(name), "cpu", 224)
 
