@@ -73,9 +73,11 @@ def graph_of(builder):
     return scope_of(next(iter(builder.outputs.values()))).graph.extract(outputs).graph
 
 
-def planned_kernels(builder, device):
-    """What a run on "cpu" or "cuda" would launch. No code is generated, which takes far longer."""
-    target = CpuTarget(host()) if device == "cpu" else CudaTarget(SIMULATED_CARD, "float32")
+TARGETS = {"cpu": CpuTarget(host()), "cuda": CudaTarget(SIMULATED_CARD, "float32")}
+
+
+def planned_kernels(builder, target):
+    """What a run would launch. No code is generated, which takes far longer."""
     return compile_graph(graph_of(builder), target).running.kernels
 
 

@@ -5,7 +5,7 @@ import pytest
 
 import graphdsl as dml
 from tests.models.networks import NETWORKS, declare
-from tests.support import assert_close, build, noise, planned_kernels
+from tests.support import TARGETS, assert_close, build, noise, planned_kernels
 
 PICTURE = noise(2, 8, 12, 12)
 
@@ -152,10 +152,10 @@ def test_a_wide_fan_out_stays_within_a_gpus_limit_on_arguments():
     y = builder.input("x", [2, 4]) @ noise(4, 600)
     for i in range(600):
         builder.output(f"y{i}", y[:, i])
-    assert max(len(kernel.buffers) for kernel in planned_kernels(builder, "cuda")) < 400
+    assert max(len(kernel.buffers) for kernel in planned_kernels(builder, TARGETS["cuda"])) < 400
 
 
-@pytest.mark.parametrize("target", ["cpu", "cuda"])
+@pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
 @pytest.mark.parametrize(("network", "count"), list(zip(NETWORKS, [6, 31, 36], strict=True)))
 def test_the_samples_keep_their_kernel_counts(target, network, count):
     builder = declare(network, "reference")

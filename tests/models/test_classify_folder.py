@@ -44,7 +44,7 @@ def test_ray_outlives_a_killed_worker_and_an_unreadable_picture(tmp_path):
 
     command = [sys.executable, "-c", WITH_A_KILL, marker, folder, output]
     command += ["--network", "mnist", "--device", "cpu"]
-    done = subprocess.run(command, cwd=DATA.parent, capture_output=True, text=True, timeout=600)
+    done = subprocess.run(command, cwd=DATA.parent, capture_output=True, text=True, timeout=300)
 
     assert done.returncode == 0, done.stderr
     assert marker.exists()

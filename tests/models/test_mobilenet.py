@@ -7,7 +7,7 @@ import graphdsl as dml
 from models import imagenet, mobilenet
 from models.command_line import DATA
 from tests.models.networks import random_weights, run_onnx
-from tests.support import assert_close, onnx_folder, planned_kernels, published_folder
+from tests.support import TARGETS, assert_close, onnx_folder, planned_kernels, published_folder
 
 
 def check_features(device, count):
@@ -30,4 +30,4 @@ def test_the_features_match_onnx_runtime_on_every_device(device):
 def test_the_features_take_at_most_56_cuda_kernels():
     builder = dml.GraphBuilder("reference")
     mobilenet.declare_features(builder, random_weights)
-    assert len(planned_kernels(builder, "cuda")) <= 56
+    assert len(planned_kernels(builder, TARGETS["cuda"])) <= 56

@@ -10,10 +10,9 @@ from graphdsl.backends.cpu import backend
 from graphdsl.backends.cpu.executable import generate
 from graphdsl.backends.cpu.machine import Machine, compile_object, host
 from graphdsl.backends.cpu.ranking import CpuTarget
-from graphdsl.compiler.pipeline import compile_graph
 from tests.compiler.test_random_graphs import compare_with_reference
 from tests.models.networks import declare
-from tests.support import graph_of, noise
+from tests.support import noise, planned_kernels
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -36,8 +35,8 @@ def test_tiles_for_any_vector_width_are_right(monkeypatch, lanes, registers, see
     ids=["sse2", "avx2 on windows", "avx512", "neon"],
 )
 def test_kernels_cross_compile_to_vector_code(machine, instruction):
-    plan = compile_graph(graph_of(declare("mnist", "reference")), CpuTarget(machine)).running
-    sources = [generate(kernel, machine).write() for kernel in plan.kernels]
+    kernels = planned_kernels(declare("mnist", "reference"), CpuTarget(machine))
+    sources = [generate(kernel, machine).write() for kernel in kernels]
     assert instruction in "".join(compile_object(x, machine, assembly=True) for x in sources)
 
 
@@ -59,7 +58,7 @@ def test_no_multiplying_loop_spills_a_vector(machine, channels, depth, window, s
     x, filter = builder.input("x", [1, 96, 96, depth]), noise(channels, depth, window, window)
     y = dml.convolution(x.transpose(0, 3, 1, 2), filter, strides=[stride] * 2)
     builder.output("y", y.transpose(0, 2, 3, 1))
-    (kernel,) = compile_graph(graph_of(builder), CpuTarget(machine)).running.kernels
+    (kernel,) = planned_kernels(builder, CpuTarget(machine))
     assembly = compile_object(generate(kernel, machine).write(), machine, assembly=True)
     # Such a loop is a block that branches to itself, and has multiply-adds but no transform's adds.
     blocks = re.findall(r"^(\.LBB\w+):((?:\n(?!\.LBB).*)*)", assembly, re.MULTILINE)

@@ -4,8 +4,7 @@ import graphdsl as dml
 from graphdsl.backends.cpu.machine import Machine
 from graphdsl.backends.cpu.ranking import CpuTarget
 from graphdsl.backends.cpu.tiling import Problem
-from graphdsl.compiler.pipeline import compile_graph
-from tests.support import graph_of, noise
+from tests.support import noise, planned_kernels
 
 MACHINES = {
     "avx2": Machine.of("x86_64-unknown-linux-gnu", "znver3", "+avx,+avx2,+fma,+sse4a"),
@@ -23,5 +22,5 @@ def test_a_small_layer_has_work_for_several_threads(machine, side, depth, channe
     x = builder.input("x", [1, side, side, depth]).transpose(0, 3, 1, 2)
     y = dml.convolution(x, noise(channels, depth, window, window))
     builder.output("y", y.transpose(0, 2, 3, 1))
-    (kernel,) = compile_graph(graph_of(builder), CpuTarget(machine)).running.kernels
+    (kernel,) = planned_kernels(builder, CpuTarget(machine))
     assert Problem(kernel.contract).items(kernel.tile) >= 2
