@@ -1,7 +1,7 @@
 """The interface through which the compiler asks a back end how to tile a contraction."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol, TypeAlias
 
 from graphdsl.ir.primitives import Contract, Form, Tile
@@ -16,6 +16,8 @@ class Option:
 
     form: int
     tile: Tile
+    cycles: float = field(default=0, compare=False)
+    """The modelled time of its launches, if the target has a `FusionModel` to compare it in."""
 
     @property
     def name(self) -> str:

@@ -32,7 +32,7 @@ from graphdsl.ir.primitives import (
     TiledContract,
     Update,
 )
-from graphdsl.ir.scalar import Load
+from graphdsl.ir.scalar import Load, loads
 from graphdsl.ir.shapes import axes_over, extents, position
 from graphdsl.ir.tensor import Tensor
 
@@ -94,23 +94,32 @@ def _in_memory(primitive: Primitive) -> Iterable[Tensor]:
 def _tensors_read_from_memory(graph: Graph, grouping: Grouping, pinned: Set[Tensor]) -> set[Tensor]:
     """Return the tensors that some kernel loads, which the groups therefore have to store.
 
-    This also moves a view out of its group if its source is stored anyway, to save storing both.
+    This also moves a map out of its group if its source is stored anyway, to save storing both,
+    and its readers can repeat it for next to nothing. It is then a view, or else a square that only
+    a reduction reads, as in RMS normalisation.
     """
     readers = Counter(tensor for primitive in graph.primitives for tensor in primitive.inputs)
+    reduced = {x for p in graph.primitives if isinstance(p, Reduce) for x in p.inputs}
     read = set(pinned)
     for group in grouping.groups:
         maps = [x.primitive for x in group.members.values() if isinstance(x.primitive, Map)]
         followers = [*maps, *(reduce for reduce, _ in group.reductions)]
         inside = Counter(tensor for primitive in followers for tensor in primitive.inputs)
         for map in reversed(maps):
-            is_last_view = map.is_view and map.output not in pinned and not inside[map.output]
-            if is_last_view and readers[base := map.inputs[0]] > inside[base]:
+            is_term = map.output in reduced and readers[map.output] == 1 and _is_square(map)
+            is_last = map.output not in pinned and not inside[map.output]
+            is_free = is_last and (map.is_view or is_term)
+            if is_free and readers[base := map.inputs[0]] > inside[base]:
                 del group.members[map.output]
                 inside[base] -= 1
                 grouping.ungrouped.append(map)
         read.update(x for x in group.members if readers[x] > inside[x])
         read.update(group.anchor.inputs)  # The partial results of a split reduction.
     return read
+
+
+def _is_square(map: Map) -> bool:
+    return any(map.value is load * load for load in loads(map.value))
 
 
 def _kernels_of(group: Group, read: Set[Tensor]) -> list[Kernel]:

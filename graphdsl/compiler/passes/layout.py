@@ -5,12 +5,12 @@ their channels there (NHWC). Any other kernel gives its outputs the layout of it
 a choice spreads from one contraction to the next. Inputs, outputs and weights stay row-major.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import assert_never
 
 from graphdsl.compiler.fusion.fuse import Fused
 from graphdsl.compiler.passes.destinations import copies
+from graphdsl.compiler.passes.half_storage import half_operands, slides, unsafe_in_half
 from graphdsl.compiler.plan import (
     ContractKernel,
     Kernel,
@@ -19,10 +19,9 @@ from graphdsl.compiler.plan import (
     ReduceKernel,
     UpdateKernel,
 )
-from graphdsl.ir.index import Index, Variable, variables
+from graphdsl.ir.index import Index, Variable
 from graphdsl.ir.primitives import Concat, Update, each_element
-from graphdsl.ir.reducers import Moments, Total
-from graphdsl.ir.scalar import Call, Load, loads
+from graphdsl.ir.scalar import Load, loads
 from graphdsl.ir.shapes import describe, estimate, flatten, likely_step, volume
 from graphdsl.ir.tensor import FLOAT16, FLOAT32, Tensor
 
@@ -42,15 +41,18 @@ class _Placement:
 def choose_layouts(fused: Fused, *, half: bool) -> Plan:
     """Return the plan in which each tensor is part of a flat buffer.
 
-    With `half`, float32 activations that stem from a contraction are stored as float16.
+    With `half`, float32 activations that stem from a contraction, or only feed one, are stored as
+    float16.
     """
     graph, layouts = fused.graph, _Layouts(fused)
     contractions = [x.contract for x in fused.kernels if isinstance(x, ContractKernel)]
     filters = [load.tensor for contract in contractions for load in contract.filters]
     for tensor in (*graph.inputs, *graph.weights, *graph.outputs, *filters):
         layouts.innermost[tensor], layouts.half[tensor] = len(tensor.shape) - 1, False
-    for tensor in (x for kernel in fused.kernels for x in _unsafe_in_half(kernel)):
-        layouts.half[layouts.placement(tensor).root] = False
+    for root in half_operands(fused.kernels, lambda x: layouts.placement(x).root) if half else ():
+        layouts.half.setdefault(root, True)
+    for tensor in (x for kernel in fused.kernels for x in unsafe_in_half(kernel)):
+        layouts.half.setdefault(layouts.placement(tensor).root, False)
     for contract in contractions:
         for load in loads(contract.input):
             layouts.prefer(load, contract.k)
@@ -129,7 +131,7 @@ class _Layouts:
         inner = main.indices[self._order(root)[-1]]
         axis = next((x for x in reversed(kernel.loops()) if likely_step(inner, x)), None)
         activations = set(kernel.writes) if self.half.get(root) else set()
-        if isinstance(kernel, ReduceKernel) and not _slides(kernel, main):
+        if isinstance(kernel, ReduceKernel) and not slides(kernel, main):
             activations &= {store.target.tensor for store in kernel.broadcast_stores}
         return axis, activations
 
@@ -156,23 +158,3 @@ class _Layouts:
 
     def _order(self, root: Tensor) -> list[int]:
         return sorted(range(len(root.shape)), key=lambda axis: axis == self.innermost.get(root))
-
-
-def _unsafe_in_half(kernel: Kernel) -> Iterator[Tensor]:
-    """Yield the tensors that might overflow float16, or meet their own unrounded maximum."""
-    if isinstance(kernel, ReduceKernel):  # Logits under a mask of -1e9, for example.
-        yield from (x.tensor for x in loads(*kernel.operands) if not _slides(kernel, x))
-    sides = kernel.reductions if isinstance(kernel, ContractKernel) else ()
-    has_extreme = any(not isinstance(side.reducer, Total | Moments) for side in sides)
-    for store in kernel.stores:
-        value = store.value
-        function = value.function if isinstance(value, Call) else ""
-        is_square = function == "multiply" and value.operands[0] is value.operands[1]
-        if has_extreme or is_square or function in ("exp", "pow"):
-            yield store.target.tensor
-
-
-def _slides(kernel: ReduceKernel, load: Load) -> bool:
-    """Whether `load` is a sliding window, as in pooling, so that the result is no statistic."""
-    used = [variables(index) for index in load.indices]
-    return any(not x.isdisjoint(kernel.axes) and not x.isdisjoint(kernel.over) for x in used)

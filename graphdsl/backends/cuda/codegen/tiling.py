@@ -8,18 +8,23 @@ from dataclasses import dataclass, replace
 from graphdsl.backends.cuda.codegen import geometry
 from graphdsl.backends.cuda.codegen.geometry import PACKET_BYTES, THREADS, CudaTile, Staging
 from graphdsl.backends.cuda.runtime.driver import Card
-from graphdsl.backends.cuda.runtime.rates import products_per_cycle
+from graphdsl.backends.cuda.runtime.rates import (
+    BARRIER_CYCLES,
+    CACHE_BYTES_PER_CYCLE,
+    INSTRUCTIONS_PER_CYCLE,
+    LAUNCH_CYCLES,
+    LOAD_CYCLES,
+    SHARED_BYTES_PER_CYCLE,
+    products_per_cycle,
+)
 from graphdsl.cache import digest_of_sources
 from graphdsl.compiler.target import Option
 from graphdsl.ir.primitives import Contract, Form, Precision
 from graphdsl.ir.shapes import estimate, extents
 from graphdsl.ir.tensor import FLOAT16
 
-# For one multiprocessor. These are orders of magnitude from data sheets, not measurements.
-_SHARED_BYTES_PER_CYCLE, _CACHE_BYTES_PER_CYCLE, _INSTRUCTIONS_PER_CYCLE = 128, 32, 128
 _SHARE_OF_PEAK = 0.65
-_LOAD_CYCLES, _BARRIER_CYCLES, _LAUNCH_CYCLES = 600, 60, 4000
-_FINISHING_CYCLES = _LAUNCH_CYCLES + 6 * _LOAD_CYCLES
+_FINISHING_CYCLES = LAUNCH_CYCLES + 6 * LOAD_CYCLES
 """The cost of the kernel that adds the parts of a split K, which is nearly all latency."""
 _REGISTERS = 65536
 _STARTING_INSTRUCTIONS, _LOAD_INSTRUCTIONS, _EPILOGUE_INSTRUCTIONS = 150, 24, 6
@@ -44,12 +49,12 @@ class CudaTarget:
 
     def rank(self, original: Contract, forms: Sequence[Form]) -> list[Option]:
         operands = self._operands(original)
-        scored = [
-            (cycles, Option(number, tile))
+        options = [
+            Option(number, tile, cycles)
             for number, form in enumerate(forms)
             for cycles, tile in self._tiles(original, form, operands)
         ]
-        return [option for _, option in sorted(scored, key=lambda x: x[0])]
+        return sorted(options, key=lambda option: option.cycles)
 
     def _operands(self, contract: Contract) -> Precision:
         if self.stores_half or all(tensor.dtype == FLOAT16 for tensor in contract.inputs):
@@ -87,7 +92,7 @@ class CudaTarget:
         products = pixels * tile.channels * taps * packets * tile.packet
         arithmetic = products / (_SHARE_OF_PEAK * products_per_cycle(self.card, tile.operands))
         reading = (
-            taps * packets * _packets_read(problem, tile) * PACKET_BYTES / _SHARED_BYTES_PER_CYCLE
+            taps * packets * _packets_read(problem, tile) * PACKET_BYTES / SHARED_BYTES_PER_CYCLE
         )
 
         staged = staging.halo_rows * staging.halo_columns * packets
@@ -95,15 +100,15 @@ class CudaTarget:
         is_split = depth_blocks > 1 and problem.run % (2 * tile.packet) == tile.packet
         fetched = staged + is_split * staged / tile.packets + taps * packets * tile.channels
         stored = pixels * max(tile.channels / tile.packet, 2)
-        traffic = (fetched + stored) * PACKET_BYTES / _CACHE_BYTES_PER_CYCLE
+        traffic = (fetched + stored) * PACKET_BYTES / CACHE_BYTES_PER_CYCLE
         loads = 1 if problem.run % tile.packet == 0 else min(problem.depth, tile.packet)
         instructions = THREADS * _STARTING_INSTRUCTIONS + staged * loads * _LOAD_INSTRUCTIONS
         instructions += pixels * tile.channels * tile.slices * _EPILOGUE_INSTRUCTIONS
-        work = max(arithmetic, reading, traffic) + instructions / _INSTRUCTIONS_PER_CYCLE
+        work = max(arithmetic, reading, traffic) + instructions / INSTRUCTIONS_PER_CYCLE
 
         steps = depth_blocks * problem.window_columns
-        exposed = max(_LOAD_CYCLES / (tile.stages - 1) - work / steps, 0)
-        waiting = 2 * _LOAD_CYCLES + steps * _BARRIER_CYCLES + (steps - 1) * exposed
+        exposed = max(LOAD_CYCLES / (tile.stages - 1) - work / steps, 0)
+        waiting = 2 * LOAD_CYCLES + steps * BARRIER_CYCLES + (steps - 1) * exposed
         resident = min(
             self.card.shared_bytes // staging.shared_bytes,
             _REGISTERS // (THREADS * (tile.sums_per_thread + 64)),
@@ -111,7 +116,7 @@ class CudaTarget:
         each = -(-problem.blocks(tile) * tile.split_k // self.card.multiprocessors)
         # Alone, a block's four warps cannot cover one another's stalls.
         stalling = 1 + 0.5 / min(resident, each)
-        cycles = _LAUNCH_CYCLES + each * work * stalling + -(-each // resident) * waiting
+        cycles = LAUNCH_CYCLES + each * work * stalling + -(-each // resident) * waiting
         return cycles * _REREADING if problem.rereads else cycles
 
 

@@ -8,6 +8,10 @@ _HALF_PRODUCTS = {80: 1024, 87: 1024, 90: 2048, 100: 4096, 103: 4096}
 """Tensor-core multiply-adds of a multiprocessor in a cycle. Other architectures do 512."""
 _LAUNCH_SECONDS = 2e-6
 
+# For one multiprocessor. These are orders of magnitude from data sheets, not measurements.
+SHARED_BYTES_PER_CYCLE, CACHE_BYTES_PER_CYCLE, INSTRUCTIONS_PER_CYCLE = 128, 32, 128
+LOAD_CYCLES, BARRIER_CYCLES, LAUNCH_CYCLES = 600, 60, 4000
+
 
 def products_per_cycle(card: Card, precision: Precision) -> int:
     """Return the multiply-adds that one multiprocessor can do in a cycle."""
