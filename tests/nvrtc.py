@@ -2,7 +2,7 @@
 
 import importlib.metadata
 
-from benchmarks import machine_code
+from benchmarks.kernels import machine_code
 from tests.support import missing
 
 _ADVICE = 'run `pip install -e ".[dev]"`'

@@ -48,7 +48,7 @@ def _memory(row: Row, clock: str) -> float | None:
 _speed, _mean = Row.speed_ratio, statistics.geometric_mean
 TARGETS = (
     Target("Style transfer, float16: speed ratio", [STYLE], _speed, min, 2.0),
-    Target("Style transfer, float16: ms", [STYLE], _our_time, max, 0.6, is_ceiling=True),
+    Target("Style transfer, float16: ms", [STYLE], _our_time, max, 0.4, is_ceiling=True),
     Target("Batch 1, float16: geometric mean", _small("float16"), _speed, _mean, 1.5),
     Target("Batch 1, tf32: geometric mean", _small("tf32"), _speed, _mean, 1.5),
     Target("Batch 1, float16 and tf32: lowest", _small("float16", "tf32"), _speed, min, 1.0),

@@ -26,13 +26,15 @@ def test_ratios_are_against_the_faster_peer():
 
 def test_one_slow_network_misses_the_floor_but_not_the_mean():
     slow = Case("mnist", "tf32")
-    rows = [row(case, ours=1.25 if case == slow else 0.5) for case in CASES]
+    rows = [
+        row(case, ours=1.25 if case == slow else 0.4 if case == STYLE else 0.5) for case in CASES
+    ]
     assert TARGETS[3].measure(rows) == pytest.approx((8 * 0.8) ** 0.25)
     assert verdicts(rows) == ["met"] * 4 + ["missed"] + ["met"] * 3
 
 
 def test_time_and_memory_are_ceilings():
-    assert verdicts([row(case, 0.7, 1.5, 2) for case in CASES]) == [
+    assert verdicts([row(case, 0.5, 1.5, 2) for case in CASES]) == [
         "met",
         "missed",
         *["met"] * 5,
@@ -48,7 +50,7 @@ def test_no_verdict_is_given_without_every_peer_and_case():
 def test_a_cards_report_gives_the_verdicts(gpu, tmp_path, capsys):
     heading, rows = (
         {"gpu_timings": True, "card": "a card"},
-        [row(STYLE), row(CASES[1], compile=None)],
+        [row(STYLE, 0.4, compile=0.8), row(CASES[1], compile=None)],
     )
     gpu.report.print_tables(heading, rows, 8)
     gpu.report.write_json(tmp_path / "results.json", heading, rows)

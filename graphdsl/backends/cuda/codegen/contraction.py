@@ -106,10 +106,13 @@ def _describe_epilogue(
     hooks.constants(STORES_ALONG_PIXELS=is_denser_along(targets, contract.pixels[1], contract.n))
     hooks.sizes(channel_vectors=as_extent(vector.extent))
 
-    head = "void epilogue(const Vector<float, WIDTH>& sums, State* states)"
+    head = "void epilogue(const Vector<float, WIDTH>& sums)"
     with hooks.function(head, outer, row, column, vector, width=width) as code:
         code.know(result(0, FLOAT32), "sums[lane]")
         code.store(moved.stores)
+    head = "void accumulate(const Vector<float, WIDTH>& sums, State* states)"
+    with hooks.function(head, outer, row, column, vector, width=width) as code:
+        code.know(result(0, FLOAT32), "sums[lane]")
         for number, side in enumerate(moved.reductions):
             states.step(code, number, side.values, side.where)
     if kernel.reductions:

@@ -206,7 +206,8 @@ struct Contraction {
 #pragma unroll
       for (int lane = 0; lane < WIDTH; ++lane) total[lane] += part[lane];
     }
-    hooks.epilogue(outer, row, column, vector, total, states);
+    hooks.epilogue(outer, row, column, vector, total);
+    hooks.accumulate(outer, row, column, vector, total, states);
   }
 
   // Neighbouring threads follow the output in memory. With side reductions each keeps to one vector

@@ -7,9 +7,9 @@ import re
 import pytest
 
 import graphdsl as dml
-from benchmarks.audit import ARCHITECTURES, LEAST_USE, audit, share_used
-from benchmarks.kernels import PRECISIONS
-from benchmarks.machine_code import inspect
+from benchmarks.kernels.audit import ARCHITECTURES, LEAST_USE, audit, plan_of, share_used
+from benchmarks.kernels.command import PRECISIONS
+from benchmarks.kernels.machine_code import inspect
 from benchmarks.networks import SEEDED
 from graphdsl.backends.cuda.codegen.tiling import CudaTarget
 from graphdsl.backends.cuda.executable import generate
@@ -57,7 +57,7 @@ def test_the_samples_neither_spill_nor_conflict_nor_waste_fetches(network, preci
     # The architectures take turns, to halve the time. `python -m benchmarks.kernels` tries both.
     turn = list(SEEDED).index(network) + PRECISIONS.index(precision)
     architecture = ARCHITECTURES[turn % len(ARCHITECTURES)]
-    audits = audit(SEEDED[network].builder("reference"), precision, 2, [architecture])
+    audits = audit(plan_of(SEEDED[network].builder("reference"), precision), 2, [architecture])
     for one in audits:
         misses = f"kernel {one.number}: {list(one.misses())}"
         assert one.machine_codes[architecture].spilled_bytes == 0, misses

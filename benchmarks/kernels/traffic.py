@@ -1,22 +1,17 @@
-"""Tabulates the samples' CUDA kernels, from NVRTC and the simulator's counters. Needs no GPU."""
+"""The table of registers and spills, from NVRTC, and of memory traffic, from the simulator."""
 
-import argparse
-import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-import graphdsl as dml
-from benchmarks.audit import ARCHITECTURES, FEATURES, Audit, audit, share_used
-from benchmarks.networks import SEEDED
+from benchmarks.kernels.audit import ARCHITECTURES, FEATURES, Audit, audit, share_used
 from benchmarks.timing import print_heading, print_row
+from graphdsl.compiler.plan import Plan
 
-PRECISIONS = ("float16", "tf32", "float32")
 COLUMNS = (
     *("Launches", "Registers", "Spills, bytes", "Main loops", *FEATURES, "Divisions"),
     *("Conflicts, main loop", "Conflicts, elsewhere", "Fetched bytes used", "Without L1"),
     *("Loads", "Copies", "Stores"),
 )
 LEGEND = """
-Nothing here ran on a GPU. The kernels are those of one run, planned for an H100.
 Registers (the most) and spills (the sum) are NVRTC's, for sm_80 / sm_90.
 A main loop is a contraction's loop over K, with the copies that prime it. HMMA to LDS.128 count
 the main loops whose machine code has that instruction on both architectures.
@@ -70,36 +65,17 @@ def _name(one: Audit) -> str:
     return f"{one.number} {one.counts.launch.function.text.entry}"
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser("python -m benchmarks.kernels", description=__doc__)
-    parser.add_argument("--networks", nargs="+", choices=SEEDED, default=list(SEEDED))
-    parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=PRECISIONS)
-    parser.add_argument("--batch", type=int, default=1)
-    parser.add_argument("--sample", type=int, default=4, help="blocks to simulate of each launch")
-    parser.add_argument("--each", action="store_true", help="add a row for every kernel")
-    parser.add_argument("--misses", action="store_true", help="list the lines that fall short")
-    options = parser.parse_args(argv)
-    sample, misses = max(options.sample, 1), []
+def table(plans: Iterable[tuple[str, str, Plan]], sample: int, *, each: bool, misses: bool) -> None:
+    """Print a row for each network and precision, and with `each` for every kernel."""
+    found = []
     print_heading("Network", "Precision", *COLUMNS)
-    try:
-        for network in (SEEDED[name] for name in options.networks):
-            builder = network.builder("reference", options.batch)
-            for precision in options.precisions:
-                audits = audit(builder, precision, sample)
-                print_row(network.title, precision, *cells(audits))
-                for one in audits:
-                    if options.each:
-                        print_row(_name(one), precision, *cells([one]))
-                    subject = f"{network.title}, {precision}, kernel {_name(one)}"
-                    misses += [f"- {subject}: {miss}" for miss in one.misses()]
-    except dml.GraphDSLError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 1
+    for title, precision, plan in plans:
+        audits = audit(plan, sample)
+        print_row(title, precision, *cells(audits))
+        for one in audits:
+            if each:
+                print_row(_name(one), precision, *cells([one]))
+            found += [f"- {title}, {precision}, kernel {_name(one)}: {x}" for x in one.misses()]
     print(LEGEND.format(sample=sample))
-    if options.misses:
-        print("", *misses, sep="\n")
-    return 0
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+    if misses:
+        print("", *found, sep="\n")

@@ -1,5 +1,6 @@
 """Compiles CUDA for real GPUs and reads the machine code, with neither a GPU nor a driver."""
 
+import functools
 import importlib.metadata
 import re
 import subprocess
@@ -17,6 +18,7 @@ _OPTIONS = (
     # CuPy adds these two to every kernel.
     *("-ftz=true", "--device-as-default-execution-space"),
 )
+_INSTRUCTION_BYTES = 16
 _ADVICE = 'From a checkout, run `pip install -e ".[dev]"`.'
 
 
@@ -26,6 +28,19 @@ class Instruction:
     """With its modifiers, as in LDG.E.128."""
     lines: tuple[int, ...]
     """Its line in the kernel's text, and then those of the calls that it was inlined into."""
+    predicate: str
+    operands: tuple[str, ...]
+    target: int
+    """The number of the instruction that it names by a label, or -1."""
+
+    @functools.cached_property
+    def name(self) -> str:
+        """The opcode without its modifiers, or the U that marks a whole warp's arithmetic."""
+        return self.opcode.split(".")[0].removeprefix("U")
+
+    @functools.cached_property
+    def modifiers(self) -> frozenset[str]:
+        return frozenset(self.opcode.split(".")[1:])
 
     @property
     def divides(self) -> bool:
@@ -102,11 +117,16 @@ def _disassemble(cubin: bytes) -> str:
 
 
 def _instructions(listing: str) -> Iterator[Instruction]:
+    labelled = re.findall(r"^(\S+):$(?=(?s:.*?)/\*([0-9a-f]{4,})\*/)", listing, re.MULTILINE)
+    labels = {label: int(address, 16) // _INSTRUCTION_BYTES for label, address in labelled}
     lines: tuple[int, ...] = ()
     chain: list[int] = []
     for row in listing.splitlines():
         if place := re.match(r'\s*//## File "[^"]*kernel\.cu", line (\d+)', row):
             chain.append(int(place[1]))
-        elif instruction := re.match(r"\s*/\*[0-9a-f]{4,}\*/\s+(?:@\S+ )?([\w.]+)", row):
+        elif found := re.match(r"\s*/\*[0-9a-f]{4,}\*/\s+(?:@(\S+) +)?([\w.]+)(.*);", row):
             lines, chain = tuple(chain) or lines, []
-            yield Instruction(instruction[1], lines)
+            operands = tuple(filter(None, found[3].replace(".reuse", "").strip().split(", ")))
+            label = re.search(r"`\((\S+)\)", found[3])
+            target = labels.get(label[1], -1) if label else -1
+            yield Instruction(found[2], lines, found[1] or "PT", operands, target)

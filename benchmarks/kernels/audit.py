@@ -7,10 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import graphdsl as dml
-from benchmarks.machine_code import MachineCode, inspect
+from benchmarks.kernels.machine_code import MachineCode, inspect
 from graphdsl.backends.cuda.codegen.tiling import CudaTarget
 from graphdsl.backends.cuda.executable import Executable
 from graphdsl.backends.cuda.runner import CudaRunner
+from graphdsl.backends.cuda.simulator import SIMULATED_CARD
 from graphdsl.backends.cuda.simulator.counting import (
     SECTOR_BYTES,
     CountingDriver,
@@ -21,7 +22,7 @@ from graphdsl.backends.cuda.simulator.counting import (
 from graphdsl.backends.interface import Call
 from graphdsl.compiler.passes.arena import byte_size
 from graphdsl.compiler.pipeline import compile_graph
-from graphdsl.compiler.plan import ContractKernel, Kernel
+from graphdsl.compiler.plan import ContractKernel, Kernel, Plan
 from graphdsl.ir.primitives import Precision
 from graphdsl.ops.core.expression import scope_of, tensor_of
 
@@ -110,17 +111,16 @@ def share_used(audits: Iterable[Audit], *accesses: str, cached: bool = True) -> 
     return used / (sectors * SECTOR_BYTES) if sectors else None
 
 
-def audit(
-    builder: dml.GraphBuilder,
-    precision: Precision,
-    sample: int,
-    architectures: Sequence[int] = ARCHITECTURES,
-) -> list[Audit]:
-    """The launches of a run, for a network of fixed sizes whose addresses depend on no data."""
-    driver = CountingDriver(sample=sample)
+def plan_of(builder: dml.GraphBuilder, precision: Precision) -> Plan:
+    """The kernels of a run on an H100."""
     outputs = {name: tensor_of(x) for name, x in builder.outputs.items()}
     graph = scope_of(next(iter(builder.outputs.values()))).graph.extract(outputs).graph
-    plan = compile_graph(graph, CudaTarget(driver.card, precision)).running
+    return compile_graph(graph, CudaTarget(SIMULATED_CARD, precision)).running
+
+
+def audit(plan: Plan, sample: int, architectures: Sequence[int] = ARCHITECTURES) -> list[Audit]:
+    """The launches of a run, for a network of fixed sizes whose addresses depend on no data."""
+    driver = CountingDriver(sample=sample)
     executable = Executable(plan, driver)
     weights, io_buffers = (
         [driver.allocate(byte_size(buffer, {})) for buffer in buffers]

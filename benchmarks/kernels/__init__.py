@@ -1,0 +1,1 @@
+"""What can be counted in the CUDA kernels with no GPU: `python -m benchmarks.kernels`."""

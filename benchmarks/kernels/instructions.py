@@ -1,0 +1,152 @@
+"""The instructions that a warp executes in each kernel, by phase."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+
+from benchmarks.kernels.machine_code import MachineCode, inspect
+from benchmarks.kernels.walk import ARCHITECTURE, walk
+from benchmarks.timing import print_heading, print_row
+from graphdsl.backends.cuda.codegen.hooks import KernelCode
+from graphdsl.backends.cuda.executable import generate
+from graphdsl.backends.cuda.simulator import SIMULATED_CARD
+from graphdsl.compiler.plan import ContractKernel, Kernel, Plan, tile_counts
+from graphdsl.ir.evaluation import Sizes, evaluate
+
+PHASES = ("fetch", "prologue", "multiply", "epilogue", "statistics", "other")
+_PHASE_OF_FUNCTION = {
+    "fetch": "fetch",
+    "input": "prologue",
+    "apply_prologue": "prologue",
+    "multiply": "multiply",
+    "write_sums": "epilogue",
+    "finish": "epilogue",
+    "accumulate": "statistics",
+    "merge_team": "statistics",
+    "store_partials": "statistics",
+}
+"""An instruction belongs to the innermost of these functions that it was inlined from."""
+_MOST_OUTER = 4
+_SOME_ADDRESS = 2**40
+
+LEGEND = """
+Instructions are those that one warp executes in an interior block, found by following NVRTC's
+machine code for sm_90. A network's row is the mean over the warps of all its contractions.
+Fetch is the copies to shared memory and their addresses. Prologue is the arithmetic on the input,
+with the loads of one that cannot be copied. Multiply is the rest of the main loop."""
+
+
+@dataclass(frozen=True)
+class Executed:
+    """What a warp executes, as a mean over `warps` warps."""
+
+    warps: int
+    counts: Mapping[tuple[str, str], float]
+    """By phase and by the instruction's name."""
+
+    def count(self, phase: str | None = None, name: str | None = None) -> float:
+        every = self.counts.items()
+        return sum(n for (p, x), n in every if phase in (None, p) and name in (None, x))
+
+    def per_hmma(self, phase: str | None = None) -> float:
+        return self.count(phase) / self.count(name="HMMA")
+
+
+@dataclass(frozen=True)
+class Walked:
+    """One kernel of a plan."""
+
+    number: int
+    kernel: Kernel
+    blocks: int
+    machine_code: MachineCode
+    executed: Executed
+
+
+def walk_kernels(
+    plan: Plan, numbers: Iterable[int] | None = None, sizes: Sizes | None = None
+) -> list[Walked]:
+    """Compile some of a plan's kernels, or else all, and count what each executes."""
+    kernels = {x: plan.kernels[x] for x in numbers or range(len(plan.kernels))}
+    io_buffers = {*plan.inputs, *plan.outputs}
+    codes = {x: generate(kernel, io_buffers, SIMULATED_CARD) for x, kernel in kernels.items()}
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        sources = dict.fromkeys(code.text.source for code in codes.values())
+        builds = {source: pool.submit(inspect, source, ARCHITECTURE) for source in sources}
+    return [
+        _walk_kernel(x, kernels[x], code, builds[code.text.source].result(), sizes or {})
+        for x, code in codes.items()
+    ]
+
+
+def mean(walked: Sequence[Walked]) -> Executed:
+    """Return the mean over every warp of these kernels."""
+    warps, counts = sum(x.executed.warps for x in walked), Counter[tuple[str, str]]()
+    for one in (x.executed for x in walked):
+        counts.update({key: n * one.warps / warps for key, n in one.counts.items()})
+    return Executed(warps, counts)
+
+
+def contractions(walked: Iterable[Walked]) -> list[Walked]:
+    return [x for x in walked if isinstance(x.kernel, ContractKernel)]
+
+
+def table(plans: Iterable[tuple[str, str, Plan]], *, each: bool) -> None:
+    """Print a row for each network and precision, and with `each` for every kernel."""
+    titles = (*map(str.title, PHASES), "All", "HMMA", "Fetch for each HMMA", "All for each HMMA")
+    print_heading("Network", "Precision", "Blocks", *titles)
+    for title, precision, plan in plans:
+        walked = walk_kernels(plan)
+        some = contractions(walked)
+        print_row(title, precision, sum(x.blocks for x in some), *_cells(mean(some)))
+        for one in walked if each else ():
+            name = f"{one.number} {one.kernel.kind}"
+            print_row(name, precision, one.blocks, *_cells(one.executed))
+    print(LEGEND)
+
+
+def _cells(executed: Executed) -> list[str]:
+    products = executed.count(name="HMMA")
+    counts = (*map(executed.count, PHASES), executed.count(), products)
+    ratios = (f"{executed.per_hmma(x):.2f}" if products else "-" for x in ("fetch", None))
+    return [*(f"{x:,.0f}" for x in counts), *ratios]
+
+
+def _walk_kernel(
+    number: int, kernel: Kernel, code: KernelCode, machine_code: MachineCode, sizes: Sizes
+) -> Walked:
+    blocks, threads = evaluate(code.blocks, sizes), code.text.threads
+    arguments = [_SOME_ADDRESS] * len(kernel.buffers) + [sizes[x] for x in kernel.symbols]
+    chosen = _interior_blocks(kernel, blocks, sizes)
+    times = np.mean([walk(machine_code.instructions, threads, x, arguments) for x in chosen], 0)
+    phases = _phases_of_lines(code.text.source) if isinstance(kernel, ContractKernel) else {}
+    counts = Counter[tuple[str, str]]()
+    for instruction, count in zip(machine_code.instructions, times, strict=True):
+        phase = next((phases[line] for line in instruction.lines if line in phases), "other")
+        counts[phase, instruction.name] += count
+    return Walked(number, kernel, blocks, machine_code, Executed(blocks * threads // 32, +counts))
+
+
+def _interior_blocks(kernel: Kernel, blocks: int, sizes: Sizes) -> list[int]:
+    """Return the middle block, or a contraction's middle tile at its first few outer indices."""
+    if not isinstance(kernel, ContractKernel):
+        return [(blocks - 1) // 2]
+    down, across, channel_blocks = (evaluate(x, sizes) for x in tile_counts(kernel.contract))
+    middle = ((down - 1) // 2 * across + (across - 1) // 2) * channel_blocks
+    return list(range(middle, blocks, down * across * channel_blocks))[:_MOST_OUTER]
+
+
+def _phases_of_lines(source: str) -> dict[int, str]:
+    """Return the phase of each line that lies in a function of `_PHASE_OF_FUNCTION`."""
+    phases, function = {}, ""
+    for number, line in enumerate(source.split("\n"), 1):
+        if head := re.search(r"(?:INLINE|__global__|__device__) .*?(\w+)\(", line):
+            function = head[1]
+        if function in _PHASE_OF_FUNCTION:
+            phases[number] = _PHASE_OF_FUNCTION[function]
+    return phases
