@@ -14,7 +14,7 @@ from graphdsl.graph.arguments import as_choice, as_list, as_member, as_number, a
 from graphdsl.graph.descriptions import Size2D
 from graphdsl.graph.enums import InterpolationMode
 from graphdsl.ir.index import Index, expand, maximum, minimum
-from graphdsl.ir.reducers import Total
+from graphdsl.ir.reducers import Smallest, Total
 from graphdsl.ir.scalar import Load, Scalar, call, cast, guard, number, select
 from graphdsl.ir.shapes import describe, estimate
 from graphdsl.ir.tensor import INT64, DType, Tensor, computed_as
@@ -84,8 +84,8 @@ def resample(
     if mode is InterpolationMode.NEAREST_NEIGHBOR:
         return _resized(input, transforms, partial(_nearest, rounding=rounding))
     filter = InterpolationFilter(mode, as_number(cubic_coefficient, "cubic_coefficient"))
-    along = partial(_filtered, filter=filter, antialiased=antialiased, exclude=exclude_outside)
-    return _resized(input, transforms, along)
+    along = _antialiased if antialiased else _interpolated
+    return _resized(input, transforms, partial(along, filter=filter, exclude=exclude_outside))
 
 
 @operator
@@ -104,7 +104,7 @@ def up_sample_2d(
     mode = as_member(interpolation_mode, InterpolationMode, "interpolation_mode")
     if mode is InterpolationMode.NEAREST_NEIGHBOR:
         return _resized(input, transforms, partial(_nearest, rounding="half_up"))
-    return _resized(input, transforms, partial(_filtered, filter=InterpolationFilter(mode)))
+    return _resized(input, transforms, partial(_interpolated, filter=InterpolationFilter(mode)))
 
 
 def as_fraction(value: Any, what: str) -> Fraction:
@@ -166,6 +166,27 @@ class _AxisTransform:
             return look_up(self.locate(i)[0] + number(tap, INT64), self.size, value)
         index = (i * self.step + self.start) // self.unit + tap
         return value(minimum(maximum(index, 0), self.size - 1))
+
+    def distance(self, i: Index, tap: Scalar) -> Scalar:
+        """Return how far the element `tap` after the floor of `i`'s position is from the latter."""
+        return tap - cast(self.locate(i)[1], tap.dtype) / number(self.unit, tap.dtype)
+
+    def contains(self, index: Scalar) -> Scalar:
+        return call("and", index >= 0, index < number(self.size, INT64))
+
+    def narrowing(self, dtype: DType) -> Scalar | float:
+        """Return `min(scale, 1)`, by which an antialiasing filter multiplies distances."""
+        if self.scale:
+            return min(float(self.scale), 1)
+        ratio = number(self.count, dtype) / number(self.size, dtype)
+        return guard([self.size - self.count], ratio, 1)
+
+    def widened(self, length: int) -> Index:
+        """Return `length` over `min(scale, 1)`, rounded up."""
+        if self.scale:
+            return math.ceil(length / min(self.scale, Fraction(1)))
+        count = maximum(self.count, 1)
+        return maximum((length * self.size + count - 1) // count, length)
 
 
 def _fractions(values: Any, what: str, rank: int, default: Fraction | None) -> list[Any]:
@@ -241,31 +262,22 @@ def _nearest(input: Tensor, axis: int, transform: _AxisTransform, rounding: str)
     )
 
 
-def _filtered(
+def _interpolated(
     input: Tensor,
     axis: int,
     transform: _AxisTransform,
     filter: InterpolationFilter,
-    antialiased: bool = False,
     exclude: bool = False,
 ) -> Tensor:
-    """Resize one axis with a linear or cubic filter. An antialiasing one is a reduction."""
+    """Resize one axis with a linear or cubic filter, which blends two or four neighbours."""
     dtype = computed_as(float_type(input.dtype))
-    shape = replace_axis(input.shape, axis, transform.count)
-    reach = _antialias_radius(transform, filter) if antialiased else filter.radius
-    widened = reach != filter.radius
 
-    def weight(i: Index, tap: Index) -> Scalar:
-        below, past = transform.locate(i)
-        distance = number(tap, dtype) - cast(past, dtype) / number(transform.unit, dtype)
-        scaled = distance * _antialias_scale(transform, dtype) if widened else distance
-        share = filter.weight(scaled)
-        if not exclude:
-            return share
-        index = below + number(tap, INT64)
-        return select(call("and", index >= 0, index < number(transform.size, INT64)), share, 0)
+    def weight(i: Index, tap: int) -> Scalar:
+        index = transform.locate(i)[0] + number(tap, INT64)
+        share = filter.weight(transform.distance(i, number(tap, dtype)))
+        return select(transform.contains(index), share, 0) if exclude else share
 
-    def term(at: Indices, tap: Index) -> Scalar:
+    def term(at: Indices, tap: int) -> Scalar:
         value = transform.neighbour(
             at[axis], tap, lambda i: read(input, replace_axis(at, axis, i), dtype)
         )
@@ -275,25 +287,77 @@ def _filtered(
         value = summed(term(at, tap) for tap in filter.taps)
         return value / summed(weight(at[axis], tap) for tap in filter.taps) if exclude else value
 
-    if not widened:
-        return map_over(shape, dtype, blend)
-    taps, first, total = [2 * reach], 1 - reach, Total(dtype)
-    (sums,) = reduce_over(shape, taps, total, lambda at, t: term(at, first + t[0]))
-    (weights,) = reduce_over([shape[axis]], taps, total, lambda i, t: weight(i[0], first + t[0]))
-    return map_over(shape, dtype, lambda at: read(sums, at) / read(weights, [at[axis]]))
+    return map_over(replace_axis(input.shape, axis, transform.count), dtype, blend)
 
 
-def _antialias_radius(transform: _AxisTransform, filter: InterpolationFilter) -> Index:
-    """Return the radius of an antialiasing filter, in input elements."""
-    if transform.scale:
-        return math.ceil(filter.radius / min(transform.scale, Fraction(1)))
-    count = maximum(transform.count, 1)
-    return maximum((filter.radius * transform.size + count - 1) // count, filter.radius)
+def _antialiased(
+    input: Tensor, axis: int, transform: _AxisTransform, filter: InterpolationFilter, exclude: bool
+) -> Tensor:
+    """Resize one axis with a filter that widens as the axis shrinks.
+
+    Each result is a weighted sum over a window of neighbours. Every line along the axis has the
+    same windows and weights, so those are tables, which known sizes turn into constants.
+    """
+    if transform.scale and transform.scale >= 1:
+        return _interpolated(input, axis, transform, filter, exclude)
+    dtype = computed_as(float_type(input.dtype))
+    starts, weights = _windows(transform, filter, exclude, dtype)
+    length = weights.shape[1]
+
+    def term(at: Indices, tap: Indices) -> Scalar:
+        value = look_up(
+            read(starts, [at[axis]]),
+            maximum(transform.size - length, 0) + 1,  # Provably not empty, so it needs no guard.
+            lambda start: read(input, replace_axis(at, axis, start + tap[0]), dtype),
+        )
+        weight = read(weights, [at[axis], *tap])
+        # A window may be longer than its filter, and must not spread a NaN that lies in the excess.
+        is_float = input.dtype.kind == "f"
+        return weight * (select(call("equal", weight, 0), 0, value) if is_float else value)
+
+    shape = replace_axis(input.shape, axis, transform.count)
+    return reduce_over(shape, [length], Total(dtype), term)[0]
 
 
-def _antialias_scale(transform: _AxisTransform, dtype: DType) -> Scalar | float:
-    """Return `min(scale, 1)`, by which an antialiasing filter multiplies distances."""
-    if transform.scale:
-        return min(float(transform.scale), 1)
-    ratio = number(transform.count, dtype) / number(transform.size, dtype)
-    return guard([transform.size - transform.count], ratio, 1)
+def _windows(
+    transform: _AxisTransform, filter: InterpolationFilter, exclude: bool, dtype: DType
+) -> tuple[Tensor, Tensor]:
+    """Return where each output's window starts, `[count]`, and its weights, `[count, length]`.
+
+    A window lies inside the input, so that its taps need no bounds checks, and its weights add up
+    to 1. Unless `exclude` drops it, the weight that falls past an edge goes to the edge's element.
+    """
+    count, last = transform.count, number(transform.size - 1, INT64)
+    radius, diameter = (transform.widened(x * filter.radius) for x in (1, 2))
+    length = minimum(diameter, transform.size)
+
+    def weight(i: Index, index: Scalar) -> Scalar:
+        distance = transform.distance(i, cast(index - transform.locate(i)[0], dtype))
+        return filter.weight(distance * transform.narrowing(dtype))
+
+    def nearby(i: Index, tap: Index) -> Scalar:
+        return transform.locate(i)[0] + number(tap + 1 - radius, INT64)
+
+    def if_weighted(at: Indices, tap: Indices) -> Scalar:
+        index = nearby(*at, *tap)
+        return select(call("equal", weight(*at, index), 0), last, index)
+
+    def weight_where(test: Callable[[Scalar], Scalar]) -> Callable[[Indices, Indices], Scalar]:
+        return lambda at, tap: select(test(x := nearby(*at, *tap)), weight(*at, x), 0)
+
+    (firsts,) = reduce_over([count], [2 * radius], Smallest(INT64), if_weighted)
+    latest = number(transform.size - length, INT64)
+    starts = map_over(
+        [count], INT64, lambda at: call("minimum", call("maximum", read(firsts, at), 0), latest)
+    )
+    tests = [transform.contains] + ([] if exclude else [lambda x: x < 0, lambda x: x > last])
+    sums = reduce_over([count], [2 * radius], Total(dtype, len(tests)), *map(weight_where, tests))
+
+    def share(at: Indices) -> Scalar:
+        i, tap = at
+        index, totals = read(starts, [i]) + number(tap, INT64), [read(x, [i]) for x in sums]
+        edges = zip((0, last), totals[1:], strict=False)
+        overhangs = (select(call("equal", index, edge), x, 0) for edge, x in edges)
+        return summed([weight(i, index), *overhangs]) / summed(totals)
+
+    return starts, map_over([count, length], dtype, share)

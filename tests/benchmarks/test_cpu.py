@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from benchmarks.cpu import peers, speed
+from benchmarks.cpu import peers, resampling, speed
 from benchmarks.cpu.cases import CASES
 from benchmarks.cpu.command import main
 from benchmarks.networks import NETWORKS
@@ -91,6 +91,14 @@ def test_verdicts_the_mean_and_the_chart_follow_the_times(measure, monkeypatch, 
 def test_the_kernels_share_all_of_the_time(measure):
     published_folder()
     assert sum(row["share_of_time"] for row in measure("kernels")) == pytest.approx(1)
+
+
+def test_resampling_agrees_with_each_of_pillows_modes(measure, monkeypatch):
+    monkeypatch.setattr(resampling, "_SOURCE", (40, 50))
+    monkeypatch.setattr(resampling, "_RESULTS", [(9, 31)])
+    monkeypatch.setattr(resampling, "short_turns", lambda tasks, rounds: [[1], [3], [2]])
+    rows = measure("resampling")
+    assert {(row["mode"], row["met"]) for row in rows} == {(x, False) for x in ("RGB", "L", "F")}
 
 
 @on_linux

@@ -82,6 +82,55 @@ def test_antialiasing_matches_pillow(device, mode, filter, height):
     assert_close(build(device, network, [height, 7])(x), np.asarray(expected))
 
 
+def antialiasing_matrix(places, size, mode, exclude):
+    """Every input's weight in every output, from the filters' definitions."""
+    stretch = max(size / len(places), 1)
+    indices = np.arange(-4 * size - 8, 5 * size + 8)
+    x = abs(indices - places[:, None]) / stretch
+    cubic = np.where(x < 1, 1.25 * x**3 - 2.25 * x**2 + 1, -0.75 * (x**3 - 5 * x**2 + 8 * x - 4))
+    weights = np.maximum(1 - x, 0) if mode is LINEAR else np.where(x < 2, cubic, 0)
+    sources = indices if exclude else indices.clip(0, size - 1)
+    matrix = weights @ (sources[:, None] == np.arange(size))
+    return matrix / matrix.sum(1, keepdims=True)
+
+
+@pytest.mark.parametrize(
+    ("mode", "exclude", "alignment"),
+    [(LINEAR, False, "pixels"), (CUBIC, False, "corners"), (CUBIC, True, "pixels")],
+)
+def test_antialiasing_weighs_the_edges_at_any_ratio(device, mode, exclude, alignment):
+    def network(x, like):
+        options = {"antialiased": True, "exclude_outside": exclude, "alignment": alignment}
+        return dml.resample(x, [like.shape[0], 3], mode, **options)
+
+    model = build(device, network, ["A", 3], ["B"])
+    for size, count in [(37, 29), (40, 10), (600, 2), (5, 1), (2, 1), (1, 3), (7, 7), (4, 9)]:
+        places = centres(size, count) if alignment == "pixels" else np.linspace(0, size - 1, count)
+        x = noise(size, 3) + 3
+        assert_close(model(x, noise(count)), antialiasing_matrix(places, size, mode, exclude) @ x)
+    assert model(noise(0, 3), noise(0)).shape == model(noise(5, 3), noise(0)).shape == (0, 3)
+
+
+@pytest.mark.parametrize("shape", [(41, 67, 3), ("H", "W", 3)])
+def test_an_antialiased_picture_of_bytes_is_rounded_once(device, shape):
+    x = np.random.default_rng(0).choice(np.uint8([0, 255]), (41, 67, 3))
+    builder = dml.GraphBuilder(device)
+    input = builder.input("x", shape, "uint8")
+    builder.output("y", dml.resample(input, [30, 19, 3], CUBIC, antialiased=True))
+    down, across = (
+        antialiasing_matrix(centres(*pair), pair[0], CUBIC, False) for pair in [(41, 30), (67, 19)]
+    )
+    exact = np.einsum("ia,jb,abc->ijc", down, across, x, optimize=True).clip(0, 255)
+    assert abs(builder.build()(x) - exact).max() < 0.501
+
+
+def test_antialiasing_spreads_an_infinity_only_as_far_as_its_filter(device):
+    x = np.diag(np.full(13, np.inf, np.float32))
+    result = run(device, lambda x: dml.resample(x, [4, 13], LINEAR, antialiased=True), x)
+    is_covered = antialiasing_matrix(centres(13, 4), 13, LINEAR, False) > 0
+    assert_same(result, np.where(is_covered, np.inf, 0).astype(np.float32))
+
+
 def test_an_integer_picture_is_rounded_and_saturates(device):
     x = np.uint8([0, 0, 255, 255])
     exact = run("reference", lambda x: dml.resample(x, [8], CUBIC), x.astype(np.float64))

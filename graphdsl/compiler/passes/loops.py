@@ -15,12 +15,13 @@ from graphdsl.compiler.plan import (
     UpdateKernel,
 )
 from graphdsl.ir.index import Index, Quotient, Remainder, Variable, substitute
-from graphdsl.ir.scalar import Load, loads
+from graphdsl.ir.scalar import Load, Lookup, loads, walk
 from graphdsl.ir.shapes import estimate, extents, likely_step, unflatten, volume
 
 K = TypeVar("K", bound=BaseKernel)
 
 _SHORTEST_VECTOR = 8
+_WIDEST_WINDOW = 64
 
 
 def order_loops(plan: Plan) -> Plan:
@@ -48,9 +49,13 @@ def _ordered_reduction(kernel: ReduceKernel) -> ReduceKernel:
     main = _main_access(kernel)
     kernel = _arranged(_arranged(kernel, "axes", main), "over", main)
     main = _main_access(kernel)
+    # A few channels that lie side by side are cheaper to load than a window's scattered taps.
+    is_window = estimate(*extents(kernel.over)) <= _WIDEST_WINDOW
 
-    def merit(axis: Variable) -> tuple[int, bool]:
-        return min(estimate(axis.extent), _SHORTEST_VECTOR), likely_step(main.indices[0], axis) == 1
+    def merit(axis: Variable) -> tuple[bool, int, bool]:
+        is_dense = likely_step(main.indices[0], axis) == 1
+        fills = is_window and is_dense and axis is kernel.axes[-1] and estimate(axis.extent) > 2
+        return fills, min(estimate(axis.extent), _SHORTEST_VECTOR), is_dense
 
     return replace(kernel, along_reduction=merit(kernel.over[-1]) > merit(kernel.axes[-1]))
 
@@ -67,8 +72,13 @@ def _arranged(kernel: K, field: str, access: Load) -> K:
     Two loops are merged into one unless that adds a division.
     """
 
+    lookups = [x for x in walk(*kernel.values()) if isinstance(x, Lookup)]
+
     def stride(axis: Variable) -> float:
-        return likely_step(access.indices[0], axis) or float("inf")
+        # A loop that steps through a table of positions is taken to move the position by one.
+        moved = (x.variable for x in lookups if axis in x.operands[0].variables)
+        steps = (likely_step(access.indices[0], x) for x in (axis, *moved))
+        return next(filter(None, steps), math.inf)
 
     axes = sorted((x for x in getattr(kernel, field) if x.extent != 1), key=stride, reverse=True)
     # Merges are tried on the indices alone, so that the kernel is rewritten only once.

@@ -8,8 +8,10 @@ from graphdsl.backends.cpu.codegen.loops import nested
 from graphdsl.ir.index import Index, Variable, ceil_divide, high, minimum
 from graphdsl.ir.reducers import VALUES_IN_RUN, Reducer
 from graphdsl.ir.scalar import Constant, Scalar
-from graphdsl.ir.shapes import Conditions, extents, volume
+from graphdsl.ir.shapes import Conditions, estimate, extents, volume
 from graphdsl.ir.tensor import DType
+
+_FEW_STEPS = 8
 
 
 class Accumulator:
@@ -54,7 +56,14 @@ class Accumulator:
             return
         length = int(max(VALUES_IN_RUN // inner, 1))
         lengths = [x for x in (length * VALUES_IN_RUN, length) if x < high(axes[0].extent)]
-        yield from self._runs(axes, 0, axes[0].extent, lengths)
+        spare = length - axes[0].extent
+        # Starting the runs would cost more than the few steps of a window of symbolic size.
+        is_short = estimate(axes[0].extent) <= min(length, _FEW_STEPS) < high(axes[0].extent)
+        if is_short:
+            with self._emitter.where((spare,)):
+                yield from self._runs(axes, 0, axes[0].extent, [])
+        with self._emitter.where((-1 - spare,) if is_short else ()):
+            yield from self._runs(axes, 0, axes[0].extent, lengths)
 
     def _runs(
         self, axes: Sequence[Variable], start: Index, stop: Index, lengths: Sequence[int]

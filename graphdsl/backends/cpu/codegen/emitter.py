@@ -202,17 +202,17 @@ class Emitter:
                 self.value(node)
 
     def hoisting_lookups(
-        self, stores: Sequence[Store], axis: Variable
+        self, values: Sequence[Scalar], *axes: Variable
     ) -> contextlib.AbstractContextManager[None]:
-        """Open a scope in which the lookups that do not depend on `axis` are already made."""
+        """Open a scope in which the lookups that do not depend on `axes` are already made."""
         places = {}
-        for node in walk(*(store.value for store in stores if not store.where), branches=False):
+        for node in walk(*values, branches=False):
             inner = node.operands[0] if isinstance(node, Guard) else node
             # The guard against an empty axis protects a lookup's body, and not its position.
             is_open = isinstance(inner, Lookup) and (
                 inner is node or node.indices == (inner.variable.extent - 1,)
             )
-            if is_open and axis not in inner.operands[0].variables:
+            if is_open and inner.operands[0].variables.isdisjoint(axes):
                 assert isinstance(inner, Lookup)
                 places[inner] = self._place(inner)
         return self._entered(places=places)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from graphdsl.backends.cpu.codegen.function import Function, Value, literal, register_type
 from graphdsl.ir.functions import MATHS, ROUNDINGS
+from graphdsl.ir.reducers import highest, lowest
 from graphdsl.ir.scalar import Call, Constant
 from graphdsl.ir.tensor import DType
 
@@ -102,6 +103,8 @@ def _cast(code: Function, value: Value, source: DType, target: DType) -> Value:
     if target.kind == "b":
         zero = literal(0, value.element, value.width)
         return code.binary("fcmp une" if source.kind == "f" else "icmp ne", value, zero)
+    if source.kind == "f" and target.itemsize < 4:
+        return _to_narrow_integer(code, value, target)
     if source.kind == "f" and target.kind != "f":
         like = Value(element, value.width, "")
         name = "fptosi" if target.kind == "i" else "fptoui"
@@ -114,3 +117,15 @@ def _cast(code: Function, value: Value, source: DType, target: DType) -> Value:
     if target.kind == "f":
         return code.convert("sitofp" if signed else "uitofp", value, element)
     return code.convert("trunc" if narrows else "sext" if signed else "zext", value, element)
+
+
+def _to_narrow_integer(code: Function, value: Value, target: DType) -> Value:
+    """Saturate by clamping, since for x86 LLVM's saturating cast takes the lanes one at a time."""
+    zero, least, most = (
+        literal(x, value.element, value.width) for x in (0, lowest(target), highest(target))
+    )
+    if target.kind == "i":
+        value = code.select(code.binary("fcmp uno", value, value), zero, value)
+    value = code.select(code.binary("fcmp ogt", value, least), value, least)
+    value = code.select(code.binary("fcmp olt", value, most), value, most)
+    return code.convert("trunc", code.convert("fptosi", value, "i32"), register_type(target))

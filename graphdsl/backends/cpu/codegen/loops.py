@@ -129,12 +129,13 @@ class Partition:
         """Loop over this call's items, hoisting the lookups of `stores` out of the inner loop."""
         cut, *inner = self._axes[self._cut :]
         start = self._run * self._length
+        values = [store.value for store in stores if not store.where]
         for _ in each_item(emitter, (*self._axes[: self._cut], self._run)):
             if not inner:
-                with emitter.hoisting_lookups(stores, cut):
+                with emitter.hoisting_lookups(values, cut):
                     yield from vectors(emitter, cut, self._width, start, self._length)
                 continue
             with emitter.loop(cut, start, minimum(start + self._length, cut.extent)):
                 for _ in nested(emitter, inner[:-1]):
-                    with emitter.hoisting_lookups(stores, inner[-1]):
+                    with emitter.hoisting_lookups(values, inner[-1]):
                         yield from vectors(emitter, inner[-1], self._width)

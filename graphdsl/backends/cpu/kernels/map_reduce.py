@@ -65,11 +65,12 @@ def _write_reduce(kernel: ReduceKernel, partition: Partition, inner: int) -> str
     emitter = Emitter(kernel)
     for _ in partition.visit(emitter):
         total = Accumulator(emitter, kernel.reducer, emitter.width)
-        if kernel.along_reduction:
-            _reduce_along_lanes(emitter, kernel, total, inner)
-        else:
-            for run in total.runs(kernel.over, unroll=True):
-                run.step(kernel.operands, kernel.where)
+        with emitter.hoisting_lookups(() if kernel.where else kernel.operands, *kernel.over):
+            if kernel.along_reduction:
+                _reduce_along_lanes(emitter, kernel, total, inner)
+            else:
+                for run in total.runs(kernel.over, unroll=True):
+                    run.step(kernel.operands, kernel.where)
         with emitter.knowing(dict(zip(kernel.results, total.results(), strict=True))):
             emitter.store(kernel.stores)
             for _ in nested(emitter, kernel.over[:-1]) if kernel.broadcast_stores else ():
