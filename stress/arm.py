@@ -91,7 +91,7 @@ def main() -> None:
     # The host's compiler builds for the host. With none on the path, the simulator's tests skip.
     environment = {name: x for name, x in os.environ.items() if name not in ("CXX", "CI")}
     environment["PATH"] = str(PYTHON.parent)
-    os.execve(PYTHON, [PYTHON, "-m", "pytest", *sys.argv[1:]], environment)
+    os.execve(PYTHON, [str(PYTHON), "-m", "pytest", *sys.argv[1:]], environment)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import statistics
 from argparse import Namespace
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -33,7 +34,7 @@ class Layout:
     is_planar: bool
     mode: str
 
-    def shape(self, sizes: Sequence[int | str]) -> list[int | str]:
+    def shape(self, sizes: Sequence[Any]) -> list[Any]:
         return [3, *sizes] if self.is_planar else [*sizes, 3]
 
     def pictures(self, array: Array) -> list[Image.Image]:
@@ -65,7 +66,7 @@ def _row(layout: Layout, mode: dml.InterpolationMode, result: tuple[int, int], r
         return [picture.resize(result[::-1], _FILTERS[mode]) for picture in pictures]
 
     calls = [_resizer(layout, mode, array, result, symbolic=x) for x in (False, True)]
-    expected = np.stack(pillow()).astype(np.float32)
+    expected = np.array(pillow(), np.float32)
     for call in calls:
         ours = call().reshape(expected.shape)
         if layout.dtype == "uint8":

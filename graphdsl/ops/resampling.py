@@ -339,11 +339,11 @@ def _windows(
         return transform.locate(i)[0] + number(tap + 1 - radius, INT64)
 
     def if_weighted(at: Indices, tap: Indices) -> Scalar:
-        index = nearby(*at, *tap)
-        return select(call("equal", weight(*at, index), 0), last, index)
+        index = nearby(at[0], tap[0])
+        return select(call("equal", weight(at[0], index), 0), last, index)
 
     def weight_where(test: Callable[[Scalar], Scalar]) -> Callable[[Indices, Indices], Scalar]:
-        return lambda at, tap: select(test(x := nearby(*at, *tap)), weight(*at, x), 0)
+        return lambda at, tap: select(test(x := nearby(at[0], tap[0])), weight(at[0], x), 0)
 
     (firsts,) = reduce_over([count], [2 * radius], Smallest(INT64), if_weighted)
     latest = number(transform.size - length, INT64)
@@ -356,7 +356,7 @@ def _windows(
     def share(at: Indices) -> Scalar:
         i, tap = at
         index, totals = read(starts, [i]) + number(tap, INT64), [read(x, [i]) for x in sums]
-        edges = zip((0, last), totals[1:], strict=False)
+        edges = zip((number(0, INT64), last), totals[1:], strict=False)
         overhangs = (select(call("equal", index, edge), x, 0) for edge, x in edges)
         return summed([weight(i, index), *overhangs]) / summed(totals)
 
