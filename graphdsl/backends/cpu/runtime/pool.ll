@@ -175,7 +175,10 @@ entry:
   %grain.at = getelementptr %Pool, ptr %pool, i64 0, i32 4
   %grain = load atomic i64, ptr %grain.at monotonic, align 8
   %quarter = lshr i64 %left, 2
-  %wanted = call i64 @llvm.smax.i64(i64 %quarter, i64 %grain)
+  ; Nothing orders that load after the queue's, so on Arm it may give an earlier grain, or the 0
+  ; that a new pool has. Any grain will do, but a claim of no items would not hold the step open.
+  %least = call i64 @llvm.smax.i64(i64 %grain, i64 1)
+  %wanted = call i64 @llvm.smax.i64(i64 %quarter, i64 %least)
   %count = call i64 @llvm.smin.i64(i64 %wanted, i64 %left)
   %rest = sub i64 %left, %count
   %attempt = cmpxchg ptr %queue, i64 %left, i64 %rest acquire monotonic

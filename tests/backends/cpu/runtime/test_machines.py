@@ -22,6 +22,7 @@ MACHINES = {
     "avx2 on windows": Machine.of("x86_64-pc-windows-msvc", "haswell", "+avx,+avx2,+fma"),
     "avx512": Machine.of("x86_64-unknown-linux-gnu", "skylake-avx512", "+avx,+avx512f"),
     "neon": Machine.of("aarch64-unknown-linux-gnu", "generic", "+neon"),
+    "apple": Machine.of("arm64-apple-darwin23.0.0", "apple-m1", ""),
 }
 
 
@@ -47,6 +48,19 @@ def test_kernels_cross_compile_to_vector_code(name, instruction):
     kernels = planned_kernels(declare("mnist", "reference"), CpuTarget(machine))
     sources = [generate(kernel, machine).write() for kernel in kernels]
     assert instruction in "".join(assembly_of(x, machine) for x in sources)
+
+
+@pytest.mark.parametrize("name", ["neon", "apple"])
+def test_arm_code_reaches_its_constants_at_any_distance(name):
+    """The linker maps each section on its own, and `adrp` spans only 4 GB. The GOT is in reach."""
+    builder = dml.GraphBuilder("reference")
+    builder.output(
+        "y", dml.padding(dml.atan(builder.input("x", [61])), dml.PaddingMode.CONSTANT, 0, [3], [0])
+    )
+    (kernel,) = planned_kernels(builder, CpuTarget(MACHINES[name]))
+    assembly = assembly_of(generate(kernel, MACHINES[name]).write(), MACHINES[name])
+    assert "CPI0_0" in assembly
+    assert all(x.endswith("@GOTPAGE") for x in re.findall(r"adrp.*", assembly))
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,8 @@ def network(x):
 
 
 def workers():
-    return {thread for thread in threading.enumerate() if thread.name.startswith("graphdsl")}
+    """Not the compiler's threads, one of which may outlive a build by a moment."""
+    return {x for x in threading.enumerate() if x.name.removeprefix("graphdsl-").isdigit()}
 
 
 @pytest.mark.parametrize("threads", [2, 3, 16])
@@ -60,6 +61,28 @@ def test_a_thread_resumes_only_a_launch_that_it_has_been_in(threads):
         pool.run(address(steps), len(steps), address(scratch), scratch[0].nbytes, shared=True)
     wrong, right = counts.sum(0)
     assert wrong == 0 < right
+
+
+# Notes in scratch the fewest items that it was given, and sets the word at its arguments to 1.
+NOTING = """
+define void @kernel(ptr %word, ptr %scratch, i64 %begin, i64 %end, i64 %resumes) {
+  %count = sub i64 %end, %begin
+  atomicrmw min ptr %scratch, i64 %count monotonic
+  store i64 1, ptr %word
+  ret void
+}
+"""
+
+
+def test_a_worker_that_sees_a_queue_before_its_grain_still_claims_an_item():
+    """Arm may reorder those two loads. With no item, nothing would keep the step's memory alive."""
+    library, pool, fewest = load(NOTING, host(), "kernel"), Pool(1), np.int64([2])
+    state = pool._workers._state
+    step = np.int64([library.address("kernel"), address(state[4:]), 2, 1, 0])
+    state[3:6] = address(step), 0, address(fewest)  # The step, a stale grain, and scratch.
+    state[[16, 32, 33]] = 2  # The unfinished items, and the queue's items and end.
+    pool._workers._serve(address(state), 0)
+    assert (fewest[0], state[16]) == (1, 0)
 
 
 def test_workers_end_with_their_device():
