@@ -120,7 +120,7 @@ class GraphBuilder(BuilderBase):
         engine = Engine(saved.network, self.device, cast(Precision, precision), profiles)
         if is_tuned:
             engine = engine.with_choices(tuning.tune(engine, saved.weights))
-        return Model(engine, saved.weights)
+        return Model(engine, dict(saved.weights))
 
     def __repr__(self) -> str:
         operators = counted(len(self.operators), "operator")

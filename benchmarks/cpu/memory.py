@@ -14,14 +14,14 @@ from benchmarks.timing import in_new_process
 from graphdsl.compiler.passes.arena import byte_size
 from graphdsl.runtime.model import engine_of
 
-_TARGET = 1.25
+_TARGET = 1.0
 _RUNS = 3
 """ONNX Runtime plans its memory from the first run, and allocates that in the second."""
 
 
 def table(options: Namespace) -> Table:
-    columns = "Network", "Threads", "graphdsl, MB", "Winograd's filters, MB", "ONNX Runtime, MB"
-    return Table((*columns, "Ratio without those", "Target", "Verdict"), _rows(options))
+    columns = "Network", "Threads", "graphdsl, MB", "Of that, Winograd's filters"
+    return Table((*columns, "ONNX Runtime, MB", "Ratio", "Target", "Verdict"), _rows(options))
 
 
 def growth(model: dml.Model, inputs: Inputs, threads: int) -> int:
@@ -41,7 +41,7 @@ def _rows(options: Namespace) -> Iterator[Row]:
             ours, filters = growth(model, inputs, threads), _transformed_bytes(model)
             sizes = {"graphdsl": ours, "transformed_filters": filters, "onnxruntime": theirs}
             megabytes = [f"{size / 1e6:.1f}" for size in sizes.values()]
-            ratio = (ours - filters) / theirs
+            ratio = ours / theirs
             met = ratio <= _TARGET
             yield Row(
                 [case.title, threads, *megabytes, f"{ratio:.2f}", _TARGET, verdict(met)],

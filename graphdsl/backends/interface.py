@@ -1,7 +1,7 @@
 """The protocols that a back end implements for the runtime."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol, TypeAlias
 
@@ -95,6 +95,9 @@ class Rates:
     """Where the figures come from."""
 
 
+Release = Callable[[int, Callable[[], Array]], None]
+
+
 class Program(Protocol):
     """A compiled graph. It holds no weights and no memory, and threads share it."""
 
@@ -105,13 +108,11 @@ class Program(Protocol):
     def compiled(self) -> Compiled | None:
         """The compiler's plans, or None on a back end that interprets the graph."""
 
-    def prepare(self, weights: Sequence[Array]) -> Any:
-        """Do the work that depends on the graph's weights alone. The result goes to `run`."""
+    def prepare(self, weights: Sequence[Array], release: Release | None = None) -> Any:
+        """Do the work that depends on the graph's weights alone. The result goes to `run`.
 
-    def unpackers(self, prepared: Any) -> Mapping[int, Callable[[], Array]]:
-        """Return a function for each weight, by its place, that `prepared` holds in host memory.
-
-        The function gives that weight back, so the caller need not keep a second copy.
+        As soon as the result holds a weight in host memory, this may pass `release` the weight's
+        place and a function that gives it back. The caller may then free the weight at once.
         """
 
     def create_runner(self) -> Runner: ...

@@ -3,7 +3,7 @@
 import functools
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -137,29 +137,35 @@ class Engine:
         profiles, fixed = [x.as_profile() for x in self.declared_profiles], self.signature.fixed
         return Engine(self.network, self.device, self.precision, profiles, fixed, tuning)
 
-    def replace_weights(self, changes: Mapping[Source, Array]) -> None:
+    def replace_weights(self, changes: dict[Source, Array]) -> None:
         """Set some weights, and prepare them all once every one that is needed has a value.
 
+        This empties `changes`, so that an array that nothing else holds is freed once it is packed.
         A run reads `_prepared` once, so it sees all of the old weights or all of the new.
         """
         with self.lock:
             self.expect_open()
-            arrays = {
-                x: (changes if x in changes else self.arrays)[x] for x in (*self.arrays, *changes)
-            }
-            for array in arrays.values():
-                array.flags.writeable = False
-            by_buffer = {source.buffer: source for source in arrays}
+            kept = {x for x in self.arrays if x not in changes}
+            weights = Weights(
+                {x: (self.arrays if x in kept else changes)[x] for x in (*self.arrays, *changes)}
+            )
+            changes.clear()
+            by_buffer = {source.buffer: source for source in weights}
             if not all(buffer in by_buffer for buffer in self.network.graph.weights):
-                self.arrays = Weights(arrays)
+                self.arrays = weights
                 return
             needed = [by_buffer[buffer] for buffer in self.network.graph.weights]
-            prepared = [program.prepare([arrays[x] for x in needed]) for program in self.programs]
+            arrays = [weights[source] for source in needed]
+
+            def release(place: int, unpacker: Callable[[], Array]) -> None:
+                weights.release(needed[place], unpacker)
+                arrays[place] = np.empty(0)
+
             # A partial update tends to be repeated and needs every weight, so keep them unpacked.
-            is_partial = self._prepared and any(source not in changes for source in needed)
-            unpackers = {} if is_partial else self.programs[0].unpackers(prepared[0])
-            weights = Weights(arrays, {needed[place]: x for place, x in unpackers.items()})
-            self._prepared, self.arrays = prepared, weights
+            is_partial = self._prepared and not kept.isdisjoint(needed)
+            others = [program.prepare(arrays) for program in self.programs[1:]]
+            first = self.programs[0].prepare(arrays, None if is_partial else release)
+            self._prepared, self.arrays = [first, *others], weights
 
     def create_runners(self, only: int | None = None) -> Runners:
         """Return a new pool. Declared profiles reserve their memory here, to fail before a run."""

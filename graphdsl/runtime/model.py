@@ -3,7 +3,7 @@
 import difflib
 import io
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple, Self
 
@@ -45,7 +45,7 @@ class Model(BindingQueries):
     Call it with inputs by position, or `run` it with a dict, from any number of threads at once.
     """
 
-    def __init__(self, engine: Engine, weights: Mapping[Source, Array]) -> None:
+    def __init__(self, engine: Engine, weights: dict[Source, Array]) -> None:
         super().__init__(engine)
         engine.replace_weights(weights)
         self._runners = engine.create_runners()
@@ -153,7 +153,7 @@ class Model(BindingQueries):
             engine.network, engine.device, engine.precision, profiles, fixed, engine.tuning
         )
         return Model(
-            specialized.with_choices(inherited_choices(engine, specialized)), engine.arrays
+            specialized.with_choices(inherited_choices(engine, specialized)), dict(engine.arrays)
         )
 
     def to(self, device: Device | str) -> "Model":
@@ -216,7 +216,7 @@ class Model(BindingQueries):
 
 def load(path: str | os.PathLike[str], device: Device | str | None = None) -> Model:
     """Open a file that `Model.save` wrote on any device, and compile it for `device`."""
-    return compile_saved(archive.load(as_path(path, "the model's file")), as_device(device))
+    return _compile_read(lambda: archive.load(as_path(path, "the model's file")), device)
 
 
 def engine_of(model: Model) -> Engine:
@@ -235,9 +235,20 @@ def saved_of(model: Model) -> Saved:
 
 def compile_saved(saved: Saved, device: Device, profiles: Sequence[Profile] = ()) -> Model:
     """Compile a saved model. `profiles`, if given, replace the saved ones."""
+    return Model(_engine_for(saved, device, profiles), dict(saved.weights))
+
+
+def _compile_read(read: Callable[[], Saved], device: Device | str | None) -> Model:
+    """Compile the model that `read` gives, keeping no hold on its weights while they are packed."""
+    saved = read()
+    engine, weights = _engine_for(saved, as_device(device)), dict(saved.weights)
+    del saved
+    return Model(engine, weights)
+
+
+def _engine_for(saved: Saved, device: Device, profiles: Sequence[Profile] = ()) -> Engine:
     profiles = profiles or [ranges.as_profile() for ranges in saved.profiles]
-    engine = Engine(saved.network, device, saved.precision, profiles, saved.fixed, saved.tuning)
-    return Model(engine, saved.weights)
+    return Engine(saved.network, device, saved.precision, profiles, saved.fixed, saved.tuning)
 
 
 def _describe_mismatch(given: Collection[str], names: Collection[str]) -> str:
@@ -252,4 +263,4 @@ def _describe_mismatch(given: Collection[str], names: Collection[str]) -> str:
 
 
 def _unpickle(data: bytes, device: Device) -> Model:
-    return compile_saved(archive.read(io.BytesIO(data), "the pickled model"), device)
+    return _compile_read(lambda: archive.read(io.BytesIO(data), "the pickled model"), device)

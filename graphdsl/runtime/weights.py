@@ -10,16 +10,19 @@ from graphdsl.ir.tensor import Array
 
 
 class Weights(Mapping[Source, Array]):
-    """Read-only arrays. One that has an unpacker is kept only for as long as others keep it."""
+    """Read-only arrays. One that has been released is kept only for as long as others keep it."""
 
-    def __init__(
-        self,
-        arrays: Mapping[Source, Array],
-        unpackers: Mapping[Source, Callable[[], Array]] | None = None,
-    ) -> None:
-        self._unpackers = unpackers or {}
-        self._kept = [array for source, array in arrays.items() if source not in self._unpackers]
+    def __init__(self, arrays: Mapping[Source, Array]) -> None:
+        for array in arrays.values():
+            array.flags.writeable = False
+        self._kept = dict(arrays)
         self._references = {source: weakref.ref(array) for source, array in arrays.items()}
+        self._unpackers: dict[Source, Callable[[], Array]] = {}
+
+    def release(self, source: Source, unpacker: Callable[[], Array]) -> None:
+        """Let go of an array, which `unpacker` can make again."""
+        self._unpackers[source] = unpacker
+        del self._kept[source]
 
     def __getitem__(self, source: Source) -> Array:
         if (array := self._references[source]()) is None:

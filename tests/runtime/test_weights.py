@@ -2,13 +2,16 @@
 
 import gc
 import pickle
+import weakref
 
 import numpy as np
 import onnx
 import pytest
 
 import graphdsl as dml
+from graphdsl.backends.cpu.runtime.pool import Pool
 from graphdsl.compiler.passes import unpacking
+from graphdsl.runtime import archive
 from graphdsl.runtime.model import engine_of
 from tests.support import assert_close, noise
 
@@ -45,6 +48,52 @@ def test_packed_weights_are_freed_with_their_builder(tmp_path):
     for each in (model, imported, dml.load(tmp_path / "model.gdsl", "cpu")):
         assert not resident(each)
         assert_close(each(X), X @ FIRST @ SECOND.T)
+
+
+@pytest.mark.usefixtures("no_collector")
+def test_loading_frees_each_weight_before_it_packs_the_next(tmp_path, monkeypatch):
+    two_layers().build().save(tmp_path / "model.gdsl")
+    load, run, arrays, alive = archive.load, Pool.run, [], []
+
+    def watched_load(path):
+        saved = load(path)
+        arrays.extend(map(weakref.ref, saved.weights.values()))
+        return saved
+
+    def watched_run(*given):
+        alive.append(sum(x() is not None for x in arrays))
+        run(*given)
+
+    monkeypatch.setattr(archive, "load", watched_load)
+    monkeypatch.setattr(Pool, "run", watched_run)
+    assert_close(dml.load(tmp_path / "model.gdsl", "cpu")(X), X @ FIRST @ SECOND.T)
+    assert list(dict.fromkeys(alive)) == [2, 1, 0]
+
+
+def test_a_weight_with_two_packed_copies_is_kept_for_both_and_for_every_profile():
+    builder = dml.GraphBuilder("cpu")
+    x, w = builder.input("x", ["N", 150]), builder.weight("w", np.zeros_like(FIRST))
+    profiles = [dml.Profile(N=(1, 1, 2)), dml.Profile(N=(3, 64, 64))]
+    model = builder.build(outputs=[(x @ w) @ w.transpose()], profiles=profiles)
+    model.bind({"w": FIRST})
+    for rows in (X[:1], X):
+        assert_close(model(rows), rows @ FIRST @ FIRST.T)
+    assert not resident(model)
+
+
+def test_a_bind_that_is_interrupted_leaves_the_old_weights(monkeypatch):
+    model, run, calls = two_layers().build(), Pool.run, []
+
+    def interrupted(*given):
+        calls.append(run(*given))
+        if len(calls) == 2:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Pool, "run", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        model.bind({"first": 2 * FIRST, "second": 2 * SECOND})
+    assert model.weights["first"].tobytes() == FIRST.tobytes()
+    assert_close(model(X), X @ FIRST @ SECOND.T)
 
 
 def test_everything_that_needs_the_weights_gets_them_back():

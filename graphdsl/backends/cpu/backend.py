@@ -1,6 +1,6 @@
 """Implements `Backend` and `Program` for the CPU."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -9,10 +9,10 @@ from graphdsl.backends.cpu.executable import Executable
 from graphdsl.backends.cpu.probe import CpuProbe
 from graphdsl.backends.cpu.runner import CpuRunner
 from graphdsl.backends.cpu.runtime.machine import Machine, host
-from graphdsl.backends.cpu.runtime.memory import allocate_together
+from graphdsl.backends.cpu.runtime.memory import address, allocate_together
 from graphdsl.backends.cpu.runtime.pool import Pool
 from graphdsl.backends.cpu.runtime.rates import measure_rates
-from graphdsl.backends.interface import Affinity, Call, Rates, describe_kernels
+from graphdsl.backends.interface import Affinity, Rates, Release, describe_kernels
 from graphdsl.compiler.passes.arena import byte_size
 from graphdsl.compiler.pipeline import Compiled, compile_graph
 from graphdsl.compiler.target import Choices
@@ -57,16 +57,23 @@ class CpuProgram:
         self.compiled = replace(compiled, binding=self._binding.plan, running=self._running.plan)
         self.kernels = describe_kernels(self._running.plan, [x.write for x in self._running.codes])
 
-    def prepare(self, weights: Sequence[Array]) -> tuple[Array, ...]:
-        given = (*weights, *self.compiled.constants)
-        prepared = allocate_together([byte_size(x, {}) for x in self._binding.plan.outputs])
-        CpuRunner(self._binding, self._pool).run(Call({}, ()), given, (), prepared)
-        everything = (*given, *prepared)
-        return tuple(everything[place] for place in self.compiled.weight_sources)
-
-    def unpackers(self, prepared: Sequence[Array]) -> dict[int, Callable[[], Array]]:
-        unpackings = self.compiled.unpackings
-        return {x.weight: partial(_unpack, x.graph, prepared[x.packed]) for x in unpackings}
+    def prepare(
+        self, weights: Sequence[Array], release: Release | None = None
+    ) -> tuple[Array, ...]:
+        """Release each weight as the packed ones fill, so that the two are never both whole."""
+        compiled, plan = self.compiled, self._binding.plan
+        outputs = allocate_together([byte_size(x, {}) for x in plan.outputs])
+        everything = [*weights, *compiled.constants, *outputs]
+        addresses = [address(x) for x in everything[: len(plan.weights)]]
+        prepared = tuple(everything[place] for place in compiled.weight_sources)
+        everything.clear()
+        unpackings = {plan.weights[x.weight]: x for x in compiled.unpackings}
+        runner = CpuRunner(self._binding, self._pool)
+        for buffer in runner.run_reporting(addresses, outputs, unpackings):
+            if release:
+                x = unpackings[buffer]
+                release(x.weight, partial(_unpack, x.graph, prepared[x.packed]))
+        return prepared
 
     def create_runner(self) -> CpuRunner:
         return CpuRunner(self._running, self._pool)

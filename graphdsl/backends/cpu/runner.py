@@ -1,7 +1,7 @@
 """Runs an executable on the CPU, in an arena of its own."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Container, Iterator, Sequence
 
 import numpy as np
 
@@ -58,6 +58,29 @@ class CpuRunner:
         if self._flags.addresses and self._flags.are_set():
             raise self._flags.take_error()
         return outputs
+
+    def run_reporting(
+        self, weights: Sequence[int], outputs: Sequence[Array], watched: Container[Tensor]
+    ) -> Iterator[Tensor]:
+        """Run a binding plan on the weights at these addresses.
+
+        Each of the `watched` buffers is yielded as soon as no later kernel reads it.
+        """
+        plan, call = self._executable.plan, Call({}, ())
+        self._weight_addresses = dict(zip(plan.weights, weights, strict=True))
+        job = self._prepare(call)
+        job.set_addresses(outputs)
+        kernels = [plan.kernels[number] for number, _ in plan.launches({})]
+        ends = {x: end for end, each in enumerate(kernels, 1) for x in each.reads if x in watched}
+        start = 0
+        for buffer, end in [*sorted(ends.items(), key=lambda x: x[1]), (None, len(kernels))]:
+            for chunk in job.chunks_of(start, end):
+                self._pool.run(*chunk)
+            start = end
+            if buffer:
+                yield buffer
+        if self._flags.addresses and self._flags.are_set():
+            raise self._flags.take_error()
 
     def synchronize(self) -> None:
         """Do nothing, as a CPU run is over when it returns."""

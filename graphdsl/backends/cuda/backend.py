@@ -1,6 +1,6 @@
 """Implements `Backend` and `Program` for CUDA, on a GPU or on the simulator."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 from graphdsl.backends.cuda.codegen.tiling import CudaTarget
@@ -11,7 +11,7 @@ from graphdsl.backends.cuda.runtime.cupy_driver import CupyDriver
 from graphdsl.backends.cuda.runtime.driver import Driver, Memory
 from graphdsl.backends.cuda.runtime.rates import nominal_rates
 from graphdsl.backends.cuda.simulator import SimulatedDriver
-from graphdsl.backends.interface import Call, Rates, describe_kernels
+from graphdsl.backends.interface import Call, Rates, Release, describe_kernels
 from graphdsl.compiler.passes.arena import byte_size
 from graphdsl.compiler.pipeline import Compiled, compile_graph
 from graphdsl.compiler.target import Choices
@@ -53,7 +53,10 @@ class CudaProgram:
             compiled.running, [partial(str, x.text.source) for x in self._running.codes]
         )
 
-    def prepare(self, weights: Sequence[Array]) -> tuple[Memory, ...]:
+    def prepare(
+        self, weights: Sequence[Array], release: Release | None = None
+    ) -> tuple[Memory, ...]:
+        """Release nothing, as the packed weights are in device memory."""
         with self._driver.current():
             runner = CudaRunner(self._binding, self._isolated)
             given = [runner.upload(array) for array in (*weights, *self.compiled.constants)]
@@ -62,10 +65,6 @@ class CudaProgram:
             runner.synchronize()
         everything = (*given, *prepared)
         return tuple(everything[place] for place in self.compiled.weight_sources)
-
-    def unpackers(self, prepared: Sequence[Memory]) -> dict[int, Callable[[], Array]]:
-        """Return no functions, as the packed weights are in device memory."""
-        return {}
 
     def create_runner(self) -> CudaRunner:
         return CudaRunner(self._running, self._isolated)

@@ -1,8 +1,8 @@
 """The reference back end, which interprets the primitives as declared, with no compiler pass."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from graphdsl.backends.interface import Call, KernelInfo
+from graphdsl.backends.interface import Call, KernelInfo, Release
 from graphdsl.compiler.target import Choices
 from graphdsl.ir.evaluation import Sizes
 from graphdsl.ir.interpreter import interpret
@@ -43,11 +43,10 @@ class ReferenceProgram:
             for number, x in enumerate(self._graph.primitives)
         )
 
-    def prepare(self, weights: Sequence[Array]) -> tuple[Array, ...]:
+    def prepare(
+        self, weights: Sequence[Array], release: Release | None = None
+    ) -> tuple[Array, ...]:
         return tuple(weights)
-
-    def unpackers(self, prepared: Sequence[Array]) -> dict[int, Callable[[], Array]]:
-        return {}
 
     def create_runner(self) -> "ReferenceProgram":
         return self

@@ -29,7 +29,7 @@ class Compilation:
     def __init__(
         self, source: str, machine: Machine, *, assembly: bool = False, in_background: bool = False
     ) -> None:
-        initialize_llvm()
+        initialize_llvm(machine.triple)
         self.source = source
         self._outcome: SimpleQueue[bytes | Exception] = SimpleQueue()
         # The collector might free a context before its module, so both are closed by hand.
@@ -89,9 +89,14 @@ class _Passes(llvm.ModulePassManager):  # type: ignore[misc]
 
 
 @functools.cache
-def initialize_llvm() -> None:
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
+def initialize_llvm(triple: str) -> None:
+    """Register LLVM's target for a triple. Registering them all pages in 10 MB more of its code."""
+    if triple == llvm.get_process_triple():
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+    else:
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
 
 
 if hasattr(os, "register_at_fork"):

@@ -113,6 +113,10 @@ class Job:
         step = self._steps[launches] if isinstance(launches, int) else self.pipelines[launches]
         return self._request([step])
 
+    def chunks_of(self, start: int, stop: int) -> list[Request]:
+        """Return the requests that run the launches from `start` up to `stop`, with no pipeline."""
+        return [self._request(chunk) for chunk in _chunks(self._steps[start:stop], 1)]
+
     def set_addresses(self, arrays: Sequence[Array]) -> None:
         """Write the addresses of the inputs and then the outputs into the kernels' arguments."""
         addresses, arguments = addresses_of(arrays), self._arguments

@@ -100,5 +100,5 @@ def load_all(
 @functools.lru_cache(maxsize=1)
 def _linker(generation: int) -> Any:
     """Return an ORC JIT, which raises for a missing symbol where MCJIT would end the process."""
-    initialize_llvm()
+    initialize_llvm(llvm.get_process_triple())
     return llvm.create_lljit_compiler()

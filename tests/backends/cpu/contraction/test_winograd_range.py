@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import graphdsl as dml
+from graphdsl.backends.cpu.runtime.machine import host
 from tests.backends.cpu.contraction.test_contraction import force
 
 BOUND = 1e-5
@@ -130,4 +131,7 @@ def test_ordinary_data_does_not_fall_back_on_direct_sums(monkeypatch, size):
             builder = dml.GraphBuilder("cpu")
             y = dml.convolution(builder.input("x", x.shape), filter, start_padding=[1, 1])
             results.append(builder.build(outputs=[y])(x))
-    assert not (results[0] == results[1]).all(axis=1).any()
+    is_direct = (results[0] == results[1]).all(axis=1)[0]
+    # The corner's window has four pixels. In four lanes, that is too few sums to be trusted.
+    is_direct[0, :size] &= host().lanes > 4
+    assert not is_direct.any()

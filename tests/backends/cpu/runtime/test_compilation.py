@@ -1,6 +1,8 @@
 """Kernels are compiled on several cores at once."""
 
 import ctypes
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -52,3 +54,10 @@ def test_an_interrupted_build_can_be_made_again():
     with pytest.raises(KeyboardInterrupt):
         load_all(writers | {"last": interrupt}, host(), ["kernel"], 2)
     assert results_of([-3, -4], 2) == [-3, -4]
+
+
+def test_a_device_pages_in_no_other_processors_back_end():
+    script = "import graphdsl, llvmlite.binding as llvm; graphdsl.Device('cpu')\n"
+    script += "llvm.Target.from_triple('riscv64-unknown-linux-gnu')"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert "RuntimeError: No available targets" in done.stderr
