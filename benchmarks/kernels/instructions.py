@@ -26,9 +26,11 @@ _PHASE_OF_FUNCTION = {
     "multiply": "multiply",
     "write_sums": "epilogue",
     "finish": "epilogue",
+    "start": "statistics",
+    "start_run": "statistics",
     "accumulate": "statistics",
-    "merge_team": "statistics",
-    "store_partials": "statistics",
+    "end_run": "statistics",
+    "reduce": "statistics",
 }
 """An instruction belongs to the innermost of these functions that it was inlined from."""
 _MOST_OUTER = 4

@@ -119,6 +119,11 @@ class _Registers:
 def _split_operands(instruction: Instruction) -> tuple[list[str], list[str]]:
     """Return what an instruction writes and what it reads, with each register of a pair listed."""
     name, modifiers, operands = instruction.name, instruction.modifiers, list(instruction.operands)
+    if name in ("P2R", "R2P") and not modifiers:  # The last operand is a mask of predicates.
+        flags = [f"P{i}" for i in range(7) if int(operands[-1], 16) >> i & 1]
+        if name == "P2R":
+            return operands[:1], operands[2:] + flags
+        return flags, [operands[1].split(".")[0], operands[2]]
     if not operands or not re.fullmatch(r"U?[RP](\d+|Z|T)", operands[0]) or name == "WARPSYNC":
         return [], []
     count = 2 if name in ("ISETP", "PLOP3", "SHFL") else 1
@@ -198,6 +203,12 @@ def _compute(instruction: Instruction, names: list[str], x: list[Value]) -> list
         case "VIMNMX" | "VIADDMNMX":
             a, b = typed(sum(x[:-2]) & _WORD), typed(x[-2])
             return [np.where(x[-1], np.minimum(a, b), np.maximum(a, b))]
+        case "P2R" if not instruction.modifiers:
+            bits = (i for i in range(7) if x[1] >> i & 1)
+            return [x[0] & ~x[1] | sum(flag << i for i, flag in zip(bits, x[2:], strict=True))]
+        case "R2P":
+            byte = 8 * int(instruction.operands[1].partition(".B")[2] or 0)
+            return [x[0] >> byte + i & 1 for i in range(7) if x[1] >> i & 1]
         case "IABS":
             return [abs(_signed(x[0]))]
         case "PRMT":

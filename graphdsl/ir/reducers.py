@@ -5,8 +5,10 @@ that turns a state into results. All are written as scalar expressions, so a bac
 reducer, and can split the elements into parts and merge those.
 """
 
+import functools
+import operator
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -25,6 +27,8 @@ VALUES_IN_RUN, PRODUCTS_IN_RUN = 256, 512
 
 One long float32 sum would lose the low bits of its terms, and in the end whole terms.
 """
+_MOST_SHIFTED = 32
+"""The longest run whose moments are taken by `ShiftedSums`."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,14 @@ class Reducer(ABC):
 
     @abstractmethod
     def merge(self, a: State, b: State) -> State: ...
+
+    def merge_all(self, states: Sequence[State]) -> State:
+        """Return the merge of several states, which may take less arithmetic than pair by pair."""
+        return functools.reduce(self.merge, states)
+
+    def for_run(self, length: int) -> "Reducer":
+        """Return a reducer for up to `length` elements, whose results are a state of this one."""
+        return Partial(self.dtype, self)
 
     def finish(self, state: State) -> State:
         """Return the reduction's results, given its final state."""
@@ -181,6 +193,21 @@ class Moments(TwoPassReducer):
         pivot = origin + offset  # A run's first value may have been far from the mean.
         return [count, pivot, offset - (pivot - origin), a[3] + b[3] + shift * a[0] * gap]
 
+    def merge_all(self, states: Sequence[State]) -> State:
+        """Take three passes over the states: for a pivot, for the mean, and for the squares."""
+        if len(states) <= 2:
+            return super().merge_all(states)
+        count = _sum(state[0] for state in states)
+        divisor = call("maximum", count, 1)
+        origin = _sum(n * (1 / divisor) * pivot for n, pivot, _, _ in states)
+        gaps = [(n, (pivot - origin) + offset) for n, pivot, offset, _ in states]
+        offset = _sum(n * gap for n, gap in gaps) / divisor
+        between = (n * (gap - offset) * (gap - offset) for n, gap in gaps)
+        return [count, origin, offset, _sum([*(state[3] for state in states), *between])]
+
+    def for_run(self, length: int) -> Reducer:
+        return ShiftedSums(self.dtype) if length <= _MOST_SHIFTED else super().for_run(length)
+
     def finish(self, state: State) -> State:
         count, pivot, offset, squares = state
         return [pivot + offset, squares / count]
@@ -206,6 +233,35 @@ class Moments(TwoPassReducer):
         count = np.prod([x.shape[axis] for axis in axes])
         mean = x.sum(axes, keepdims=True) / count
         return [mean.squeeze(axes), np.square(x - mean).sum(axes) / count]
+
+
+class ShiftedSums(Reducer):
+    """Finishes as a state of `Moments`, at three operations for each element and no division.
+
+    The state is the count, the first value, and the sums of the distances from that and of their
+    squares. The first value may be an outlier, but it is part of the variance: so cancellation
+    multiplies the rounding error by no more than the count, which must be small.
+    """
+
+    def start(self) -> State:
+        return [constant(0, self.dtype)] * 4
+
+    def step(self, state: State, values: State) -> State:
+        count, pivot, total, squares = state
+        pivot = select(count > 0, pivot, values[0])
+        x = values[0] - pivot
+        return [count + 1, pivot, total + x, squares + x * x]
+
+    def merge(self, a: State, b: State) -> State:
+        pivot = select(a[0] > 0, a[1], b[1])
+        gap = b[1] - pivot
+        moved = b[2] + b[0] * gap
+        return [a[0] + b[0], pivot, a[2] + moved, a[3] + b[3] + gap * (b[2] + moved)]
+
+    def finish(self, state: State) -> State:
+        count, pivot, total, squares = state
+        offset = total * (1 / call("maximum", count, 1))
+        return [count, pivot, offset, call("maximum", squares + -total * offset, 0)]
 
 
 class LesserExponentials(Reducer):
@@ -292,6 +348,11 @@ class Merge(Partial):
 
     def __str__(self) -> str:
         return f"merged {self.base}"
+
+
+def _sum(terms: Iterable[Scalar]) -> Scalar:
+    total: Scalar = functools.reduce(operator.add, terms)
+    return total
 
 
 def lowest(dtype: DType) -> float:

@@ -237,9 +237,10 @@ Action convert_float(Statement& line, const std::string& to) {
   if (to == "f32" && line.take("sat")) {
     return lanewise<float, From>(line, [](From a) { return a > 1 ? 1 : a > 0 ? float(a) : 0; });
   }
-  if (to == "tf32" && line.take("rna")) {
-    return lanewise<uint32_t, float>(line, [](float a) {
-      return a != a ? 0x7fffe000 : (std::bit_cast<uint32_t>(a) + 0x1000) & ~0x1fffu;
+  if (to == "tf32") {
+    return lanewise<uint32_t, float>(line, [ties_away = line.take("rna")](float a) {
+      const uint32_t bits = std::bit_cast<uint32_t>(a);
+      return a != a ? 0x7fffe000 : (bits + 0xfff + (ties_away || bits >> 13 & 1)) & ~0x1fffu;
     });
   }
   auto same = [](From a) { return a; };

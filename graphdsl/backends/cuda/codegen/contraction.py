@@ -1,38 +1,46 @@
 """Generates the hooks for contract.cuh, which computes convolutions and matrix products."""
 
 from collections.abc import Set
+from dataclasses import replace
 
+from graphdsl.backends.cuda.codegen.epilogue import describe_epilogue
 from graphdsl.backends.cuda.codegen.geometry import THREADS, CudaTile, Staging, stage
-from graphdsl.backends.cuda.codegen.hooks import Hooks, KernelCode, States, linearize, vector_width
+from graphdsl.backends.cuda.codegen.hooks import Hooks, KernelCode, linearize
+from graphdsl.backends.cuda.codegen.parts import Parts, find_parts, taps_of_parts
 from graphdsl.backends.cuda.codegen.prologue import describe_prologue
 from graphdsl.backends.cuda.codegen.syntax import type_name
 from graphdsl.compiler.passes.loops import is_denser_along
-from graphdsl.compiler.plan import ContractKernel, Store, result, tile_counts, tile_number
-from graphdsl.ir.index import Index, Symbolic, Variable, as_extent, high, substitute
+from graphdsl.compiler.plan import ContractKernel, tile_counts
+from graphdsl.ir.index import Index, Symbolic, Variable, high, substitute
 from graphdsl.ir.primitives import TiledContract
 from graphdsl.ir.reducers import PRODUCTS_IN_RUN
 from graphdsl.ir.scalar import loads
 from graphdsl.ir.shapes import estimate, extents, volume
-from graphdsl.ir.tensor import FLOAT32, Tensor
-
-_MOST_STATE_BYTES = 48 * 1024
+from graphdsl.ir.tensor import Tensor
 
 
 def contract_code(kernel: ContractKernel, io_buffers: Set[Tensor]) -> KernelCode:
     contract, tile = kernel.contract, kernel.tile
     assert isinstance(tile, CudaTile)
-    outer, indices = linearize("outer", contract.outer)
+    # Tiles are chosen by sizes, before fusion, so it is only here that sharing is certain.
+    parts = find_parts(contract, tile.parts) or Parts((), {}, [(0, 0)])
+    tile = replace(tile, parts=len(parts.first_taps))
+    outer, indices = linearize("outer", contract.outer[: len(contract.outer) - len(parts.axes)])
+    part, part_indices = linearize("part", parts.axes)
     along_pixels = is_denser_along(loads(contract.input), contract.positions[1], contract.k)
     staging = stage(contract.form, tile, along_pixels=along_pixels)
     hooks = Hooks(kernel, io_buffers)
     _describe_tiling(hooks, contract, tile, staging)
     hooks.constants(LOADS_ALONG_PIXELS=along_pixels)
-    _describe_filter(hooks, contract, outer, indices)
-    describe_prologue(hooks, contract, tile, outer, indices)
-    reduction_bytes = _describe_epilogue(hooks, kernel, outer, indices)
+    hooks.sizes(outers=outer.extent)
+    _describe_taps(hooks, contract, parts, outer, indices)
+    with hooks.function("const Operand* filter()", outer, part) as code:
+        code.line(f"return {code.address(contract.filter.substituted(indices | part_indices))};")
+    describe_prologue(hooks, contract, tile, outer, indices | parts.widest)
+    reduction_bytes = describe_epilogue(hooks, kernel, tile, outer, part, indices | part_indices)
 
     kind = "float" if tile.operands == "float32" else "tensor"
-    skeletons = ["merge", "contract", f"{kind}_microkernel"]
+    skeletons = ["merge", "tiling", "staging", "epilogue", "contract", f"{kind}_microkernel"]
     run = f"run_contract<{kind.title()}Microkernel<Hooks>>"
     shared = max(staging.shared_bytes, reduction_bytes)
     resident = 2 if tile.sums_per_thread >= 64 else 3
@@ -57,6 +65,7 @@ def _describe_tiling(
     hooks.constants(STAGES=tile.stages, INPUT_BUFFERS=staging.input_buffers, GROUP=staging.group)
     hooks.constants(PHASE_PITCH=staging.phase_pitch, ROW_PITCH=staging.row_pitch)
     hooks.constants(PLANE_PITCH=staging.plane_pitch, SUMS_PITCH=tile.sums_pitch)
+    hooks.constants(PARTS=tile.parts, FILTER_ROWS=staging.filter_rows)
     hooks.constants(RUN_STEPS=_steps_in_run(contract, tile))
     hooks.sizes(
         rows=rows,
@@ -77,48 +86,23 @@ def _steps_in_run(contract: TiledContract, tile: CudaTile) -> int:
     return steps if high(tile.depth_blocks(contract.depth)) * across > 2 * steps else 0
 
 
-def _describe_filter(
-    hooks: Hooks, contract: TiledContract, outer: Variable, indices: dict[Symbolic, Index]
+def _describe_taps(
+    hooks: Hooks,
+    contract: TiledContract,
+    parts: Parts,
+    outer: Variable,
+    indices: dict[Symbolic, Index],
 ) -> None:
-    for name, window in zip(("taps_down", "taps_across"), contract.windows, strict=True):
-        with hooks.function(f"int {name}()", outer) as code:
-            code.line(f"return {code.index(substitute(window.taps, indices))};")
-    first = contract.filter.substituted(indices)
-    with hooks.function("const Operand* filter()", outer) as code:
-        code.line(f"return {code.address(first)};")
-
-
-def _describe_epilogue(
-    hooks: Hooks, kernel: ContractKernel, outer: Variable, indices: dict[Symbolic, Index]
-) -> int:
-    """Add the epilogue's hooks, and return the shared bytes that its side reductions need."""
-    contract = kernel.contract
-    states = States(hooks, [side.reducer for side in kernel.reductions])
-    width = vector_width(contract.n, 16 // kernel.tile.operand_type.itemsize)
-    while THREADS * width * states.size > _MOST_STATE_BYTES:
-        width //= 2
-    vector, channels = linearize("vector", [contract.n], width)
-    row, column = map(Variable, ("row", "column"), extents(contract.pixels))
-    pixels = dict(zip(contract.pixels, (row.index, column.index), strict=True))
-    moved = kernel.rewritten(indices=indices | channels | pixels)
-    hooks.constants(WIDTH=width, REDUCES=bool(kernel.reductions))
-    targets = [] if kernel.reductions else kernel.targets()
-    hooks.constants(STORES_ALONG_PIXELS=is_denser_along(targets, contract.pixels[1], contract.n))
-    hooks.sizes(channel_vectors=as_extent(vector.extent))
-
-    head = "void epilogue(const Vector<float, WIDTH>& sums)"
-    with hooks.function(head, outer, row, column, vector, width=width) as code:
-        code.know(result(0, FLOAT32), "sums[lane]")
-        code.store(moved.stores)
-    head = "void accumulate(const Vector<float, WIDTH>& sums, State* states)"
-    with hooks.function(head, outer, row, column, vector, width=width) as code:
-        code.know(result(0, FLOAT32), "sums[lane]")
-        for number, side in enumerate(moved.reductions):
-            states.step(code, number, side.values, side.where)
-    if kernel.reductions:
-        head = "void store_partials(const State* states)"
-        with hooks.function(head, outer, tile_number(contract), vector, width=width) as code:
-            for number, side in enumerate(moved.reductions):
-                state = states.read(code, number, "states[lane]")
-                code.store(list(map(Store, side.targets, state)))
-    return THREADS * width * states.size
+    """Add the hook that gives each part's `Taps`."""
+    used = taps_of_parts(contract, len(parts.first_taps))
+    with hooks.function("Vector<Taps, PARTS> taps()", outer) as code:
+        listed: list[str] = []
+        before: Index = 0
+        for (first_row, first_column), (rows, columns) in zip(parts.first_taps, used, strict=True):
+            fields = (
+                substitute(x, indices) for x in (first_row, rows, first_column, columns, before)
+            )
+            texts = (str(x) if isinstance(x, int) else f"int({code.index(x)})" for x in fields)
+            listed.append(f"{{{', '.join(texts)}}}")
+            before += rows
+        code.line(f"return {{{{{', '.join(listed)}}}}};")

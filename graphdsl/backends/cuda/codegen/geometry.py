@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from graphdsl.backends.cuda.codegen.parts import taps_of_parts
+from graphdsl.ir.index import total
 from graphdsl.ir.primitives import Form, Precision, Tile
 from graphdsl.ir.shapes import estimate, extents
 
@@ -46,6 +48,13 @@ class CudaTile(Tile):
     """The number of groups of warps that split K within a block."""
     stages: int
     """The depth of the software pipeline that copies operands to shared memory."""
+    parts: int = 1
+    """The number of neighbouring outer indices that a block computes from one staged input."""
+
+    @property
+    def padded_parts(self) -> int:
+        """The parts, rounded up to a power of two."""
+        return 1 << (self.parts - 1).bit_length()
 
     @property
     def packet(self) -> int:
@@ -59,24 +68,25 @@ class CudaTile(Tile):
 
     @property
     def sums_per_thread(self) -> int:
-        return self.rows * self.columns * self.channels * self.slices // THREADS
+        return self.rows * self.columns * self.channels * self.parts * self.slices // THREADS
 
     @property
     def sums_pitch(self) -> int:
         """The floats from one pixel's sums to the next in shared memory, padded for the banks."""
         unit = 4 if self.operands == "float32" else 8
-        return self.channels + unit * (self.channels > unit)
+        return unit * (self.parts * self.channels // unit | 1)
 
     def __str__(self) -> str:
         slices = f" in {self.slices} slices" * (self.slices > 1)
-        return f"{super().__str__()}{slices}, {self.stages} stages"
+        parts = f", {self.parts} parts to a block" * (self.parts > 1)
+        return f"{super().__str__()}{slices}, {self.stages} stages{parts}"
 
 
 @dataclass(frozen=True)
 class Staging:
     """The layout of a tile's input in shared memory, with pitches in packets.
 
-    `Tiling` in contract.cuh describes it.
+    `Tiling` in tiling.cuh describes it.
     """
 
     halo_rows: int
@@ -87,6 +97,8 @@ class Staging:
     row_pitch: int
     plane_pitch: int
     input_buffers: int
+    filter_rows: int
+    """The taps in one column of the window, over all the parts."""
     shared_bytes: int
 
 
@@ -106,17 +118,22 @@ def stage(form: Form, tile: CudaTile, *, along_pixels: bool) -> Staging:
 
     # A block of K is staged while up to `stages - 1` steps of earlier blocks are still to come.
     taps, blocks = estimate(across.size), tile.depth_blocks(form.depth)
-    fewest_taps = taps if across.used is None else 1
-    inputs, filters = 1 + -(-(tile.stages - 1) // fewest_taps), tile.stages
+    inputs, filters = 1 + -(-(tile.stages - 1) // taps), tile.stages
     if isinstance(blocks, int):
         inputs, filters = min(inputs, blocks), min(filters, blocks * taps)
-    packets = tile.packets * (inputs * plane + filters * estimate(down.size) * tile.channels)
+    filter_rows = estimate(down.size)
+    if tile.parts > 1:
+        filter_rows = estimate(total(used for used, _ in taps_of_parts(form, tile.parts)))
+    packets = tile.packets * (inputs * plane + filters * filter_rows * tile.channels)
     sums = 4 * tile.slices * tile.rows * tile.columns * tile.sums_pitch
     shared = max(PACKET_BYTES * packets, sums)
-    return Staging(rows, columns, group, phase, across.stride * phase, plane, inputs, shared)
+    pitches = phase, across.stride * phase, plane
+    return Staging(rows, columns, group, *pitches, inputs, filter_rows, shared)
 
 
-def candidates(form: Form, operands: Precision, most_stages: int) -> Iterator[CudaTile]:
+def candidates(
+    form: Form, operands: Precision, most_stages: int, parts: int = 1
+) -> Iterator[CudaTile]:
     """Yield each tile that a microkernel can compute, unless it is plainly wasteful for `form`."""
     is_float, packet = operands == "float32", 8 if operands == "float16" else 4
     is_flat = form.pixels[0].extent == 1
@@ -126,7 +143,9 @@ def candidates(form: Form, operands: Precision, most_stages: int) -> Iterator[Cu
         _BLOCKS, (1, 2, 4, 8, 16)
     ):
         fewest = slices * (1 if is_float or slices == 1 else 2)
-        is_possible = pixels * channels <= 64 * THREADS if is_float else channels >= 8
+        # The sums must fit in registers, and the epilogue needs a thread for each channel.
+        fits = pixels * channels * parts * slices <= (64 if is_float else 128) * THREADS
+        is_possible = fits and channels * parts <= THREADS and (is_float or channels >= 8)
         is_wasteful = (
             channels >= 2 * max(wanted, 8)
             or (channels < 2 * packet < wanted and area > 16)  # It would store half sectors.
@@ -149,4 +168,5 @@ def candidates(form: Form, operands: Precision, most_stages: int) -> Iterator[Cu
                     warps_down=warps_down,
                     slices=slices,
                     stages=stages,
+                    parts=parts,
                 )

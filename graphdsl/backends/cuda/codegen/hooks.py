@@ -16,14 +16,16 @@ from graphdsl.backends.cuda.codegen.syntax import type_name
 from graphdsl.backends.cuda.runtime.driver import KernelText
 from graphdsl.compiler.plan import Kernel
 from graphdsl.ir import index as ix
+from graphdsl.ir.functions import MATHS
 from graphdsl.ir.index import Index, Symbolic, Variable, as_extent
-from graphdsl.ir.reducers import Reducer
-from graphdsl.ir.scalar import Scalar, Slot
+from graphdsl.ir.scalar import Call, Scalar, walk
 from graphdsl.ir.shapes import Conditions, extents, unflatten, volume
 from graphdsl.ir.tensor import Tensor
 
 _LARGEST_INT = 2**31 - 2**16
 """Leaves room for the skeletons to round sizes up to whole blocks."""
+_LIBRARY_CALL = 20
+"""About the instructions of a function such as `tanh`."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,12 @@ class Hooks:
         for name, size in sizes.items():
             with self.function(f"Index {name}()") as code:
                 code.line(f"return {code.index(size)};")
+
+    def predicate(self, name: str, conditions: Conditions, *parameters: Variable) -> None:
+        """Add a member function that says whether all the conditions hold."""
+        with self.function(f"bool {name}()", *parameters) as code:
+            tests = [f"{code.index(condition)} >= 0" for condition in conditions]
+            code.line(f"return {' && '.join(tests) or 'true'};")
 
     @contextlib.contextmanager
     def function(self, head: str, *parameters: Variable, width: int = 1) -> Iterator[Printer]:
@@ -133,50 +141,10 @@ class Hooks:
         return KernelText(entry, "\n".join(parts), threads, shared)
 
 
-class States:
-    """Adds to the hooks a `State` struct for some reducers, with its `start` and `merge`."""
-
-    def __init__(self, hooks: Hooks, reducers: Sequence[Reducer]) -> None:
-        self._reducers = reducers
-        self._fields = [
-            [(f"s{i}_{j}", part.dtype) for j, part in enumerate(reducer.start())]
-            for i, reducer in enumerate(reducers)
-        ]
-        fields = [field for group in self._fields for field in group]
-        widest = max((dtype.itemsize for _, dtype in fields), default=1)
-        self.size = widest * len(fields)
-        """An upper bound on the struct's size in bytes, padding included."""
-        members = " ".join(f"{type_name(dtype)} {name};" for name, dtype in fields)
-        # Aligned, it passes through shared memory in one access, and so without bank conflicts.
-        alignment = f"alignas({self.size}) " * (self.size in (8, 16))
-        hooks.add(f"struct {alignment}State {{ {members} }};")
-        with hooks.function("static State start()") as code:
-            parts = [code.value(part) for reducer in reducers for part in reducer.start()]
-            code.line(f"return {{{', '.join(parts)}}};")
-        with hooks.function("static State merge(const State& a, const State& b)") as code:
-            merged = (
-                reducer.merge(self.read(code, i, "a"), self.read(code, i, "b"))
-                for i, reducer in enumerate(reducers)
-            )
-            code.line(
-                f"return {{{', '.join([code.value(x) for state in merged for x in state])}}};"
-            )
-
-    def read(self, code: Printer, number: int, struct: str) -> list[Scalar]:
-        """Return reducer `number`'s state as scalars, given a C++ expression for the struct."""
-        slots: list[Scalar] = []
-        for name, dtype in self._fields[number]:
-            slots.append(Slot(f"{struct}.{name}", dtype))
-            code.know(slots[-1], f"{struct}.{name}")
-        return slots
-
-    def step(self, code: Printer, number: int, values: Sequence[Scalar], where: Conditions) -> None:
-        """Print one step of reducer `number`, which updates the C++ array `states`."""
-        with code.where(code.uniform(where)), code.lanes(values, code.varying(where)):
-            old = self.read(code, number, "states[lane]")
-            new = [code.value(part) for part in self._reducers[number].step(old, values)]
-            for (name, _), value in zip(self._fields[number], new, strict=True):
-                code.line(f"states[lane].{name} = {value};")
+def unrolled_length(*values: Scalar) -> int:
+    """Return roughly the instructions that compute and store one element of `values`."""
+    calls = [node.function for node in walk(*values) if isinstance(node, Call)]
+    return 1 + sum(_LIBRARY_CALL if x in MATHS or x in ("divide", "sqrt") else 1 for x in calls)
 
 
 def vector_width(axis: Variable, most: int) -> int:

@@ -3,8 +3,9 @@
 from collections.abc import Sequence, Set
 from dataclasses import replace
 
-from graphdsl.backends.cuda.codegen.hooks import Hooks, KernelCode, States, linearize, vector_width
+from graphdsl.backends.cuda.codegen.hooks import Hooks, KernelCode, linearize, vector_width
 from graphdsl.backends.cuda.codegen.printer import Printer
+from graphdsl.backends.cuda.codegen.states import States
 from graphdsl.backends.cuda.codegen.syntax import type_name
 from graphdsl.backends.cuda.runtime.driver import Card
 from graphdsl.compiler.plan import MapKernel, ReduceKernel, UpdateKernel, result
@@ -64,7 +65,7 @@ def reduce_code(kernel: ReduceKernel, io_buffers: Set[Tensor], card: Card) -> Ke
     width = vector_width(
         (kernel.over if along else kernel.axes)[-1], _widest_vector(kernel.writes + kernel.reads)
     )
-    while not along and _THREADS * width * 8 * len(kernel.reducer.start()) > card.shared_bytes:
+    while not along and _THREADS * width * 8 * len(kernel.reducer.start()) >= card.shared_bytes:
         width //= 2
     results = 1 if along else width
     item, kept = linearize("item", kernel.axes, results)
@@ -105,7 +106,7 @@ def reduce_code(kernel: ReduceKernel, io_buffers: Set[Tensor], card: Card) -> Ke
         with hooks.function("void broadcast(const State* states)", item, step, width=width) as code:
             finish(code)
             code.store(moved.broadcast_stores)
-    shared = _THREADS * results * states.size if team > 1 else 0
+    shared = states.shared_bytes(_THREADS, results) if team > 1 else 0
     text = hooks.text("reduce", ["merge", "reduce"], "run_reduce", _THREADS, shared)
     return KernelCode(text, ceil_divide(item.extent, _THREADS // team))
 

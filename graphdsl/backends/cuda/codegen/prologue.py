@@ -8,17 +8,20 @@ import functools
 from dataclasses import dataclass
 
 from graphdsl.backends.cuda.codegen.geometry import CudaTile
-from graphdsl.backends.cuda.codegen.hooks import Hooks, vector_width
+from graphdsl.backends.cuda.codegen.hooks import Hooks, unrolled_length, vector_width
+from graphdsl.backends.cuda.codegen.interior import IS_INTERIOR, Interior
 from graphdsl.backends.cuda.codegen.printer import is_aligned
 from graphdsl.backends.cuda.codegen.syntax import widened
 from graphdsl.compiler.plan import tile_counts
-from graphdsl.ir.index import Replacements, Variable, variables
+from graphdsl.ir.index import Replacements, Symbolic, Variable, factors, split_terms, variables
 from graphdsl.ir.primitives import TiledContract
 from graphdsl.ir.scalar import Call, Guard, Load, Scalar, Slot, constant, guard, rewrite
 from graphdsl.ir.shapes import Conditions, estimate, extents, inside
 from graphdsl.ir.tensor import FLOAT32, DType
 
 _RAW = Slot("raw", FLOAT32)
+_MOST_UNROLLED = 640
+"""About the most instructions that the prologue of a strip of packets may be unrolled into."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,7 @@ class _Copy:
 def describe_prologue(
     hooks: Hooks, contract: TiledContract, tile: CudaTile, outer: Variable, indices: Replacements
 ) -> None:
-    """Add the `source` and `input` hooks, which give zeros past the picture and past K."""
+    """Add the hooks that copy and compute the input, which is zero past the picture and past K."""
     width, lane = tile.packet, Variable("lane", tile.packet)
     (down, across), (tiles_down, tiles_across, _) = contract.windows, tile_counts(contract)
     row = Variable("row", down.span(tiles_down * tile.rows))
@@ -47,20 +50,32 @@ def describe_prologue(
 
     copy, rest = _take_copy(value, lane, tile.operand_type)
     hooks.constants(COPIES=bool(copy), TRANSFORMS=not _is_zero_padded(rest))
-    # Unrolled, a copy's addresses are worked out once. Any more would run out of registers.
-    hooks.constants(UNROLLED_ROUNDS=8 if copy and _is_zero_padded(rest) else 2)
-    place = outer, row, column, packet
+    reaches = {
+        row: (tile.rows * down.stride, estimate(down.span(tile.rows))),
+        column: (tile.columns * across.stride, estimate(across.span(tile.columns))),
+    }
+    interior, place = Interior(contract, outer, reaches), (outer, row, column, packet)
     if copy:
         with hooks.function("const Operand* source()", *place, width=width) as code:
-            with code.where(copy.where):
-                code.line(f"return {code.first_address(copy.load)};")
-            if copy.where:
-                code.line("return nullptr;")
+            code.line(f"return {code.first_address(copy.load)};")
+        hooks.predicate("has_source", interior.lift(copy.where), *place, IS_INTERIOR)
+        # An address that takes a division would need registers of its own in each unrolled round.
+        is_linear = not any(map(_divides, split_terms(copy.load.indices[0])[0]))
+        hooks.constants(UNROLLED_COPIES=32 if is_linear else 8)
+        hooks.constants(UNROLLED_PROLOGUES=_MOST_UNROLLED // (width * unrolled_length(rest)))
     if not _is_zero_padded(rest):
         head = f"Vector<Operand, {width}> input(const Vector<Operand, {width}>& raw)"
-        with hooks.function(head, *place, width=width) as code:
+        rest = interior.lift_guards(rest) if copy else rest
+        with hooks.function(head, *place, IS_INTERIOR, width=width) as code:
             code.know(_RAW, widened("raw[lane]", tile.operand_type))
             code.line(f"return {code.vector(rest, tile.operand_type)};")
+    interior.add_test(hooks, "has_interior_input")
+
+
+def _divides(term: Symbolic) -> bool:
+    """Whether a term is more than a product of sizes and of the variables within a block."""
+    inner = (x for x in factors(term) if any(axis.name != "outer" for axis in x.variables))
+    return not all(isinstance(x, Variable) for x in inner)
 
 
 def _take_copy(value: Scalar, lane: Variable, dtype: DType) -> tuple[_Copy | None, Scalar]:

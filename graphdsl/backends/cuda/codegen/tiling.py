@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from graphdsl.backends.cuda.codegen import geometry
 from graphdsl.backends.cuda.codegen.geometry import PACKET_BYTES, THREADS, CudaTile, Staging
+from graphdsl.backends.cuda.codegen.parts import part_axes, part_counts
 from graphdsl.backends.cuda.runtime.driver import Card
 from graphdsl.backends.cuda.runtime.rates import (
     BARRIER_CYCLES,
@@ -18,6 +19,7 @@ from graphdsl.backends.cuda.runtime.rates import (
     products_per_cycle,
 )
 from graphdsl.cache import digest_of_sources
+from graphdsl.compiler.costs import products
 from graphdsl.compiler.target import Option
 from graphdsl.ir.primitives import Contract, Form, Precision
 from graphdsl.ir.shapes import estimate, extents
@@ -49,10 +51,12 @@ class CudaTarget:
 
     def rank(self, original: Contract, forms: Sequence[Form]) -> list[Option]:
         operands = self._operands(original)
+        counts = list(part_counts(original))
         options = [
             Option(number, tile, cycles)
             for number, form in enumerate(forms)
-            for cycles, tile in self._tiles(original, form, operands)
+            for parts in (1, *(x for x in counts if _keeps_parts(original, form, x)))
+            for cycles, tile in self._tiles(original, form, operands, parts)
         ]
         return sorted(options, key=lambda option: option.cycles)
 
@@ -62,12 +66,13 @@ class CudaTarget:
         return self.precision if self.card.architecture >= 80 else "float32"
 
     def _tiles(
-        self, original: Contract, form: Form, operands: Precision
+        self, original: Contract, form: Form, operands: Precision, parts: int = 1
     ) -> Iterator[tuple[float, CudaTile]]:
         """Yield each tile that fits in shared memory, with and without split-K, and its cycles."""
         problem = _Problem.of(original, form)
         # Before sm_80 a copy is not asynchronous, so further stages would only take room.
-        for tile in geometry.candidates(form, operands, 4 if self.card.architecture >= 80 else 2):
+        most_stages = 4 if self.card.architecture >= 80 else 2
+        for tile in geometry.candidates(form, operands, most_stages, parts):
             # Which way the prologue runs is not known until layouts are, so either must fit.
             ways = (geometry.stage(form, tile, along_pixels=x) for x in (False, True))
             staging = max(ways, key=lambda staging: staging.shared_bytes)
@@ -77,7 +82,7 @@ class CudaTarget:
                     self.card.multiprocessors // problem.blocks(tile),
                     problem.depth_blocks(tile) // 8,
                 )
-                if split_k > 1 and isinstance(form.depth, int):
+                if split_k > 1 and parts == 1 and isinstance(form.depth, int):
                     split = replace(tile, split_k=split_k)
                     yield self._cycles(problem, split, staging) + _FINISHING_CYCLES, split
 
@@ -88,9 +93,9 @@ class CudaTarget:
         """
         depth_blocks = -(-problem.depth_blocks(tile) // tile.split_k)
         pixels, packets = tile.rows * tile.columns, depth_blocks * tile.packets
-        taps = problem.window_rows * problem.window_columns
-        products = pixels * tile.channels * taps * packets * tile.packet
-        arithmetic = products / (_SHARE_OF_PEAK * products_per_cycle(self.card, tile.operands))
+        taps = problem.taps * tile.parts
+        multiplied = pixels * tile.channels * taps * packets * tile.packet
+        arithmetic = multiplied / (_SHARE_OF_PEAK * products_per_cycle(self.card, tile.operands))
         reading = (
             taps * packets * _packets_read(problem, tile) * PACKET_BYTES / SHARED_BYTES_PER_CYCLE
         )
@@ -99,11 +104,11 @@ class CudaTarget:
         # Memory moves in sectors, of which a tile's share of a pixel may fill only a part.
         is_split = depth_blocks > 1 and problem.run % (2 * tile.packet) == tile.packet
         fetched = staged + is_split * staged / tile.packets + taps * packets * tile.channels
-        stored = pixels * max(tile.channels / tile.packet, 2)
+        stored = pixels * tile.parts * max(tile.channels / tile.packet, 2)
         traffic = (fetched + stored) * PACKET_BYTES / CACHE_BYTES_PER_CYCLE
         loads = 1 if problem.run % tile.packet == 0 else min(problem.depth, tile.packet)
         instructions = THREADS * _STARTING_INSTRUCTIONS + staged * loads * _LOAD_INSTRUCTIONS
-        instructions += pixels * tile.channels * tile.slices * _EPILOGUE_INSTRUCTIONS
+        instructions += THREADS * tile.sums_per_thread * _EPILOGUE_INSTRUCTIONS
         work = max(arithmetic, reading, traffic) + instructions / INSTRUCTIONS_PER_CYCLE
 
         steps = depth_blocks * problem.window_columns
@@ -131,6 +136,8 @@ class _Problem:
     depth: int
     window_rows: int
     window_columns: int
+    taps: float
+    """The mean number in use, over the outer indices."""
     run: int
     """The number of consecutive elements of K that can be contiguous in the input."""
     can_slide: bool
@@ -148,6 +155,7 @@ class _Problem:
             estimate(form.depth),
             estimate(down.size),
             estimate(across.size),
+            taps=estimate(products(form)) / (2 * estimate(form.depth, *form.shape)),
             run=estimate(original.depth),
             can_slide=down.stride == down.dilation,
             rereads=form.is_pointwise and not original.is_pointwise,
@@ -155,20 +163,29 @@ class _Problem:
 
     def blocks(self, tile: CudaTile) -> int:
         tiles = -(-self.rows // tile.rows) * -(-self.columns // tile.columns)
-        return self.outer * tiles * -(-self.channels // tile.channels)
+        return self.outer // tile.parts * tiles * -(-self.channels // tile.channels)
 
     def depth_blocks(self, tile: CudaTile) -> int:
         return -(-self.depth // (tile.packets * tile.packet))
+
+
+def _keeps_parts(original: Contract, form: Form, count: int) -> bool:
+    """Whether parts that share the original's input do so in this form too."""
+    # Taps that are folded into K make a different input for each number of them.
+    is_folded = form.is_pointwise and any(x.used is not None for x in original.windows)
+    return not is_folded and part_axes(form, count) is not None
 
 
 def _packets_read(problem: _Problem, tile: CudaTile) -> float:
     """Return the packets that a block reads from shared memory for one tap and packet of K."""
     pixels = tile.rows * tile.columns
     if tile.operands == "float32":  # Threads that read one address share the cost.
-        return pixels * tile.channels / math.sqrt(max(tile.sums_per_thread, 8))
+        return pixels * tile.channels / math.sqrt(max(tile.sums_per_thread / tile.parts, 8))
     warps_across = THREADS // 32 // tile.slices // tile.warps_down
     fragments = pixels // 16 // tile.warps_down
     loaded: float = fragments
     if problem.can_slide and tile.columns == 16:
         loaded = (fragments + problem.window_rows - 1) / problem.window_rows
+    if tile.parts > 1:  # They share the input's fragments.
+        loaded *= problem.window_rows * problem.window_columns / (problem.taps * tile.parts)
     return 16 * loaded * tile.warps_down * warps_across + tile.channels * tile.warps_down

@@ -12,24 +12,33 @@ struct FloatMicrokernel {
   static constexpr int THREADS_DOWN = T::SLICE_THREADS / THREADS_ACROSS;
   static constexpr int DOWN = T::PIXELS / THREADS_DOWN;
 
-  Packet sums[DOWN][ACROSS] = {};
+  Packet sums[Hooks::PARTS * DOWN][ACROSS] = {};
 
   static INLINE int pixel(int i) { return i * THREADS_DOWN + threadIdx.x % T::SLICE_THREADS / THREADS_ACROSS; }
   static INLINE int packet(int j) { return j * THREADS_ACROSS + threadIdx.x % THREADS_ACROSS; }
 
-  INLINE void add_taps(const Packet* input, const Packet* filter, int taps) {
+  INLINE void add_taps(const Packet* input, const Packet* filter, const Vector<Taps, Hooks::PARTS>& taps, int column) {
+#pragma unroll
+    for (int part = 0; part < Hooks::PARTS; ++part) {
+      if (!taps[part].has_column(column)) continue;
+      add_rows(sums + part * DOWN, input + taps[part].first_row * T::TAP_ROW_PITCH,
+               filter + taps[part].rows_before * T::TAP_SIZE, taps[part].rows);
+    }
+  }
+
+  static INLINE void add_rows(Packet (*sums)[ACROSS], const Packet* input, const Packet* filter, int taps) {
 #pragma unroll 1
     for (int tap = 0; tap < taps; ++tap) {
 #pragma unroll 2
       for (int first = 0; first < Hooks::PACKETS; first += Hooks::SLICES) {
         const int k = first + T::slice();
-        multiply(input + k * Hooks::PLANE_PITCH + tap * T::TAP_ROW_PITCH,
+        multiply(sums, input + k * Hooks::PLANE_PITCH + tap * T::TAP_ROW_PITCH,
                  filter + k * Hooks::CHANNELS + tap * T::TAP_SIZE);
       }
     }
   }
 
-  INLINE void multiply(const Packet* input, const Packet* filter) {
+  static INLINE void multiply(Packet (*sums)[ACROSS], const Packet* input, const Packet* filter) {
     Packet a[DOWN];
 #pragma unroll
     for (int i = 0; i < DOWN; ++i) a[i] = input[T::pixel_offset(pixel(i))];
@@ -49,9 +58,10 @@ struct FloatMicrokernel {
 
   INLINE void write_sums(float* tile) const {
 #pragma unroll
-    for (int i = 0; i < DOWN; ++i) {
+    for (int i = 0; i < Hooks::PARTS * DOWN; ++i) {
+      float* const first = tile + pixel(i % DOWN) * Hooks::SUMS_PITCH + i / DOWN * Hooks::CHANNELS;
 #pragma unroll
-      for (int j = 0; j < ACROSS; ++j) store(tile + pixel(i) * Hooks::SUMS_PITCH + 4 * packet(j), sums[i][j]);
+      for (int j = 0; j < ACROSS; ++j) store(first + 4 * packet(j), sums[i][j]);
     }
   }
 };

@@ -34,23 +34,40 @@ INLINE void merge_neighbours(typename Hooks::State& state) {
   }
 }
 
-// For teams that interleave: a tree in shared memory, with each level's merges dealt to all threads.
-template <class Hooks, int SPACING, int COUNT>
-INLINE void merge_interleaved(typename Hooks::State (&states)[COUNT]) {
-  auto* const slots = reinterpret_cast<typename Hooks::State*>(shared_memory());
-  const int thread = threadIdx.x, team = thread % SPACING;
+// Where `merge_interleaved` keeps a thread's i-th state. The padding spreads the i over the banks.
+template <class Hooks>
+INLINE int merged_slot(int i, int thread) { return i * (Hooks::THREADS + 1) + thread; }
+
+// Merges LIVE threads' states in shared memory down to SPACING, by a level of a tree at a time.
+// Each level's merges are dealt to all the threads.
+template <class Hooks, int SPACING, int FAN_IN, int COUNT, int LIVE>
+INLINE void merge_levels(typename Hooks::State* slots) {
+  if constexpr (LIVE > SPACING) {
+    constexpr int LEFT = LIVE / FAN_IN > SPACING ? LIVE / FAN_IN : SPACING, TAKEN = LIVE / LEFT;
+#pragma unroll 1
+    for (unsigned i = threadIdx.x % Hooks::THREADS; i < COUNT * LEFT; i += Hooks::THREADS) {
+      auto* const first = slots + merged_slot<Hooks>(i / LEFT, i % LEFT);
+      typename Hooks::State taken[TAKEN];
 #pragma unroll
-  for (int i = 0; i < COUNT; ++i) slots[(thread - team) * COUNT + i * SPACING + team] = states[i];
-  __syncthreads();
-  for (int half = Hooks::THREADS * COUNT / 2; half >= SPACING * COUNT; half /= 2) {
-    for (int i = thread; i < half; i += Hooks::THREADS) {
-      const auto first = slots[i], second = slots[i + half];
-      slots[i] = Hooks::merge(first, second);
+      for (int j = 0; j < TAKEN; ++j) taken[j] = first[j * LEFT];
+      if constexpr (TAKEN == 2) *first = Hooks::merge(taken[0], taken[1]);
+      else *first = Hooks::merge(taken);
     }
     __syncthreads();
+    merge_levels<Hooks, SPACING, FAN_IN, COUNT, LEFT>(slots);
   }
+}
+
+// For teams that interleave, whose members lie SPACING apart. Returns the slots in which each team's
+// first thread has the team's states. Above a FAN_IN of 2, the hooks must merge arrays up to that long.
+template <class Hooks, int SPACING, int FAN_IN, int COUNT>
+INLINE const typename Hooks::State* merge_interleaved(const typename Hooks::State (&states)[COUNT]) {
+  auto* const slots = reinterpret_cast<typename Hooks::State*>(shared_memory());
 #pragma unroll
-  for (int i = 0; i < COUNT; ++i) states[i] = slots[i * SPACING + team];
+  for (int i = 0; i < COUNT; ++i) slots[merged_slot<Hooks>(i, threadIdx.x)] = states[i];
+  __syncthreads();
+  merge_levels<Hooks, SPACING, FAN_IN, COUNT, Hooks::THREADS>(slots);
+  return slots;
 }
 
 // A team is MEMBERS threads that lie SPACING apart, and every thread of the block is in one. Each
@@ -61,6 +78,8 @@ INLINE void merge_team(typename Hooks::State (&states)[COUNT]) {
     merge_neighbours<Hooks, MEMBERS>(states[0]);
   } else if constexpr (MEMBERS > 1) {
     static_assert(MEMBERS * SPACING == Hooks::THREADS, "interleaved teams span the block");
-    merge_interleaved<Hooks, SPACING>(states);
+    const auto* const slots = merge_interleaved<Hooks, SPACING, 2>(states);
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) states[i] = slots[merged_slot<Hooks>(i, threadIdx.x % SPACING)];
   }
 }

@@ -40,7 +40,8 @@ __device__ __forceinline__ unsigned char* shared_memory() {
 }
 
 // Starts a copy of 16 aligned bytes. The destination is undefined until this thread has committed
-// the copy and waited for it, and other threads need a barrier after that. Without `reads`, it gets zeros.
+// the copy and waited for it, and other threads need a barrier after that. Without `reads` it gets
+// zeros, and `global` may lie outside any allocation.
 __device__ __forceinline__ void copy_async(void* shared, const void* global, bool reads = true) {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
@@ -104,9 +105,12 @@ __device__ __forceinline__ void load_matrices(unsigned (&fragment)[1], const voi
                : "memory");
 }
 
-// The nearest float with 10 bits of fraction, from sm_80.
+// The nearest float with 10 bits of fraction, from sm_80. From sm_90 that is one instruction, and a
+// tie goes to the even neighbour. Before, it takes several, and a tie goes away from zero.
 __device__ __forceinline__ unsigned round_to_tf32(unsigned bits) {
-#if __CUDA_ARCH__ >= 800
+#if __CUDA_ARCH__ >= 900
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+#elif __CUDA_ARCH__ >= 800
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
 #endif
   return bits;

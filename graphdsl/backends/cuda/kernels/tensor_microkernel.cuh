@@ -17,14 +17,14 @@ struct TensorMicrokernel {
   // If each fragment is a row of the tile, the next tap down needs the same ones, but for the last.
   static constexpr bool SLIDES = Hooks::TILE_COLUMNS == 16 && Hooks::STRIDE_DOWN == Hooks::DILATION_DOWN;
 
-  float sums[DOWN][ACROSS][4] = {};
+  float sums[Hooks::PARTS * DOWN][ACROSS][4] = {};
 
   static INLINE int lane() { return threadIdx.x % 32; }
-  static INLINE int warp() { return threadIdx.x / 32 % WARPS; }
+  static INLINE int warp() { return T::thread() / 32 % WARPS; }
   static INLINE int first_pixel() { return warp() % WARPS_DOWN * DOWN * 16; }
   static INLINE int first_channel() { return warp() / WARPS_DOWN * ACROSS * 8; }
 
-  INLINE void add_taps(const Packet* input, const Packet* filter, int taps) {
+  INLINE void add_taps(const Packet* input, const Packet* filter, const Vector<Taps, Hooks::PARTS>& taps, int column) {
     // Each lane names one row of one 8x8 matrix, so a fragment's pixels need not be evenly spaced.
     const int packet = T::slice() * DEEP, matrix = lane() / 8 % (BATCH * DEEP);
     input += (packet + lane() / 16 % DEEP) * Hooks::PLANE_PITCH + T::pixel_offset(first_pixel() + lane() % 16);
@@ -34,9 +34,15 @@ struct TensorMicrokernel {
       unsigned a[DOWN][2 * DEEP];
 #pragma unroll
       for (int tap = 0; tap < Hooks::WINDOW_ROWS; ++tap) {
-        if (tap < taps) {
-          load_input(a, input + k * Hooks::PLANE_PITCH + tap * T::TAP_ROW_PITCH, SLIDES && tap > 0);
-          multiply(a, filter + k * Hooks::CHANNELS + tap * T::TAP_SIZE);
+        // A lone part's taps start at the window's corner. Of several, one covers the whole window.
+        if (Hooks::PARTS == 1 && !(taps[0].has_row(tap) && taps[0].has_column(column))) break;
+        load_input(a, input + k * Hooks::PLANE_PITCH + tap * T::TAP_ROW_PITCH, SLIDES && tap > 0);
+#pragma unroll
+        for (int part = 0; part < Hooks::PARTS; ++part) {
+          const int row = taps[part].rows_before + tap - taps[part].first_row;
+          if (taps[part].has_row(tap) && taps[part].has_column(column)) {
+            multiply(sums + part * DOWN, a, filter + k * Hooks::CHANNELS + row * T::TAP_SIZE);
+          }
         }
       }
     }
@@ -48,15 +54,15 @@ struct TensorMicrokernel {
       const bool is_loaded = !slides || i + 1 == DOWN;
       if (is_loaded) load_matrices(a[i], input + T::pixel_offset(16 * i));
 #pragma unroll
-      for (int part = 0; part < 2 * DEEP; ++part) {
-        if (!is_loaded) a[i][part] = a[(i + 1) % DOWN][part];
+      for (int word = 0; word < 2 * DEEP; ++word) {
+        if (!is_loaded) a[i][word] = a[(i + 1) % DOWN][word];
         // The hardware would truncate to tf32, which shrinks every sum. The filter is rounded already.
-        if (is_loaded && sizeof(Operand) == 4) a[i][part] = round_to_tf32(a[i][part]);
+        if (is_loaded && sizeof(Operand) == 4) a[i][word] = round_to_tf32(a[i][word]);
       }
     }
   }
 
-  INLINE void multiply(const unsigned (&a)[DOWN][2 * DEEP], const Packet* filter) {
+  static INLINE void multiply(float (*sums)[ACROSS][4], const unsigned (&a)[DOWN][2 * DEEP], const Packet* filter) {
 #pragma unroll
     for (int first = 0; first < ACROSS; first += BATCH) {
       unsigned b[BATCH * DEEP];
@@ -72,10 +78,10 @@ struct TensorMicrokernel {
   INLINE void write_sums(float* tile) const {
     tile += (first_pixel() + lane() / 4) * Hooks::SUMS_PITCH + first_channel() + lane() % 4 * 2;
 #pragma unroll
-    for (int i = 0; i < DOWN; ++i) {
+    for (int i = 0; i < Hooks::PARTS * DOWN; ++i) {
 #pragma unroll
       for (int j = 0; j < ACROSS; ++j) {
-        float* const upper = tile + 16 * i * Hooks::SUMS_PITCH + 8 * j;
+        float* const upper = tile + 16 * (i % DOWN) * Hooks::SUMS_PITCH + i / DOWN * Hooks::CHANNELS + 8 * j;
         store(upper, Vector<float, 2>{{sums[i][j][0], sums[i][j][1]}});
         store(upper + 8 * Hooks::SUMS_PITCH, Vector<float, 2>{{sums[i][j][2], sums[i][j][3]}});
       }

@@ -86,7 +86,7 @@ inline void load_matrices(unsigned (&fragment)[COUNT], const void* shared_row,
 
 inline unsigned round_to_tf32(unsigned bits) {
   const bool is_nan = (bits & 0x7fffffff) > 0x7f800000;
-  return (is_nan ? 0x7fffffff : bits + 0x1000) & ~0x1fffu;
+  return (is_nan ? 0x7fffffff : bits + 0xfff + (bits >> 13 & 1)) & ~0x1fffu;
 }
 
 template <class Operand, int PACKETS>

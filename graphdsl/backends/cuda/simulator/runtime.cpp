@@ -222,7 +222,7 @@ void multiply_add(float* c, const unsigned* a, const unsigned* b, bool half, int
 void copy_async(void* shared, const void* global, bool reads, int line) {
   expect_shared_vector(shared, "copy_async", line);
   expect_aligned(global, "copy_async", line);
-  if (shared_offset(global) < grid.shared_bytes) {
+  if (reads && shared_offset(global) < grid.shared_bytes) {
     fault(global, "a copy_async from shared memory on line %d", line);
   }
   Thread& thread = threads[thread_index.x];

@@ -180,7 +180,7 @@ def test_pictures_share_tiles_unless_their_statistics_are_wanted(cuda_device):
     [
         ("buffers.\n      __syncthreads();", "buffers."),
         ("wait_for_copies<Hooks::STAGES - 2>", "wait_for_copies<Hooks::STAGES - 1>"),
-        ("row >= hooks.rows() || column >= hooks.columns() || ", ""),
+        ("IS_INTERIOR || (row < hooks.rows() && column < hooks.columns())", "true"),
     ],
     ids=["missing barrier", "missing wait", "out of bounds"],
 )
@@ -188,7 +188,7 @@ def test_a_fault_planted_in_the_real_skeleton_is_caught(cuda_device, monkeypatch
     if cuda_device.name != "cuda-sim":
         pytest.skip("only the simulator can run a faulty kernel safely")
     skeleton, x = hooks._skeleton, noise(1, 37, 11, 13)
-    assert right in skeleton("contract")
+    assert right in skeleton("contract") + skeleton("epilogue")
     monkeypatch.setattr(hooks, "_skeleton", lambda name: skeleton(name).replace(right, wrong))
     try:
         result = build(cuda_device, lambda x: dml.convolution(x, noise(19, 37, 2, 3)), x)(x)

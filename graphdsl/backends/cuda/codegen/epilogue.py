@@ -1,0 +1,93 @@
+"""Generates the hooks for epilogue.cuh, which stores a contraction's results and reduces them."""
+
+from dataclasses import replace
+
+from graphdsl.backends.cuda.codegen.geometry import THREADS, CudaTile
+from graphdsl.backends.cuda.codegen.hooks import Hooks, linearize, unrolled_length, vector_width
+from graphdsl.backends.cuda.codegen.interior import IS_INTERIOR, Interior
+from graphdsl.backends.cuda.codegen.states import States
+from graphdsl.compiler.passes.loops import is_denser_along
+from graphdsl.compiler.plan import ContractKernel, Store, result, tile_number
+from graphdsl.ir.index import Index, Symbolic, Variable, as_extent
+from graphdsl.ir.shapes import estimate, extents
+from graphdsl.ir.tensor import FLOAT32
+
+_MOST_STATE_BYTES = 49 * 1024
+_FAN_IN = 8
+"""How many threads' states are merged at once."""
+_MOST_UNROLLED = 1500
+"""About the most instructions that a thread's share of the epilogue may be unrolled into."""
+
+
+def describe_epilogue(
+    hooks: Hooks,
+    kernel: ContractKernel,
+    tile: CudaTile,
+    outer: Variable,
+    part: Variable,
+    indices: dict[Symbolic, Index],
+) -> int:
+    """Add the epilogue's hooks, and return the shared bytes that its side reductions need."""
+    contract = kernel.contract
+    states = States(hooks, [side.reducer for side in kernel.reductions])
+    width = vector_width(contract.n, 16 // tile.operand_type.itemsize)
+    while states.shared_bytes(THREADS, width) > _MOST_STATE_BYTES:
+        width //= 2
+    vector, channels = linearize("vector", [contract.n], width)
+    row, column = map(Variable, ("row", "column"), extents(contract.pixels))
+    pixels = dict(zip(contract.pixels, (row.index, column.index), strict=True))
+    moved = kernel.rewritten(indices=indices | channels | pixels)
+
+    reaches = {row: (tile.rows, tile.rows), column: (tile.columns, tile.columns)}
+    interior = Interior(contract, outer, reaches, part)
+    interior.lift((row.extent - 1 - row, column.extent - 1 - column))
+    stores = [replace(x, where=interior.lift(x.where)) for x in moved.stores]
+    sides = [replace(x, where=interior.lift(x.where)) for x in moved.reductions]
+    interior.add_test(hooks, "has_interior_output")
+
+    targets = [] if sides else kernel.targets()
+    along_pixels = is_denser_along(targets, contract.pixels[1], contract.n)
+    each = max(tile.rows * tile.columns * tile.channels * tile.padded_parts // THREADS, width)
+    # Along the pixels, a thread takes every channel, and has no code for those past the last.
+    share = min(estimate(contract.n.extent) / tile.channels, 1) if along_pixels else 1
+    length = unrolled_length(
+        *(x.value for x in stores), *(x for side in sides for x in side.values)
+    )
+    hooks.constants(WIDTH=width, PADDED_PARTS=tile.padded_parts, FAN_IN=_FAN_IN)
+    hooks.constants(REDUCES=bool(sides), STORES_ALONG_PIXELS=along_pixels)
+    hooks.constants(FILLS_CHANNELS=contract.n.extent % tile.channels == 0)
+    hooks.constants(UNROLLS_EPILOGUE=each * share * length <= _MOST_UNROLLED)
+    hooks.sizes(channel_vectors=as_extent(vector.extent))
+
+    place = outer, part, row, column, vector, IS_INTERIOR
+    sums = "const Vector<float, WIDTH>& sums"
+    with hooks.function(f"void epilogue({sums})", *place, width=width) as code:
+        code.know(result(0, FLOAT32), "sums[lane]")
+        code.store(stores)
+    runs = states.add_runs(each // width)
+    if sides:
+        with hooks.function(f"void accumulate({sums}, Run* states)", *place, width=width) as code:
+            code.know(result(0, FLOAT32), "sums[lane]")
+            for number, side in enumerate(sides):
+                runs.step(code, number, side.values, side.where)
+        states.add_merges(_FAN_IN)
+        _describe_partials(hooks, kernel, states, outer, part, indices)
+    return states.shared_bytes(THREADS, width)
+
+
+def _describe_partials(
+    hooks: Hooks,
+    kernel: ContractKernel,
+    states: States,
+    outer: Variable,
+    part: Variable,
+    indices: dict[Symbolic, Index],
+) -> None:
+    """Add the hook that stores one channel's state for a tile."""
+    contract = kernel.contract
+    channel, channels = linearize("channel", [contract.n])
+    place = outer, part, tile_number(contract), channel
+    with hooks.function("void store_partials(const State& state)", *place) as code:
+        for number, side in enumerate(kernel.reductions):
+            targets = (target.substituted(indices | channels) for target in side.targets)
+            code.store(list(map(Store, targets, states.read(code, number, "state"))))
