@@ -151,6 +151,8 @@ class Tile:
     """The number of parts that K is split into. A further kernel adds up their sums."""
     winograd: int = 0
     """The m of Winograd's F(m, 3), or 0 for direct multiplication."""
+    skips_zeros: bool = False
+    """Whether inputs that are 0 are left out of the sums."""
 
     @property
     def operand_type(self) -> DType:
@@ -162,6 +164,7 @@ class Tile:
     def __str__(self) -> str:
         operands = f"{self.operands} " * (self.operands != "float32")
         operands += f"Winograd F({self.winograd}, 3) on " * (self.winograd > 0)
+        operands += "zero skipping on " * self.skips_zeros
         size = f"{self.rows}x{self.columns} pixels x {self.channels} channels"
         return (
             f"{operands}{size}, K{f' cut in {self.split_k},' * (self.split_k > 1)} by {self.depth}"
@@ -266,6 +269,8 @@ class Contract(_ContractPrimitive):
     values: tuple[Scalar, Scalar]
     windows: tuple[Window, ...]
     depth: Index
+    is_sparse: bool = False
+    """Whether many of the inputs are likely to be 0. This changes only the choice of a tile."""
 
     @property
     def filter(self) -> Scalar:
@@ -295,7 +300,11 @@ class TiledContract(_ContractPrimitive):
 
     @property
     def filters(self) -> tuple[Load, ...]:
-        """`filter`, followed for Winograd's method by its channel weights and its transform."""
+        """`filter`, and then what the tile's method derives from it.
+
+        That is its channel weights and its transform for Winograd's method, and the value that may
+        be skipped for zero skipping.
+        """
         return self.values[1:]
 
 

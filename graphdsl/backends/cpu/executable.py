@@ -6,6 +6,7 @@ from typing import assert_never
 from graphdsl.backends.cpu.codegen.denormals import find_flushable, flushing
 from graphdsl.backends.cpu.codegen.loops import KernelCode
 from graphdsl.backends.cpu.contraction.direct import Direct
+from graphdsl.backends.cpu.contraction.sparse import Sparse
 from graphdsl.backends.cpu.contraction.winograd import Winograd
 from graphdsl.backends.cpu.kernels.map_reduce import map_code, reduce_code, update_code
 from graphdsl.backends.cpu.pipelining.analysis import find_pipelines
@@ -36,7 +37,9 @@ def generate(kernel: Kernel, machine: Machine) -> KernelCode:
         case UpdateKernel():
             return update_code(kernel, machine)
         case ContractKernel():
-            return (Winograd if kernel.tile.winograd else Direct).code_for(kernel, machine)
+            tile = kernel.tile
+            template = Winograd if tile.winograd else Sparse if tile.skips_zeros else Direct
+            return template.code_for(kernel, machine)
         case _:
             assert_never(kernel)
 

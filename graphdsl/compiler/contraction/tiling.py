@@ -18,6 +18,7 @@ from graphdsl.compiler.contraction.forms import (
     taps_in_use,
     used_by_filter,
 )
+from graphdsl.compiler.contraction.sparsity import mark_sparse_inputs, skippable_value
 from graphdsl.compiler.contraction.winograd import channel_weights, transformed_filter
 from graphdsl.compiler.plan_cache import PlanCache
 from graphdsl.compiler.target import Choices, Decision, Option, Target
@@ -49,7 +50,7 @@ def tile_contractions(
     decisions: list[Decision] = []
     longest = longest_reductions(graph)
     rankings: dict[str, list[Option]] = {}
-    for primitive in graph.primitives:
+    for primitive in mark_sparse_inputs(graph).primitives:
         if not isinstance(primitive, Contract):
             primitives.append(primitive)
         elif _suits_tiles(primitive):
@@ -73,7 +74,7 @@ def _key(original: Contract, forms: Sequence[Form], target: Target) -> str:
     sizes = [extents(x.loops()) for x in (original, *forms)]
     likely = [estimate(size) for group in sizes for size in group]
     types = sorted({tensor.dtype.name for tensor in original.inputs})
-    text = repr((target.identity, sizes, likely, original.windows, types))
+    text = repr((target.identity, sizes, likely, original.windows, original.is_sparse, types))
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
@@ -123,6 +124,10 @@ def _tiled(original: Contract, candidate: Candidate, tile: Tile) -> Iterator[Pri
         yield from weighing
         yield transforming
         contract = replace(contract, values=(input, packed, weights, transformed))
+    elif tile.skips_zeros:
+        checking, skippable = skippable_value(original, packed.tensor)
+        yield checking
+        contract = replace(contract, values=(input, packed, skippable))
     yield contract
     yield from adding
     yield Map(operator, original.outputs, (Load(result, candidate.indices),))

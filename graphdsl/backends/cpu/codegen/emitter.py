@@ -116,6 +116,13 @@ class Emitter:
             self.bind(variable, count)
             yield
 
+    @contextlib.contextmanager
+    def bits(self, variable: Variable, mask: Value) -> Iterator[None]:
+        """Loop over those values of `variable` whose bits are set in `mask`."""
+        with self.code.bits(variable.name, mask) as place, self._entered():
+            self.bind(variable, place)
+            yield
+
     def fixing(self, variable: Variable, index: Index) -> contextlib.AbstractContextManager[None]:
         """Open a scope in which `variable` is replaced by `index`, as in an unrolled loop."""
         return self._entered(fixed={**self._scope.fixed, variable: index}, values={})

@@ -176,6 +176,19 @@ class Function:
             )
         return vector
 
+    def union(self, floats: Sequence[Value]) -> Value:
+        """Return the bitwise OR of floats, which is a zero only where all of them are."""
+        bits = [self.convert("bitcast", x, "i32") for x in floats]
+        return self.convert(
+            "bitcast", functools.reduce(functools.partial(self.binary, "or"), bits), "float"
+        )
+
+    def bitmask(self, conditions: Value) -> Value:
+        """Return an `i64` with a bit for each lane of `conditions`, and lane 0 in the lowest."""
+        element = f"i{conditions.width}"
+        mask = self.emit(element, 1, f"bitcast {conditions} to {element}")
+        return mask if element == "i64" else self.convert("zext", mask, "i64")
+
     def offset(self, pointer: Value, element: str, count: Value) -> Value:
         return self.emit("ptr", count.width, f"getelementptr {element}, {pointer}, {count}")
 
@@ -230,6 +243,19 @@ class Function:
         self.do(
             f"br {self.binary('icmp slt', following, stop)}, label %{label}, label %{label}.end"
         )
+        self._lines.append(f"{label}.end:")
+
+    @contextlib.contextmanager
+    def bits(self, name: str, mask: Value) -> Iterator[Value]:
+        """Loop over the places of the bits that are set in `mask`, from the lowest up."""
+        label = self._latest_loop = f"{name}.{next(self._numbers)}"
+        left, branch = self.variable(mask), f"label %{label}, label %{label}.end"
+        self.do(f"br {self.binary('icmp ne', mask, integer(0))}, {branch}")
+        self._lines.append(f"{label}:")
+        before = left.get()
+        left.set(after := self.binary("and", before, self.binary("sub", before, integer(1))))
+        yield self.intrinsic("cttz", before, literal(True, "i1"))
+        self.do(f"br {self.binary('icmp ne', after, integer(0))}, {branch}")
         self._lines.append(f"{label}.end:")
 
     @contextlib.contextmanager

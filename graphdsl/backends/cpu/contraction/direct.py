@@ -6,6 +6,9 @@ wrap from one row to the next. An input with no prologue and suitable strides is
 any other is staged.
 """
 
+import contextlib
+from collections.abc import Callable, Iterator
+
 from graphdsl.backends.cpu.codegen.function import Cell, Value, integer
 from graphdsl.backends.cpu.contraction.epilogue import Epilogue, is_short_epilogue
 from graphdsl.backends.cpu.contraction.microkernel import Microkernel
@@ -39,8 +42,10 @@ class Direct(Template):
         self.footprint = rows, columns
         planar = Strides(columns, 1, rows * columns)
         staged = planar if self._is_planar else Strides(columns * self.depth, self.depth)
-        self._strides = self._in_place or staged
+        self.strides = self._in_place or staged
         self._spans = ceil_divide(self.columns, tile.span)
+        self._pixels = self.rows * self._spans * tile.span
+        self.most_strips = -(-tile.rows * tile.columns // tile.strip)
         # With a short sum, passing it through memory would be a fair share of the work.
         is_short = estimate(*extents(contract.taps), contract.depth) <= _SHORT_SUM
         is_row = tile.rows == tile.span == tile.run == 1
@@ -57,34 +62,47 @@ class Direct(Template):
         if not self._in_place:
             down, across = self.contract.windows
             stage = self.stage.planes if self._is_planar else self.stage.pixels
-            stage(self._staged_at, (down.span(self.rows), across.span(self.columns)), self._strides)
+            stage(self._staged_at, (down.span(self.rows), across.span(self.columns)), self.strides)
 
     def compute_block(self, epilogue: Epilogue) -> None:
-        code, emitter, contract, tile = self.code, self.emitter, self.contract, self.tile
-        microkernel = Microkernel(emitter, tile, self.lanes, epilogue.count)
-        taps, most = volume(extents(contract.taps)), -(-tile.rows * tile.columns // tile.strip)
+        contract, tile = self.contract, self.tile
+        microkernel = Microkernel(self.emitter, tile, self.lanes, epilogue.count)
+        taps = volume(extents(contract.taps))
         filter = self.filter_block(contract.filter, taps)
-        ahead = self.prefetch.filter(contract.filter, filter, taps, most)
-        count, strip = self.rows * self._spans * tile.span, Variable("strip", most)
+        ahead = self.prefetch.filter(contract.filter, filter, taps, self.most_strips)
+        finish = self.finisher(microkernel, epilogue)
+        with self.each_strip() as strip:
+            self.prefetch.pixels(epilogue, strip * tile.strip, tile.strip)
+            self.code.comment(f"Multiply {tile.strip} pixels by {epilogue.count} channels")
+            loops = self.sum_loops(self.strides)
+            finish(strip, microkernel.multiply(self.inputs(strip), filter, loops, ahead))
+
+    @contextlib.contextmanager
+    def each_strip(self) -> Iterator[Variable]:
+        strip = Variable("strip", self.most_strips)
+        with self.emitter.loop(strip, 0, ceil_divide(self._pixels, self.tile.strip)):
+            yield strip
+
+    def finisher(
+        self, microkernel: Microkernel, epilogue: Epilogue
+    ) -> Callable[[Variable, list[list[Value]]], None]:
+        """Return a function that applies the epilogue to a strip's sums. Strips come in order."""
+        code, size = self.code, self.tile.strip
         next_pixel = code.variable(integer(0)), code.variable(integer(0))
-        with emitter.loop(strip, 0, ceil_divide(count, tile.strip)):
-            first = strip * tile.strip
-            self.prefetch.pixels(epilogue, first, tile.strip)
-            code.comment(f"Multiply {tile.strip} pixels by {epilogue.count} channels")
-            sums = microkernel.multiply(
-                self._inputs(strip), filter, self.sum_loops(self._strides), ahead
-            )
+
+        def finish(strip: Variable, sums: list[list[Value]]) -> None:
             code.comment("Apply the epilogue")
+            first, count = strip * size, self._pixels
             if self._finishes_in_registers:
-                columns = [minimum(first + i, count - 1) for i in range(tile.strip)]
-                epilogue.apply_to_registers(
-                    self.origin[0], [self.origin[1] + x for x in columns], sums
-                )
-            else:
-                for pixel, values in enumerate(sums):
-                    for vector, value in enumerate(values):
-                        microkernel.store(value, self._sums(pixel), vector)
-                self._finish(epilogue, first, minimum(tile.strip, count - first), next_pixel)
+                columns = [self.origin[1] + minimum(first + i, count - 1) for i in range(size)]
+                epilogue.apply_to_registers(self.origin[0], columns, sums)
+                return
+            for pixel, values in enumerate(sums):
+                for vector, value in enumerate(values):
+                    microkernel.store(value, self._sums(pixel), vector)
+            self._finish(epilogue, first, minimum(size, count - first), next_pixel)
+
+        return finish
 
     def _finish(
         self, epilogue: Epilogue, first: Index, count: Index, next_pixel: tuple[Cell, Cell]
@@ -99,10 +117,10 @@ class Direct(Template):
     def _sums(self, pixel: Index) -> Value:
         return self.scratch(self._sums_at + pixel * self.tile.channels)
 
-    def _inputs(self, strip: Variable) -> list[Value]:
+    def inputs(self, strip: Variable) -> list[Value]:
         """Return the address of the first input that each of a strip's pixels reads."""
         code, span, spans = self.code, self.tile.span, self.tile.strip // self.tile.span
-        step = self.contract.windows[1].stride * self._strides.column
+        step = self.contract.windows[1].stride * self.strides.column
         starts = [code.load(self.scratch(strip * spans + i, "ptr"), "ptr") for i in range(spans)]
         offsets = [self.emitter.index(pixel * step) for pixel in range(span)]
         return [code.offset(start, "float", offset) for start in starts for offset in offsets]
@@ -159,7 +177,7 @@ class Direct(Template):
             else:
                 steps = row * down.stride, span * tile.span * across.stride
                 pointer = self.scratch(
-                    self._staged_at + steps[0] * self._strides.row + steps[1] * self._strides.column
+                    self._staged_at + steps[0] * self.strides.row + steps[1] * self.strides.column
                 )
             code.store(pointer, self.scratch(row * self._spans + span, "ptr"))
         # The last strip's spare spans repeat the last, so storing their results does no harm.

@@ -1,5 +1,7 @@
 """A contraction's innermost loops: a strip of pixels times a block of channels, in registers."""
 
+import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -29,6 +31,11 @@ class SumLoops:
     across: Index
     along_depth: Index = 1
 
+    @property
+    def is_joined(self) -> bool:
+        """Whether the taps of a row lie end to end, and so are one long run of channels."""
+        return self.across == self.depth * self.along_depth
+
 
 @dataclass(frozen=True)
 class FilterPrefetch:
@@ -36,6 +43,17 @@ class FilterPrefetch:
 
     pointer: Cell
     strips: int
+
+    def advance(self, consumed: int) -> None:
+        """Prefetch one strip's share, for a strip that reads `consumed` bytes of the filter."""
+        code, pointer, share = (
+            self.pointer.function,
+            self.pointer.get(),
+            -(-consumed // self.strips),
+        )
+        for line in range(0, share, LINE_BYTES):
+            code.prefetch(code.offset(pointer, "i8", integer(line)))
+        self.pointer.set(code.offset(pointer, "i8", integer(share)))
 
 
 class Microkernel:
@@ -66,32 +84,65 @@ class Microkernel:
 
         `inputs` has the address of each pixel's first input, and `filter` is the block's address.
         """
-        code, emitter, lanes = self._code, self._emitter, self._lanes
-        sums = [[code.variable(literal(0, "float", x)) for x in self._widths] for _ in inputs]
+        sums = self.zeros(len(inputs))
         count = max(min(_UNROLLED_PRODUCTS // (len(inputs) * self.vectors), 4), 1) if unroll else 1
         kahan = _KahanSum(
-            emitter, [cell for cells in sums for cell in cells], loops, self._tile.run
+            self._emitter, [cell for cells in sums for cell in cells], loops, self._tile.run
         )
         for input_offset, filter_offset in self._steps(loops, count, ahead, kahan):
-            places = (emitter.index(filter_offset + lanes * i) for i in range(self.vectors))
-            filters = [
-                code.load(code.offset(filter, "float", place), "float", width)
-                for place, width in zip(places, self._widths, strict=True)
-            ]
-            offset = emitter.index(input_offset)
-            for cells, pixel in zip(sums, inputs, strict=True):
-                # Neighbouring taps overlap, and sharing their loads would spill the sums.
-                input = code.load(
-                    code.offset(pixel, "float", offset), "float", self._tile.run, volatile=True
-                )
-                input = code.broadcast(input, lanes)
-                if len(set(self._widths)) > 1:  # Or LLVM would broadcast the half again.
-                    input = code.intrinsic("arithmetic.fence", input)
-                for cell, factor in zip(cells, filters, strict=True):
-                    part = code.pick(input, range(factor.width))
-                    cell.set(code.intrinsic("fmuladd", part, factor, cell.get()))
+            self._step(sums, inputs, input_offset, filter, filter_offset)
         kahan.finish()
         return [[cell.get() for cell in cells] for cells in sums]
+
+    def zeros(self, pixels: int) -> list[list[Cell]]:
+        """Return the registers for each pixel's sums, which start at 0."""
+        zeros = [literal(0, "float", width) for width in self._widths]
+        return [[self._code.variable(zero) for zero in zeros] for _ in range(pixels)]
+
+    def marked_steps(
+        self, sums: list[list[Cell]], inputs: Sequence[Value], filter: Value, mask: Value
+    ) -> None:
+        """Take the steps, of 64 in a row, whose bits are set in the word at the address `mask`."""
+        with self._emitter.bits(step := Variable("step", 64), self._code.load(mask, "i64")):
+            self._step(sums, inputs, step, filter, step * self._tile.channels)
+
+    def _step(
+        self,
+        sums: list[list[Cell]],
+        inputs: Sequence[Value],
+        input_offset: Index,
+        filter: Value,
+        filter_offset: Index,
+    ) -> None:
+        """Add the outer product of each pixel's input and one row of the filter to `sums`.
+
+        Whichever of the two has fewer vectors is held in registers, and the other streams through
+        one. The loads are volatile, as sharing them with another step would spill the sums.
+        """
+        code, emitter, lanes = self._code, self._emitter, self._lanes
+        offset = emitter.index(input_offset)
+
+        @functools.cache
+        def input(pixel: int) -> Value:
+            place = code.offset(inputs[pixel], "float", offset)
+            value = code.broadcast(code.load(place, "float", self._tile.run, volatile=True), lanes)
+            is_mixed = len(set(self._widths)) > 1  # Or LLVM would broadcast the half again.
+            return code.intrinsic("arithmetic.fence", value) if is_mixed else value
+
+        @functools.cache
+        def weights(vector: int) -> Value:
+            place = code.offset(filter, "float", emitter.index(filter_offset + lanes * vector))
+            return code.load(place, "float", self._widths[vector], volatile=holds_inputs)
+
+        pairs = list(itertools.product(range(len(inputs)), range(self.vectors)))
+        if holds_inputs := len(inputs) < self.vectors:
+            pairs.sort(key=lambda pair: pair[1])
+        for number in range(min(len(inputs), self.vectors)):
+            (input if holds_inputs else weights)(number)
+        for pixel, vector in pairs:
+            cell, factor = sums[pixel][vector], weights(vector)
+            part = code.pick(input(pixel), range(factor.width))
+            cell.set(code.intrinsic("fmuladd", part, factor, cell.get()))
 
     def store(self, sums: Value, pixel: Value, vector: Index) -> None:
         """Store one vector of sums at `pixel`, an array with one float for each channel."""
@@ -106,9 +157,7 @@ class Microkernel:
     ) -> Iterator[tuple[Index, Index]]:
         """Loop over taps and input channels, yielding offsets into the input and the filter."""
         emitter, run, channels = self._emitter, self._tile.run, self._tile.channels
-        rows, columns = loops.taps
-        # Where the taps of a row lie end to end, they are one long run of channels.
-        is_joined = loops.across == loops.depth * loops.along_depth
+        (rows, columns), is_joined = loops.taps, loops.is_joined
         length = (columns if is_joined else 1) * loops.depth // run
         is_short = (
             unroll > 1
@@ -120,7 +169,8 @@ class Microkernel:
         y, x, group = (Variable(name, UNBOUNDED) for name in ("tap.y", "tap.x", "k.group"))
 
         def unrolled(first: Index, count: int) -> Iterator[tuple[Index, Index]]:
-            self._prefetch(ahead, 4 * copies * count * run * channels)
+            if ahead and count:
+                ahead.advance(4 * copies * count * run * channels)
             for column in (x * copies + copy for copy in range(copies)):
                 input = y * loops.down + column * loops.across
                 filter = (y * loops.filter_columns + column) * loops.depth
@@ -141,13 +191,6 @@ class Microkernel:
             else:
                 with emitter.loop(group, length // unroll * unroll, length):
                     yield from unrolled(group, 1)
-
-    def _prefetch(self, ahead: FilterPrefetch | None, consumed: int) -> None:
-        if ahead and consumed:
-            code, pointer, share = self._code, ahead.pointer.get(), -(-consumed // ahead.strips)
-            for line in range(0, share, LINE_BYTES):
-                code.prefetch(code.offset(pointer, "i8", integer(line)))
-            ahead.pointer.set(code.offset(pointer, "i8", integer(share)))
 
 
 class _KahanSum:

@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from graphdsl.backends.cpu.contraction.tiling import (
+    CHUNK_BYTES,
     FILTER_BLOCK_BYTES,
+    SEGMENT_STEPS,
     CpuTile,
     Problem,
     offer_tiles,
@@ -24,6 +26,8 @@ _PORTS, _LATENCY = 2, 4
 _COLD_BYTES_PER_CYCLE, _INTEL_COLD_BYTES_PER_CYCLE, _WARM_BYTES_PER_CYCLE = 6, 4, 24
 _VECTOR_CYCLES = 3
 """The cycles to stage one vector of inputs, or to finish one vector of results."""
+_ZEROS, _SHARED_ZEROS = 0.5, 0.85
+"""How many of a rectified input's elements are 0, and how many of those are 0 in the next pixel."""
 _THREAD_WEIGHTS = {1: 0.45, 2: 0.4, 4: 0.1, 8: 0.05}
 """How much each number of threads counts in a tile's score.
 
@@ -48,7 +52,7 @@ class CpuTarget:
         scored = []
         for number, problem in enumerate(map(Problem, forms)):
             model = _Model(self.machine, original, problem)
-            tiles = offer_tiles(problem, self.machine)
+            tiles = offer_tiles(problem, self.machine, original.is_sparse)
             scored += [(model.cycles(tile), Option(number, tile)) for tile in tiles]
         return [option for _, option in sorted(scored, key=lambda x: x[0])]
 
@@ -105,9 +109,14 @@ class _Model:
     def _direct(self, tile: CpuTile) -> _Work:
         problem = self._problem
         staging = problem.tiles(tile) * problem.staged(tile.rows, tile.columns) * self._staging
-        return _Work(
-            self._multiplying(tile, problem.taps), staging, self._storing(tile), problem.taps
-        )
+        storing = self._storing(tile)
+        if tile.skips_zeros:
+            vectors = problem.taps * self._input_vectors
+            staging += self._strips(tile) * vectors * (tile.strip // _PORTS + 3)
+            # A tile's first strip waits for each chunk of the filter.
+            filter = 4 * problem.taps * problem.depth * problem.channels
+            storing += problem.tiles(tile) * filter / _WARM_BYTES_PER_CYCLE / 2
+        return _Work(self._multiplying(tile, problem.taps), staging, storing, problem.taps)
 
     def _winograd(self, tile: CpuTile) -> _Work:
         problem, size, more = self._problem, tile.winograd, pieces(self._problem.form)
@@ -132,7 +141,13 @@ class _Model:
         def strip(vectors: int) -> float:
             products, loads = tile.strip * vectors, tile.strip + vectors
             step = max(products / _PORTS, loads / _PORTS * 1.2, _LATENCY * 1.2) + 0.1 * loads
-            return steps * step + products + 20 if vectors else 0
+            if not vectors or not tile.skips_zeros:
+                return steps * step + products + 20 if vectors else 0
+            pixels = tile.strip * (tile.winograd or 1)
+            taken = steps * (1 - _ZEROS * _SHARED_ZEROS ** min(pixels - 1, 6))
+            segments = taps * -(-self._problem.depth // SEGMENT_STEPS)
+            chunks = 1 if tile.winograd else -(-4 * steps * tile.channels // CHUNK_BYTES)
+            return taken * (step + 0.3) + 12 * segments + (products + 10) * chunks + 10
 
         needed = -(-self._problem.channels * tile.run // self._lanes)
         full, rest = divmod(needed, self._vectors(tile))

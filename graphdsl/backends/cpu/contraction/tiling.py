@@ -4,15 +4,20 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from graphdsl.backends.cpu.runtime.machine import Machine
 from graphdsl.compiler.contraction.winograd import PIECE, block_sizes, pieces
 from graphdsl.ir.index import Index, ceil_divide
 from graphdsl.ir.primitives import Form, Tile
+from graphdsl.ir.reducers import PRODUCTS_IN_RUN
 from graphdsl.ir.shapes import estimate, extents
 
 FILTER_BLOCK_BYTES = 640 * 1024
+SEGMENT_STEPS, CHUNK_BYTES = 64, 24 * 1024
+"""For zero skipping: the bits in a mask, and how much of the filter the level-1 cache holds."""
+_FEWEST_SKIPPED_DEPTH, _LONGEST_SKIPPED_SUM = 8, 32768
+"""Zero skipping adds up its chunks' sums without compensation, so it has a limit."""
 _CACHED_BYTES = {16: 192 * 1024, 32: 384 * 1024}
 """The most input that a tile may stage, leaving room in the level-2 cache for the filter.
 
@@ -62,11 +67,25 @@ class Problem:
         return estimate(down.span(rows), across.span(columns))
 
 
-def offer_tiles(problem: Problem, machine: Machine) -> Iterator[CpuTile]:
+def offer_tiles(problem: Problem, machine: Machine, is_sparse: bool) -> Iterator[CpuTile]:
     room = _CACHED_BYTES[machine.registers]
     for registers in _register_tiles(problem, machine):
-        yield from _direct_tiles(problem, registers, room)
-        yield from _winograd_tiles(problem, registers, room // max(problem.depth, machine.lanes))
+        direct = _direct_tiles(problem, registers, room)
+        winograd = _winograd_tiles(problem, registers, room // max(problem.depth, machine.lanes))
+        for tile in (*direct, *winograd):
+            yield tile
+            if is_sparse and _can_skip(problem, tile):
+                yield replace(tile, skips_zeros=True)
+
+
+def _can_skip(problem: Problem, tile: CpuTile) -> bool:
+    """Whether a direct tile's channels lie side by side in the input, in a number that is known."""
+    if not isinstance(tile.depth, int) or tile.run > 1 or tile.span > 1:
+        return False
+    if tile.winograd:
+        is_short = _FEWEST_SKIPPED_DEPTH <= tile.depth <= 2 * PRODUCTS_IN_RUN
+        return is_short and pieces(problem.form) == (1, 1)
+    return _FEWEST_SKIPPED_DEPTH <= tile.depth <= _LONGEST_SKIPPED_SUM // problem.taps
 
 
 @dataclass(frozen=True)
@@ -85,8 +104,10 @@ def _register_tiles(problem: Problem, machine: Machine) -> Iterator[_Registers]:
     free = machine.registers - (1 if machine.is_x86 else 6)
     needed = -(-problem.channels // lanes)
     for vectors in range(1, min(needed, 4) + 1):
+        # Beside the sums, a step holds either the filter's vectors or the pixels' inputs.
+        pixels = max(free // vectors - 1, free // (vectors + 1) if vectors >= 4 else 0)
         if vectors == needed or vectors >= 2:
-            yield _Registers(lanes * vectors, depth, 1, free // vectors - 1)
+            yield _Registers(lanes * vectors, depth, 1, pixels)
     if (few := problem.channels) <= min(lanes // 2, 4) and problem.depth > lanes // 2:
         # Too few output channels to fill a vector: run the vectors along K instead.
         yield _Registers(few, ceil_divide(depth, lanes) * lanes, lanes, free // few - 1)

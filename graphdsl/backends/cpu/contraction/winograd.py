@@ -19,6 +19,7 @@ from graphdsl.backends.cpu.contraction.epilogue import Epilogue
 from graphdsl.backends.cpu.contraction.microkernel import Microkernel, SumLoops
 from graphdsl.backends.cpu.contraction.staging import Strides
 from graphdsl.backends.cpu.contraction.template import Template, whole_lines
+from graphdsl.backends.cpu.contraction.winograd_masks import ChannelMasks
 from graphdsl.backends.cpu.contraction.winograd_range import RangeTest
 from graphdsl.backends.cpu.runtime.machine import Machine
 from graphdsl.compiler.contraction.winograd import PIECE, Transforms, pieces, transforms
@@ -63,6 +64,10 @@ class Winograd(Template):
         self._halfway_at = self._inputs_at + self._side**2 * self._inputs_pitch
         self._staged_at = self._halfway_at + self._side * self._row_pitch
         test_at = self._staged_at + staged_rows * self._row_pitch
+        self._masks = None
+        if tile.skips_zeros:
+            self._masks = ChannelMasks(self.emitter, tile, self._pitch, self._row_pitch, test_at)
+            test_at += whole_lines(self._masks.floats)
         self._test = RangeTest(
             self.emitter, self.contract, self.lanes, self._width, test_at, self.footprint
         )
@@ -93,13 +98,19 @@ class Winograd(Template):
         floats = (across * size + PIECE - 1) * pitch
         column = Variable("column.vector", ceil_divide(floats, self.lanes))
         vector = Variable("k.vector", pitch // self._width)
+        if masks := self._masks:
+            masks.clear()
         with emitter.loop(y):
             with emitter.loop(column):
                 source = self._staged_at + y * size * self._row_pitch + column * self.lanes
                 target = self._halfway_at + column * self.lanes
-                self._transform_line(
+                inputs = self._transform_line(
                     (source, self._row_pitch), (target, self._row_pitch), self.lanes
                 )
+                if masks:
+                    masks.add_column(inputs, column * self.lanes)
+            if masks:
+                masks.mark_row(y * across, across)
             with emitter.loop(row), emitter.loop(x), emitter.loop(vector):
                 k = vector * self._width
                 source = self._halfway_at + row * self._row_pitch + x * size * pitch + k
@@ -109,14 +120,18 @@ class Winograd(Template):
 
     def _transform_line(
         self, source: tuple[Index, int], target: tuple[Index, int], width: int
-    ) -> None:
-        """Apply B to a line of vectors. `source` and `target` are an offset and a stride."""
+    ) -> list[Value]:
+        """Apply B to a line of vectors, and return the line as it was.
+
+        `source` and `target` are an offset and a stride.
+        """
         code = self.code
         first, last = self.scratch(source[0]), self.scratch(target[0])
         places = (code.offset(first, "float", integer(i * source[1])) for i in range(self._side))
         values = [code.load(place, "float", width) for place in places]
         for i, value in enumerate(_forward(code, self._transforms, values)):
             code.store(value, code.offset(last, "float", integer(i * target[1])))
+        return values
 
     def compute_block(self, epilogue: Epilogue) -> None:
         emitter, (down, across) = self.emitter, self._patches
@@ -179,6 +194,7 @@ class Winograd(Template):
         block = self.filter_block(transformed, point.extent * taps)
         first, pixels = row * self._input_columns, self._batch * self._size**2
         share = -(-pixels // estimate(point.extent, strip.extent))
+        saving = self._masks.saving(count) if self._masks else -1
         with emitter.loop(point):
             filter = code.offset(
                 block, "float", emitter.index(point * taps * self.depth * tile.channels)
@@ -194,16 +210,24 @@ class Winograd(Template):
                     + (first + strip * tile.strip) * self._pitch
                 )
                 inputs = [self.scratch(start + patch * self._pitch) for patch in range(tile.strip)]
-                each = tile.channels * tile.run
-                target = self.scratch(
-                    self._products_at + point * self._products_pitch + strip * tile.strip * each
+                target = (
+                    point * self._products_pitch + strip * tile.strip * tile.channels * tile.run
                 )
-                for patch, sums in enumerate(
-                    microkernel.multiply(inputs, filter, sum_loops, ahead)
-                ):
-                    for vector, value in enumerate(sums):
-                        place = integer(patch * each + vector * self.lanes)
-                        code.store(value, code.offset(target, "float", place))
+                with emitter.where((-1 - saving,)):
+                    self._keep(microkernel.multiply(inputs, filter, sum_loops, ahead), target)
+                if masks := self._masks:
+                    with emitter.where((saving,)):
+                        self._keep(
+                            masks.multiply(microkernel, strip, inputs, filter, ahead), target
+                        )
+
+    def _keep(self, products: list[list[Value]], offset: Index) -> None:
+        """Store a strip's products at `offset` among the batch's."""
+        code, first = self.code, self.scratch(self._products_at + offset)
+        for patch, sums in enumerate(products):
+            for vector, value in enumerate(sums):
+                place = patch * self.tile.channels * self.tile.run + vector * self.lanes
+                code.store(value, code.offset(first, "float", integer(place)))
 
     def _transform_back(self, microkernel: Microkernel, patch: Index) -> None:
         """Apply A to a patch's products, leaving its results at the start of scratch."""

@@ -152,8 +152,7 @@ class RangeTest:
         trusted = integer(0)
         for y, window in enumerate(windows):
             passes = code.binary("fcmp ogt", code.binary("fmul", window, window), needed)
-            mask = code.emit(f"i{width}", 1, f"bitcast {passes} to i{width}")
-            mask = code.binary("and", code.convert("zext", mask, "i64"), wanted)
+            mask = code.binary("and", code.bitmask(passes), wanted)
             bit = code.select(code.binary("icmp eq", mask, wanted), integer(1 << y), integer(0))
             trusted = code.binary("or", trusted, bit)
         return trusted
