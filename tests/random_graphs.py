@@ -9,9 +9,12 @@ import graphdsl as dml
 CHANNELS = (1, 2, 3, 4, 8, 9, 16, 17, 24)
 
 
-def declare_random_network(builder, seed, *, symbolic=False):
-    """Declare a network on `builder`, and return an input for it."""
-    return _Maker(builder, seed).declare(symbolic)
+def declare_random_network(builder, seed, *, symbolic=False, blocks=False):
+    """Declare a network on `builder`, and return an input for it.
+
+    With `blocks`, most steps are several contractions, which a GPU may fuse with one another.
+    """
+    return _Maker(builder, seed).declare(symbolic, blocks)
 
 
 class _Maker:
@@ -23,7 +26,7 @@ class _Maker:
         )
         self.values = []
 
-    def declare(self, symbolic):
+    def declare(self, symbolic, blocks):
         dice = self.dice
         shape = [
             dice.randint(1, 3),
@@ -37,6 +40,7 @@ class _Maker:
         self.values.append(self.builder.input("x", declared))
         steps = [x for name, x in vars(_Maker).items() if name.startswith("step_")]
         steps += [_Maker.step_convolution] * 3
+        steps += [x for name, x in vars(_Maker).items() if name.startswith("block_")] * 6 * blocks
         for _ in range(dice.randint(3, 8)):
             source = self.values[-1] if dice.random() < 0.8 else dice.choice(self.values)
             if min(self.picture(source)) >= 5 and np.prod(self.known(source)) < 40_000:
@@ -78,6 +82,54 @@ class _Maker:
             end_padding=self.pair(0, 1),
             group_count=groups,
         )
+
+    def padded_convolution(self, x, outputs, window, groups=1, **options):
+        filter = self.weight(
+            outputs,
+            x.shape[1] // groups,
+            *window,
+            scale=(x.shape[1] // groups * np.prod(window)) ** -0.5,
+        )
+        before, after = [size // 2 for size in window], [(size - 1) // 2 for size in window]
+        options |= {"start_padding": before, "end_padding": after, "group_count": groups}
+        return dml.convolution(x, filter, self.weight(outputs), **options)
+
+    def follow(self, x):
+        """`x`, or a step that may be fused after it. Later steps may then read `x` too."""
+        self.values.append(x)
+        steps = [_Maker.step_activation, _Maker.step_diamond, _Maker.step_residual]
+        steps += [_Maker.step_padding, _Maker.step_slice, _Maker.step_shuffle, lambda _, x: x]
+        return self.dice.choice(steps)(self, x) if min(self.picture(x)) >= 5 else x
+
+    def block_siblings(self, x):
+        widths, strides = self.dice.choice([(8, 16, 24), (1, 3, 9)]), self.pair(1, 1, 2)
+        siblings = [
+            self.padded_convolution(x, self.dice.choice(widths), window, strides=strides)
+            for window in self.dice.choices([[1, 1], [3, 3], [1, 3], [5, 4]], k=3)
+        ]
+        self.values += siblings
+        return dml.join([self.step_activation(y) for y in siblings], 1)
+
+    def block_gated(self, x):
+        outputs, window = self.dice.choice(CHANNELS), self.pair(1, 1, 3)
+        gate, up = (self.padded_convolution(x, outputs, window) for _ in range(2))
+        self.values.append(gate)
+        return self.step_activation(gate) * up
+
+    def block_depthwise(self, x):
+        window, strides = (
+            self.pair(*self.dice.choice([(3,), (2, 3), (1, 5, 7)])),
+            self.pair(1, 1, 2),
+        )
+        return self.padded_convolution(x, x.shape[1], window, x.shape[1], strides=strides)
+
+    def block_expansion(self, x):
+        expanded = self.padded_convolution(x, self.dice.choice(CHANNELS), self.pair(1, 1, 1, 3))
+        return self.block_depthwise(self.follow(expanded))
+
+    def block_separable(self, x):
+        filtered = self.follow(self.block_depthwise(x))
+        return self.padded_convolution(filtered, self.dice.choice(CHANNELS), [1, 1])
 
     def step_matmul(self, x):
         y = x.transpose(0, 2, 3, 1) @ self.weight(x.shape[1], self.dice.choice(CHANNELS), scale=0.3)

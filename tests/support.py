@@ -33,7 +33,7 @@ def noise(*shape, seed=0, dtype=np.float32):
     return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
 
 
-def build(device, network, *inputs, precision="float32"):
+def build(device, network, *inputs, **options):
     """A model of `network(*expressions)`. Each input is an array to imitate, or a shape."""
     builder = dml.GraphBuilder(device)
     expressions = [
@@ -42,7 +42,7 @@ def build(device, network, *inputs, precision="float32"):
     ]
     results = network(*expressions)
     outputs = list(results) if isinstance(results, tuple | list) else [results]
-    return builder.build(outputs=outputs, precision=precision)
+    return builder.build(outputs=outputs, **options)
 
 
 def run(device, network, *arrays, precision="float32"):

@@ -111,11 +111,13 @@ def share_used(audits: Iterable[Audit], *accesses: str, cached: bool = True) -> 
     return used / (sectors * SECTOR_BYTES) if sectors else None
 
 
-def plan_of(builder: dml.GraphBuilder, precision: Precision) -> Plan:
+def plan_of(
+    builder: dml.GraphBuilder, precision: Precision, target: type[CudaTarget] = CudaTarget
+) -> Plan:
     """The kernels of a run on an H100."""
     outputs = {name: tensor_of(x) for name, x in builder.outputs.items()}
     graph = scope_of(next(iter(builder.outputs.values()))).graph.extract(outputs).graph
-    return compile_graph(graph, CudaTarget(SIMULATED_CARD, precision)).running
+    return compile_graph(graph, target(SIMULATED_CARD, precision)).running
 
 
 def audit(plan: Plan, sample: int, architectures: Sequence[int] = ARCHITECTURES) -> list[Audit]:

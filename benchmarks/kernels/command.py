@@ -5,13 +5,13 @@ import sys
 from collections.abc import Iterator, Sequence
 
 import graphdsl as dml
-from benchmarks.kernels import instructions, targets, traffic
+from benchmarks.kernels import fusion, instructions, targets, traffic
 from benchmarks.kernels.audit import plan_of
 from benchmarks.networks import SEEDED
 from graphdsl.compiler.plan import Plan
 
 PRECISIONS = ("float16", "tf32", "float32")
-_TABLES = ("targets", "instructions", "traffic")
+_TABLES = ("targets", "fusion", "instructions", "traffic")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -30,6 +30,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             print()
             if table == "targets":
                 targets.table(options.networks, options.precisions)
+            elif table == "fusion":
+                fusion.table(options.networks)
             elif table == "instructions":
                 instructions.table(_plans(options), each=options.each)
             else:

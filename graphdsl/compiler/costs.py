@@ -8,8 +8,8 @@ from graphdsl.compiler.passes.arena import byte_size
 from graphdsl.compiler.plan import ContractKernel, Kernel, MapKernel, ReduceKernel, UpdateKernel
 from graphdsl.ir.evaluation import Sizes, evaluate
 from graphdsl.ir.index import Index, product, substitute, total, variables
-from graphdsl.ir.primitives import Contraction, Primitive, Reduce
-from graphdsl.ir.scalar import Call, Scalar, loads, walk
+from graphdsl.ir.primitives import Contraction, Primitive, Reduce, TiledDepthwise
+from graphdsl.ir.scalar import Call, InnerProduct, Scalar, loads, walk
 from graphdsl.ir.shapes import estimate, extents
 
 _TRANSFORM_OPERATIONS = 7
@@ -51,6 +51,9 @@ def flops(kernel: Kernel) -> Index:
             return stores + each * product(extents(kernel.loops()))
         case UpdateKernel():
             return _operations(kernel.statement) * product(extents(kernel.loops()))
+        case ContractKernel(contract=TiledDepthwise(producer=InnerProduct(k=k)) as contract):
+            inputs = product(extents((*contract.outer, *contract.positions, contract.n)))
+            return products(contract) + 2 * k.extent * inputs
         case ContractKernel():
             return products(kernel.contract)
         case _:
@@ -85,8 +88,9 @@ def bytes_moved(kernel: Kernel, sizes: Sizes) -> int:
         count = evaluate(product(extents(access.variables)), sizes)
         touched[access.tensor] += count * access.tensor.dtype.itemsize
     if isinstance(kernel, ContractKernel):
-        filter = kernel.contract.filters[-1].tensor
-        touched[filter] = byte_size(filter, sizes)
+        filters = kernel.contract.filters
+        for filter in filters[-1:] if kernel.tile.winograd else filters:
+            touched[filter.tensor] = byte_size(filter.tensor, sizes)
     return sum(min(count, byte_size(buffer, sizes)) for buffer, count in touched.items())
 
 

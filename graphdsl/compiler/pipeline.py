@@ -3,7 +3,10 @@
 from dataclasses import dataclass, replace
 from functools import partial
 
-from graphdsl.compiler.contraction.tiling import tile_contractions
+from graphdsl.compiler.contraction.depthwise import tile_depthwise
+from graphdsl.compiler.contraction.siblings import merge_siblings
+from graphdsl.compiler.contraction.sparsity import mark_sparse_inputs
+from graphdsl.compiler.contraction.tiling import Tiler, tile_contractions
 from graphdsl.compiler.fingerprint import fingerprint
 from graphdsl.compiler.fusion.fuse import fuse
 from graphdsl.compiler.passes.components import join_plans, split_components
@@ -53,17 +56,23 @@ def compile_graph(graph: Graph, target: Target, choices: Choices | None = None) 
 
 
 def _lower(graph: Graph, target: Target, choices: Choices, cache: PlanCache) -> Compiled:
-    graph, decisions = tile_contractions(graph, target, choices, cache)
-    binding, running = split_stages(_checked(graph))
+    graph = mark_sparse_inputs(graph)
+    tiler = Tiler(graph, target, choices, cache)
+    if model := target.fusion_model:
+        graph = _checked(tile_depthwise(graph, tiler, model))
+        graph = _checked(merge_siblings(graph, tiler))
+    graph = _checked(tile_contractions(graph, tiler))
+    binding, running = split_stages(graph)
+    plan = _plan(claim_destinations(running, reads_outputs=False), half=target.stores_half)
     parts = split_components(binding)
     plans = [cache.get(x, "binding", partial(_binding_plan, x), by_name=False) for x in parts]
     places = {tensor: place for place, tensor in enumerate(binding.weights + binding.outputs)}
     return Compiled(
         binding=join_plans(binding, parts, plans),
-        running=_plan(claim_destinations(running, reads_outputs=False), half=target.stores_half),
+        running=replace(plan, missed_fusions=(*tiler.missed_fusions, *plan.missed_fusions)),
         weight_sources=tuple(places[weight] for weight in running.weights),
         unpackings=tuple(find_unpackings(graph.weights, binding, running)),
-        decisions=decisions,
+        decisions=tuple(tiler.decisions),
         constants=(),
     )
 

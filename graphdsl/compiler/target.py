@@ -35,7 +35,27 @@ class Decision:
     chosen: Option
 
 
+class FusionModel(Protocol):
+    """The costs, in the unit of `Option.cycles`, by which neighbouring contractions are fused.
+
+    A `depthwise` form has the groups as its N, and a depth of 1.
+    """
+
+    def reduction_cycles(self, depthwise: Form) -> float:
+        """Return the time of a depthwise convolution that is computed as a `Reduce`."""
+
+    def rank_depthwise(self, depthwise: Form, producer: Contract | None) -> list[Option]:
+        """Return the `DepthwiseTile`s that fit, best first, with any `producer` fused before."""
+
+    def rank_consumer(self, consumer: Contract, forms: Sequence[Form], taps: int) -> list[Option]:
+        """Rank the tiles of a contraction whose prologue sums a depthwise window of `taps`."""
+
+
 class Target(Protocol):
+    @property
+    def fusion_model(self) -> FusionModel | None:
+        """None if launches cost too little for fusing one contraction with another to pay."""
+
     @property
     def stores_half(self) -> bool:
         """Whether activations may be stored, and multiplied, in half precision."""

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from graphdsl.compiler.plan import ContractKernel, Plan, tile_number
 from graphdsl.ir.index import Step, variables
-from graphdsl.ir.scalar import Lookup, walk
+from graphdsl.ir.scalar import InnerProduct, Lookup, walk
 from graphdsl.ir.tensor import Tensor
 
 
@@ -20,6 +20,7 @@ def verify_plan(plan: Plan) -> None:
         if isinstance(kernel, ContractKernel):
             bound |= {*kernel.contract.positions, tile_number(kernel.contract)}
         bound |= {node.variable for node in walk(*kernel.values()) if isinstance(node, Lookup)}
+        bound |= {node.k for node in walk(*kernel.values()) if isinstance(node, InnerProduct)}
         if kernel.step:
             ready.update(looped.pop(kernel.step, ()))
         name = kernel.operators

@@ -10,7 +10,7 @@ from typing import Literal, Self, TypeAlias
 from graphdsl.ir.forking import cached_property
 from graphdsl.ir.index import Index, Shape, Step, Symbol, Variable, ceil_divide
 from graphdsl.ir.reducers import Reducer
-from graphdsl.ir.scalar import Load, Scalar, loads, rewrite, walk
+from graphdsl.ir.scalar import InnerProduct, Load, Scalar, loads, rewrite, walk
 from graphdsl.ir.shapes import Conditions, axes_over, estimate, extents, position, symbols_in
 from graphdsl.ir.tensor import FLOAT16, FLOAT32, Array, DType, Tensor
 
@@ -171,6 +171,18 @@ class Tile:
         )
 
 
+@dataclass(frozen=True)
+class DepthwiseTile(Tile):
+    """The tile of a `TiledDepthwise`, whose depth is 1."""
+
+    producer: Tile | None = None
+    """The tile of the contraction that computes this tile's input, if one is fused before it."""
+
+    def __str__(self) -> str:
+        size = f"depthwise {self.rows}x{self.columns} pixels x {self.channels} channels"
+        return f"{self.producer}; then {size}" if self.producer else size
+
+
 class Contraction:
     """The loop nest of a convolution or a matrix product.
 
@@ -248,9 +260,12 @@ class Form(ContractShape):
 
 
 class _ContractPrimitive(Contraction, BasePrimitive):
+    """A contraction with its operands. If it has two outputs, their channels alternate along N."""
+
     @cached_property
     def axes(self) -> tuple[Variable, ...]:
-        return axes_over(self.output.shape)
+        *others, channels = self.outputs[0].shape
+        return axes_over((*others, channels * len(self.outputs)))
 
     @property
     def input(self) -> Scalar:
@@ -258,8 +273,8 @@ class _ContractPrimitive(Contraction, BasePrimitive):
         return self.values[0]
 
     def __str__(self) -> str:
-        over = _describe_axes((*self.taps, self.k))
-        return f"{self.output} = sum over {over} of {self.input} * {self.values[1]}"
+        outputs, over = ", ".join(map(str, self.outputs)), _describe_axes((*self.taps, self.k))
+        return f"{outputs} = sum over {over} of {self.input} * {self.values[1]}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -289,10 +304,12 @@ class TiledContract(_ContractPrimitive):
     windows: tuple[Window, Window]
     depth: Index
     tile: Tile
+    operators: tuple[str, ...] = ()
+    """The user's operators that were fused into its input before it was tiled."""
 
     @property
     def form(self) -> Form:
-        return Form(self.output.shape, self.windows, self.depth)
+        return Form(extents(self.axes), self.windows, self.depth)
 
     @property
     def filter(self) -> Load:
@@ -306,6 +323,33 @@ class TiledContract(_ContractPrimitive):
         be skipped for zero skipping.
         """
         return self.values[1:]
+
+    def staged(self) -> list[tuple[Scalar, Variable]]:
+        """Return each input that is staged for a tile, with its channels, the innermost last."""
+        return [(self.input, self.k)]
+
+
+@dataclass(frozen=True, eq=False)
+class TiledDepthwise(TiledContract):
+    """A depthwise convolution that is ready for a kernel template.
+
+    Its groups are N and its depth is 1, so its input is an expression of `outer`, `positions` and
+    `n`. That may hold an `InnerProduct`, which the template computes for the halo of each tile.
+    """
+
+    tile: DepthwiseTile
+
+    @cached_property
+    def producer(self) -> InnerProduct | None:
+        return next((x for x in walk(self.input) if isinstance(x, InnerProduct)), None)
+
+    @property
+    def filters(self) -> tuple[Load, ...]:
+        return (self.filter,) if self.producer is None else (self.filter, self.producer.filter)
+
+    def staged(self) -> list[tuple[Scalar, Variable]]:
+        inner = [] if self.producer is None else [(self.producer.input, self.producer.k)]
+        return [(self.input, self.n), *inner]
 
 
 @dataclass(frozen=True, eq=False)

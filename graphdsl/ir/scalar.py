@@ -194,6 +194,26 @@ class Lookup(Scalar):
         return f"({self.operands[1]} where {self.variable} = {self.operands[0]})"
 
 
+class InnerProduct(Scalar):
+    """The sum over `k` of `input` times a packed filter, whose first element is `filter`.
+
+    It is a contraction that has been fused into its reader. Only a `TiledDepthwise` has one.
+    """
+
+    def __init__(self, k: Variable, input: Scalar, filter: Load) -> None:
+        super().__init__(input.dtype, (input, filter), (k.extent,))
+        self.k, self.input, self.filter = k, input, filter
+        self.variables -= {k}
+
+    def rebuild(self, operands: Sequence[Scalar], indices: Sequence[Index]) -> Scalar:
+        input, filter = operands
+        assert isinstance(filter, Load)
+        return InnerProduct(self.k, input, filter)
+
+    def __repr__(self) -> str:
+        return f"(sum over {self.k} < {self.k.extent} of {self.input} * {self.filter})"
+
+
 class Assignment(Scalar):
     """Stores `value` at `target`, and evaluates to `value`. Only an `Update` has one."""
 

@@ -4,6 +4,7 @@ from collections.abc import Set
 from typing import assert_never
 
 from graphdsl.backends.cuda.codegen.contraction import contract_code
+from graphdsl.backends.cuda.codegen.depthwise import depthwise_code
 from graphdsl.backends.cuda.codegen.hooks import KernelCode
 from graphdsl.backends.cuda.codegen.map_reduce import map_code, reduce_code, update_code
 from graphdsl.backends.cuda.runtime.driver import Card, Driver
@@ -17,6 +18,7 @@ from graphdsl.compiler.plan import (
     UpdateKernel,
 )
 from graphdsl.errors import IndexRangeError
+from graphdsl.ir.primitives import TiledDepthwise
 from graphdsl.ir.tensor import Tensor
 
 
@@ -28,6 +30,8 @@ def generate(kernel: Kernel, io_buffers: Set[Tensor], card: Card) -> KernelCode:
             return reduce_code(kernel, io_buffers, card)
         case UpdateKernel():
             return update_code(kernel, io_buffers)
+        case ContractKernel(contract=TiledDepthwise()):
+            return depthwise_code(kernel, io_buffers)
         case ContractKernel():
             return contract_code(kernel, io_buffers)
         case _:

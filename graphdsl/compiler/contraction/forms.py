@@ -8,9 +8,9 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from graphdsl.ir.index import Index, Variable, variables
+from graphdsl.ir.index import Index, Replacements, Variable, variables
 from graphdsl.ir.primitives import Contract, Contraction, Form, Graph, Map, Reduce, Window
-from graphdsl.ir.scalar import Scalar, at, guard
+from graphdsl.ir.scalar import Scalar, at, guard, rewrite
 from graphdsl.ir.shapes import (
     Conditions,
     estimate,
@@ -35,8 +35,8 @@ class Candidate:
     form: Form
     operands: Callable[[], tuple[Scalar, Scalar]]
     """Builds the input and the filter in the form's variables, if this candidate is chosen."""
-    indices: tuple[Index, ...]
-    """Where each element of the original output is in the form's output."""
+    pixel: tuple[Index, ...]
+    """Where each pixel of the original output is in the form's: every index but the channel."""
 
 
 def candidates_for(original: Contract, longest_reduction: int) -> list[Candidate]:
@@ -56,7 +56,7 @@ def candidates_for(original: Contract, longest_reduction: int) -> list[Candidate
     )
     kept = separate + [needed] * (can_mix or not separate)
     products = [_as_matrix_product(original, outer) for outer in kept]
-    return [_with_two_windows(original), *products] if has_windows else products
+    return [with_two_windows(original), *products] if has_windows else products
 
 
 def longest_reductions(graph: Graph) -> Mapping[Tensor, int]:
@@ -76,7 +76,7 @@ def longest_reductions(graph: Graph) -> Mapping[Tensor, int]:
     return longest
 
 
-def _with_two_windows(old: Contract) -> Candidate:
+def with_two_windows(old: Contract) -> Candidate:
     """Return the form that keeps the sliding windows, adding unit ones to make two."""
     added = 2 - len(old.windows)
     shape = (*extents(old.outer), *[1] * added, *extents(old.pixels), old.n.extent)
@@ -89,9 +89,7 @@ def _with_two_windows(old: Contract) -> Candidate:
             at(old.filter, (*old.taps, old.n), position((*new.taps[added:], new.n))),
         )
 
-    return Candidate(
-        new, operands, (*position(old.outer), *[0] * added, *position(old.pixels), old.n.index)
-    )
+    return Candidate(new, operands, (*position(old.outer), *[0] * added, *position(old.pixels)))
 
 
 def _as_matrix_product(old: Contract, kept: Sequence[Variable]) -> Candidate:
@@ -105,20 +103,22 @@ def _as_matrix_product(old: Contract, kept: Sequence[Variable]) -> Candidate:
     new = Form(shape, (Window(), Window()), volume(extents(summed)))
 
     def operands() -> tuple[Scalar, Scalar]:
-        input = input_under(old, position(old.pixels), position(old.taps))
-        input = guard(taps_in_use(old, position(old.taps)), input, 0)
-        axes = (*kept, *merged, *summed, old.n)
-        now = (
-            *position(new.outer),
-            *unflatten(new.positions[1].index, extents(merged)),
-            *unflatten(new.k.index, extents(summed)),
-            new.n.index,
-        )
-        return at(input, axes, now), at(old.filter, axes, now)
+        pixel = unflatten(new.positions[1].index, extents(merged))
+        places = (*position(new.outer), *pixel, new.n.index)
+        return folded_operands(old, dict(zip((*kept, *merged, old.n), places, strict=True)), new.k)
 
     return Candidate(
-        new, operands, (*position(kept), 0, flatten(position(merged), extents(merged)), old.n.index)
+        new, operands, (*position(kept), 0, flatten(position(merged), extents(merged)))
     )
+
+
+def folded_operands(old: Contract, element: Replacements, k: Variable) -> tuple[Scalar, Scalar]:
+    """Return the input and the filter for one `element` of the output, with taps folded into K."""
+    summed = (*old.taps, old.k)
+    moved = {**element, **dict(zip(summed, unflatten(k.index, extents(summed)), strict=True))}
+    input = input_under(old, position(old.pixels), position(old.taps))
+    input = guard(taps_in_use(old, position(old.taps)), input, 0)
+    return rewrite(input, indices=moved), rewrite(old.filter, indices=moved)
 
 
 def input_under(contract: Contract, pixels: Sequence[Index], taps: Sequence[Index]) -> Scalar:

@@ -6,9 +6,10 @@ for it, and adds a view that restores the output's original shape, which fusion 
 
 import hashlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 from graphdsl.compiler.contraction.forms import (
     Candidate,
@@ -18,7 +19,7 @@ from graphdsl.compiler.contraction.forms import (
     taps_in_use,
     used_by_filter,
 )
-from graphdsl.compiler.contraction.sparsity import mark_sparse_inputs, skippable_value
+from graphdsl.compiler.contraction.sparsity import skippable_value
 from graphdsl.compiler.contraction.winograd import channel_weights, transformed_filter
 from graphdsl.compiler.plan_cache import PlanCache
 from graphdsl.compiler.target import Choices, Decision, Option, Target
@@ -39,46 +40,90 @@ from graphdsl.ir.shapes import axes_over, estimate, extents, inside, position
 from graphdsl.ir.tensor import FLOAT32, Tensor
 
 
-def tile_contractions(
-    graph: Graph, target: Target, choices: Choices, cache: PlanCache
-) -> tuple[Graph, tuple[Decision, ...]]:
-    """Return the tiled graph, and a record of the options for each contraction.
+class Ranking(NamedTuple):
+    key: str
+    """The digest that a tuned choice is filed under."""
+    options: list[Option]
+
+    @property
+    def cycles(self) -> float:
+        return self.options[0].cycles if self.options else math.inf
+
+
+class Tiler:
+    """Has the back end rank tiles, and keeps the record of what was chosen and what was refused.
 
     `choices` overrides the back end's ranking, which is how tuning takes effect.
     """
+
+    def __init__(self, graph: Graph, target: Target, choices: Choices, cache: PlanCache) -> None:
+        self._target, self._choices, self._cache = target, choices, cache
+        self._longest = longest_reductions(graph)
+        self._rankings: dict[str, list[Option]] = {}
+        self.decisions: list[Decision] = []
+        self.missed_fusions: list[str] = []
+
+    def rank(
+        self,
+        original: Contract,
+        forms: Sequence[Form],
+        rank: Callable[[], list[Option]],
+        *more: object,
+    ) -> Ranking:
+        """Return `rank()`, which is called once for equal contractions, forms and `more`."""
+        if (key := _key(original, forms, self._target, more)) not in self._rankings:
+            subject, identity = (original, forms, *more), self._target.identity
+            self._rankings[key] = self._cache.get(subject, identity, rank, by_name=False)
+        return Ranking(key, self._rankings[key])
+
+    def candidates(self, contract: Contract) -> list[Candidate]:
+        return candidates_for(contract, max(self._longest[x] for x in contract.outputs))
+
+    def offer(self, contract: Contract) -> tuple[list[Candidate], Ranking]:
+        """Return the forms that a contraction can take, and the ranking of their tiles."""
+        candidates = self.candidates(contract)
+        forms = [candidate.form for candidate in candidates]
+        return candidates, self.rank(contract, forms, partial(self._target.rank, contract, forms))
+
+    def cycles(self, contract: Contract) -> float:
+        """Return the modelled time of a contraction with the best of its tiles."""
+        return self.offer(contract)[1].cycles
+
+    def choose(self, operator: str, ranking: Ranking) -> Option:
+        key, options = ranking
+        named = (x for x in options if x.name == self._choices[key])
+        chosen = next(named, options[0]) if key in self._choices else options[0]
+        self.decisions.append(Decision(operator, key, options, chosen))
+        return chosen
+
+
+def tile_contractions(graph: Graph, tiler: Tiler) -> Graph:
+    """Return the graph with no `Contract` left."""
     primitives: list[Primitive] = []
-    decisions: list[Decision] = []
-    longest = longest_reductions(graph)
-    rankings: dict[str, list[Option]] = {}
-    for primitive in mark_sparse_inputs(graph).primitives:
+    for primitive in graph.primitives:
         if not isinstance(primitive, Contract):
             primitives.append(primitive)
-        elif _suits_tiles(primitive):
-            candidates = candidates_for(primitive, longest[primitive.output])
-            forms = [candidate.form for candidate in candidates]
-            if (key := _key(primitive, forms, target)) not in rankings:
-                rank = partial(target.rank, primitive, forms)
-                rankings[key] = cache.get((primitive, forms), target.identity, rank, by_name=False)
-            options = rankings[key]
-            named = (x for x in options if x.name == choices[key]) if key in choices else iter(())
-            chosen = next(named, options[0])
-            decisions.append(Decision(primitive.operator, key, options, chosen))
-            primitives.extend(_tiled(primitive, candidates[chosen.form], chosen.tile))
+        elif suits_tiles(primitive):
+            candidates, ranking = tiler.offer(primitive)
+            chosen = tiler.choose(primitive.operator, ranking)
+            primitives.extend(tiled(primitive, candidates[chosen.form], chosen.tile))
         else:
             primitives.extend(_as_reduction(primitive))
-    return replace(graph, primitives=tuple(primitives)), tuple(decisions)
+    return replace(graph, primitives=tuple(primitives))
 
 
-def _key(original: Contract, forms: Sequence[Form], target: Target) -> str:
+def _key(original: Contract, forms: Sequence[Form], target: Target, more: Sequence[object]) -> str:
     """Return a digest of all that decides a contraction's ranking, to file its choice under."""
     sizes = [extents(x.loops()) for x in (original, *forms)]
     likely = [estimate(size) for group in sizes for size in group]
     types = sorted({tensor.dtype.name for tensor in original.inputs})
-    text = repr((target.identity, sizes, likely, original.windows, original.is_sparse, types))
+    text = repr(
+        (target.identity, sizes, likely, original.windows, original.is_sparse, types, *more)
+    )
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
-def _suits_tiles(contract: Contract) -> bool:
+def suits_tiles(contract: Contract) -> bool:
     """Whether a contraction is float32 and reuses each input for enough output channels.
 
     A depthwise convolution does not, and is faster as a reduction.
@@ -86,38 +131,53 @@ def _suits_tiles(contract: Contract) -> bool:
     channels = estimate(contract.n.extent)
     depthwise = channels == 1 or (contract.depth == 1 and channels < 4)
     empty = 0 in extents(contract.loops())
-    return contract.output.dtype == FLOAT32 and not depthwise and not empty
+    return contract.outputs[0].dtype == FLOAT32 and not depthwise and not empty
 
 
 def _as_reduction(contract: Contract) -> Iterator[Primitive]:
     """Yield a map that reorders the filter, and a `Reduce` that sums the products."""
+    reordering, value = products_of(contract)
+    yield reordering
+    summed, where = (*contract.taps, contract.k), taps_in_use(contract, position(contract.taps))
+    yield Reduce(contract.operator, contract.outputs, (value,), summed, Total(value.dtype), where)
+
+
+def products_of(contract: Contract) -> tuple[Map, Scalar]:
+    """Return a map that reorders the filter, and the product at each of `contract.loops()`."""
     summed = (*contract.taps, contract.k)
     outer = used_by_filter(contract, contract.filter)
     # Vectors will run along K if there is one to speak of, and else across the groups.
     order = (*outer, contract.n, *summed) if contract.depth != 1 else (*summed, *outer, contract.n)
     filter = Tensor(f"{contract.output.name}.filter", extents(order), contract.filter.dtype)
     element = at(contract.filter, order, position(axes_over(filter.shape)))
-    yield Map(contract.operator, (filter,), (element,))
     input = input_under(contract, position(contract.pixels), position(contract.taps))
-    value = input * Load(filter, position(order))
-    where = taps_in_use(contract, position(contract.taps))
-    yield Reduce(contract.operator, contract.outputs, (value,), summed, Total(value.dtype), where)
+    return Map(contract.operator, (filter,), (element,)), input * Load(filter, position(order))
 
 
-def _tiled(original: Contract, candidate: Candidate, tile: Tile) -> Iterator[Primitive]:
+def tiled(
+    original: Contract, candidate: Candidate, tile: Tile, operators: tuple[str, ...] = ()
+) -> Iterator[Primitive]:
     """Yield the filter's packing, the contraction, any split-K sum, and a view of the result."""
-    operator, name = original.operator, original.output.name
-    form, (input, filter) = candidate.form, candidate.operands()
-    result = output = Tensor(name, form.shape, FLOAT32)
+    operator, form, (input, filter) = original.operator, candidate.form, candidate.operands()
+
+    def tensors_over(form: Form) -> tuple[Tensor, ...]:
+        return tuple(
+            Tensor(x.name, (*form.shape[:-1], x.shape[-1]), FLOAT32) for x in original.outputs
+        )
+
+    results = outputs = tensors_over(form)
     adding = []
     if tile.split_k > 1:
-        unsplit, (form, input, filter) = form, _split_k(form, tile, input, filter)
-        output, over = Tensor(name, form.shape, FLOAT32), axes_over(extents(form.outer[-1:]), "r")
-        part = Load(output, position((*unsplit.outer, *over, *unsplit.pixels, unsplit.n)))
-        adding.append(Reduce(operator, (result,), (part,), over, Total(FLOAT32)))
-    packing, packed = _packed_filter(original, form, tile, filter)
+        form, input, filter = _split_k(form, tile, input, filter)
+        outputs, over = tensors_over(form), axes_over(extents(form.outer[-1:]), "r")
+        *outer, row, column, channel = axes_over(results[0].shape)
+        parts = tuple(Load(x, position((*outer, *over, row, column, channel))) for x in outputs)
+        adding.append(Reduce(operator, results, parts, over, Total(FLOAT32, len(parts))))
+    packing, packed = packed_filter(original, form, tile, filter)
     yield packing
-    contract = TiledContract(operator, (output,), (input, packed), form.windows, form.depth, tile)
+    contract = TiledContract(
+        operator, outputs, (input, packed), form.windows, form.depth, tile, operators
+    )
     if tile.winograd:
         weighing, weights = channel_weights(original, form, packed)
         transforming, transformed = transformed_filter(original, form, tile, packed)
@@ -130,7 +190,9 @@ def _tiled(original: Contract, candidate: Candidate, tile: Tile) -> Iterator[Pri
         contract = replace(contract, values=(input, packed, skippable))
     yield contract
     yield from adding
-    yield Map(operator, original.outputs, (Load(result, candidate.indices),))
+    for output, result in zip(original.outputs, results, strict=True):
+        n = axes_over(output.shape)[-1].index
+        yield Map(operator, (output,), (Load(result, (*candidate.pixel, n)),))
 
 
 def _split_k(old: Form, tile: Tile, input: Scalar, filter: Scalar) -> tuple[Form, Scalar, Scalar]:
@@ -146,7 +208,7 @@ def _split_k(old: Form, tile: Tile, input: Scalar, filter: Scalar) -> tuple[Form
     return new, moved(input), moved(filter)
 
 
-def _packed_filter(original: Contract, form: Form, tile: Tile, filter: Scalar) -> tuple[Map, Load]:
+def packed_filter(original: Contract, form: Form, tile: Tile, filter: Scalar) -> tuple[Map, Load]:
     """Return the map that packs a filter in the order the kernel reads it, and its first element.
 
     The packed shape is `[outer, N blocks, K blocks, taps, K / run, N, run]`, padded with zeros.
@@ -155,7 +217,7 @@ def _packed_filter(original: Contract, form: Form, tile: Tile, filter: Scalar) -
     blocks = ceil_divide(form.n.extent, tile.channels), tile.depth_blocks(form.depth)
     within = (*extents(form.taps), tile.depth // tile.run, tile.channels, tile.run)
     shape = (*extents(outer), *blocks, *within)
-    packed = Tensor(f"{original.output.name}.filter", shape, tile.operand_type)
+    packed = Tensor(f"{original.outputs[0].name}.filter", shape, tile.operand_type)
     *group, n_block, k_block, row, column, k_run, n, k = position(axes_over(shape))
     n, k = n_block * tile.channels + n, k_block * tile.depth + k_run * tile.run + k
     element = at(filter, (*outer, *form.taps, form.k, form.n), (*group, row, column, k, n))

@@ -116,8 +116,12 @@ def grow_epilogues(graph: Graph) -> Grouping:
 def _open_group(grouping: Grouping, anchor: Anchor) -> None:
     """Start a group for `anchor`, or one for each part if it is a long reduction."""
     for part in split_reduction(anchor) if isinstance(anchor, Reduce) else [anchor]:
+        element, where = position(part.axes), tuple[Index, ...]()
+        if isinstance(part, TiledContract) and (count := len(part.outputs)) > 1:
+            # The outputs alternate along N, and are all finished at the first one's channel.
+            element, where = (*element[:-1], part.n // count), (-(part.n % count),)
         members = {
-            output: Member(part, position(part.axes), result(number, computed_as(output.dtype)))
+            output: Member(part, element, result(number, computed_as(output.dtype)), where)
             for number, output in enumerate(part.outputs)
             if isinstance(part, TiledContract | Reduce)
         }
@@ -134,7 +138,7 @@ def _join(grouping: Grouping, group: Group, reader: Primitive) -> None:
         raise _CannotFuse("the epilogue is long enough")
     if isinstance(reader, Map):
         group.members[reader.output] = _as_member(group, reader)
-    elif isinstance(reader, Reduce) and isinstance(group.anchor, TiledContract):
+    elif isinstance(reader, Reduce) and type(group.anchor) is TiledContract:
         if len(group.reductions) == _MOST_SIDE_REDUCTIONS:
             raise _CannotFuse("it has no registers left for another reduction")
         side, merge = _side_reduction(group, group.anchor, reader)

@@ -67,13 +67,19 @@ def fuse(graph: Graph) -> Fused:
     for map in ungrouped:
         if map.output in stored:
             timeline[grouping.ready[map.output] + 1].append(stored[map.output])
-    rank = {primitive.operator: number for primitive, number in order.items()}
+    names = (name for primitive in graph.primitives for name in _operators_in(primitive))
+    rank = {name: number for number, name in enumerate(names)}
     kernels = tuple(
         replace(kernel, operators=tuple(sorted(set(kernel.operators) - {""}, key=rank.__getitem__)))
         for kernel in _with_loops_gathered(list(itertools.chain(*timeline)), graph)
         if kernel.writes and 0 not in extents(kernel.axes)
     )
     return Fused(graph, kernels, tuple(dict.fromkeys(grouping.missed_fusions)))
+
+
+def _operators_in(primitive: Primitive) -> tuple[str, ...]:
+    fused = primitive.operators if isinstance(primitive, TiledContract) else ()
+    return (*fused, primitive.operator)
 
 
 def _in_memory(primitive: Primitive) -> Iterable[Tensor]:
@@ -140,6 +146,7 @@ def _kernels_of(group: Group, read: Set[Tensor]) -> list[Kernel]:
     match anchor:
         case TiledContract():
             sides = tuple(side for _, side in group.reductions)
+            operators += anchor.operators
             return [ContractKernel(operators, anchor.axes, stores, anchor, sides, anchor=name)]
         case Reduce():
             reduction = anchor.over, anchor.reducer, anchor.values, anchor.where

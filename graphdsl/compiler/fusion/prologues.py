@@ -86,9 +86,10 @@ class _Inliner:
         """Record the loads of `kernel` as sites where a map might be inlined."""
         match kernel:
             case ContractKernel(contract=contract):
-                staged = estimate(*extents((*contract.outer, *contract.positions, contract.k)))
+                pixels = estimate(*extents((*contract.outer, *contract.positions)))
                 self._note(kernel, kernel.values()[1:], _Cost(estimate(*extents(kernel.axes))))
-                self._note(kernel, [contract.input], _Cost(staged))
+                for input, channels in contract.staged():
+                    self._note(kernel, [input], _Cost(pixels * estimate(channels.extent)))
             case MapKernel() | ReduceKernel() | UpdateKernel():
                 self._note(kernel, kernel.values(), _Cost(estimate(*extents(kernel.loops()))))
             case _:

@@ -3,12 +3,14 @@
 `choose_layouts` applies them. Between the two, it stores as half what stems from a contraction.
 """
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from graphdsl.compiler.plan import ContractKernel, Kernel, MapKernel, ReduceKernel
 from graphdsl.ir.index import variables
+from graphdsl.ir.primitives import DepthwiseTile
 from graphdsl.ir.reducers import Moments, Total
 from graphdsl.ir.scalar import Call, Guard, Load, Scalar, loads
 from graphdsl.ir.shapes import estimate, extents
@@ -83,10 +85,12 @@ def _rounded_and_other_operands(kernel: Kernel) -> tuple[list[Scalar], list[Scal
     An anchor's epilogue is in neither.
     """
     if isinstance(kernel, ContractKernel):
-        input, sides = kernel.contract.input, kernel.reductions
-        others = [*kernel.contract.values[1:], *(x for side in sides for x in side.values)]
-        is_rounded = kernel.tile.operands == "float16" and _only_moves(input)
-        return ([input], others) if is_rounded else ([], [input, *others])
+        contract, tile = kernel.contract, kernel.tile
+        (input, _), sides = contract.staged()[-1], [x.values for x in kernel.reductions]
+        tile = tile.producer or tile if isinstance(tile, DepthwiseTile) else tile
+        rounded = loads(input) if tile.operands == "float16" and _only_moves(input) else []
+        others = loads(*contract.values, *itertools.chain(*sides))
+        return [*rounded], [load for load in others if load not in rounded]
     if isinstance(kernel, ReduceKernel):
         return [], [*kernel.operands, *(store.value for store in kernel.broadcast_stores)]
     packs = all(x.dtype == FLOAT16 for x in kernel.writes) and all(

@@ -5,6 +5,7 @@ their channels there (NHWC). Any other kernel gives its outputs the layout of it
 a choice spreads from one contraction to the next. Inputs, outputs and weights stay row-major.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import assert_never
 
@@ -20,8 +21,8 @@ from graphdsl.compiler.plan import (
     UpdateKernel,
 )
 from graphdsl.ir.index import Index, Variable
-from graphdsl.ir.primitives import Concat, Update, each_element
-from graphdsl.ir.scalar import Load, loads
+from graphdsl.ir.primitives import Concat, TiledDepthwise, Update, each_element
+from graphdsl.ir.scalar import Load, Scalar, loads
 from graphdsl.ir.shapes import describe, estimate, flatten, likely_step, volume
 from graphdsl.ir.tensor import FLOAT16, FLOAT32, Tensor
 
@@ -54,8 +55,9 @@ def choose_layouts(fused: Fused, *, half: bool) -> Plan:
     for tensor in (x for kernel in fused.kernels for x in unsafe_in_half(kernel)):
         layouts.half.setdefault(layouts.placement(tensor).root, False)
     for contract in contractions:
-        for load in loads(contract.input):
-            layouts.prefer(load, contract.k)
+        input, channels = contract.staged()[-1]
+        for load in loads(input):
+            layouts.prefer(load, channels)
     for kernel in fused.kernels:
         axis, activations = layouts.preferences(kernel)
         for store in kernel.targets():
@@ -84,7 +86,9 @@ class _Layouts:
         self._buffers: dict[Tensor, Tensor] = {}
         self._placements: dict[Tensor, _Placement] = {}
         contractions = (x for x in fused.kernels if isinstance(x, ContractKernel))
-        self._split_k_sums = {x.contract.output for x in contractions if x.tile.split_k > 1}
+        self._split_k_sums = {
+            y for x in contractions if x.tile.split_k > 1 for y in x.contract.outputs
+        }
         for primitive in reversed(fused.graph.primitives):
             if isinstance(primitive, Update):
                 placement = self._placements[primitive.initial] = self.placement(primitive.output)
@@ -114,6 +118,10 @@ class _Layouts:
         does.
         """
         match kernel:
+            case ContractKernel(contract=TiledDepthwise(producer=None) as depthwise):
+                main = _largest_load([depthwise.input])  # As with pooling, half spreads from it.
+                is_half = main is not None and self.half.get(self.placement(main.tensor).root)
+                return depthwise.n, set(kernel.writes if is_half else ())
             case ContractKernel():
                 return kernel.contract.n, {store.target.tensor for store in kernel.stores}
             case ReduceKernel():
@@ -122,7 +130,7 @@ class _Layouts:
                 operands = kernel.values()
             case _:
                 assert_never(kernel)
-        main = max(loads(*operands), key=lambda load: estimate(*load.tensor.shape), default=None)
+        main = _largest_load(operands)
         if main is None or not main.indices:
             return None, set()
         if main.tensor in self._split_k_sums:
@@ -158,3 +166,7 @@ class _Layouts:
 
     def _order(self, root: Tensor) -> list[int]:
         return sorted(range(len(root.shape)), key=lambda axis: axis == self.innermost.get(root))
+
+
+def _largest_load(values: Sequence[Scalar]) -> Load | None:
+    return max(loads(*values), key=lambda load: estimate(*load.tensor.shape), default=None)

@@ -4,6 +4,7 @@ from graphdsl.compiler.passes.simplify import remove_unused
 from graphdsl.ir.primitives import Graph, Map, Primitive, TiledContract
 from graphdsl.ir.scalar import Load
 from graphdsl.ir.shapes import flatten, position
+from graphdsl.ir.tensor import Tensor
 
 
 def split_stages(graph: Graph) -> tuple[Graph, Graph]:
@@ -13,15 +14,13 @@ def split_stages(graph: Graph) -> tuple[Graph, Graph]:
     second are some of those, and the outputs of the first.
     """
     stored = (*graph.weights, *graph.constants)
-    early = set(stored)
+    early = early_tensors(graph)
     filters = {
         x.tensor for p in graph.primitives if isinstance(p, TiledContract) for x in p.filters
     }
     binding, running = [], []
     for primitive in graph.primitives:
-        is_early = early.issuperset(primitive.inputs) and not primitive.is_symbolic
-        if is_early:
-            early.update(primitive.outputs)
+        if is_early := early.issuperset(primitive.outputs):
             binding.append(primitive)
         if not is_early or (_is_free_view(primitive) and primitive.output not in filters):
             running.append(primitive)
@@ -34,6 +33,15 @@ def split_stages(graph: Graph) -> tuple[Graph, Graph]:
     prepared = tuple(tensor for tensor in weights if tensor not in unprepared)
     bind = remove_unused(Graph((), stored, tuple(binding), prepared))
     return bind, Graph(run.inputs, weights, run.primitives, run.outputs)
+
+
+def early_tensors(graph: Graph) -> set[Tensor]:
+    """Return the tensors that are known once weights are bound."""
+    early = {*graph.weights, *graph.constants}
+    for primitive in graph.primitives:
+        if early.issuperset(primitive.inputs) and not primitive.is_symbolic:
+            early.update(primitive.outputs)
+    return early
 
 
 def _is_free_view(primitive: Primitive) -> bool:

@@ -67,32 +67,38 @@ class Attribution:
             names = kernel.operators or [name for x in kernel.reads for name in writers.get(x, ())]
             writers |= dict.fromkeys(kernel.writes, kernel.operators[-1:])
             work = {
-                name: self._other_operations[name] / appearances[name]
-                + flops[number] * (name == kernel.anchor)
+                name: self._other_operations[name] / appearances[name] + flops[number][name]
                 for name in names
             }
             work = work if any(work.values()) else dict.fromkeys(names, 1)
             for name, part in work.items():
                 shares[name] += milliseconds[number] * part / sum(work.values())
             traffic = bytes_moved(kernel, sizes) * launches[number]
+            total = flops[number].total()
             costs.append(
-                KernelCost(info.name, info.operators, milliseconds[number], flops[number], traffic)
+                KernelCost(info.name, info.operators, milliseconds[number], total, traffic)
             )
         return costs, self.operators(shares)
 
-    def _flops_by_kernel(self, plan: Plan, sizes: Sizes, launches: Counter[int]) -> list[int]:
-        """Return the FLOPs of each kernel's anchor, the operator that the others are fused around.
+    def _flops_by_kernel(
+        self, plan: Plan, sizes: Sizes, launches: Counter[int]
+    ) -> list[Counter[str]]:
+        """Return the FLOPs of each kernel's contractions, by operator.
 
-        One that anchors several kernels, as attention does, is divided by their iteration counts.
+        An operator that anchors several kernels, as attention does, is divided by their iteration
+        counts. One that anchors none has been fused with another, in the first kernel that has it.
         """
         steps = [launches[i] * _iterations(x, sizes) for i, x in enumerate(plan.kernels)]
         totals: Counter[str] = Counter()
         for kernel, count in zip(plan.kernels, steps, strict=True):
             totals[kernel.anchor] += count
-        return [
-            self.flops[kernel.anchor] * count // max(totals[kernel.anchor], 1)
-            for kernel, count in zip(plan.kernels, steps, strict=True)
-        ]
+        fused = Counter({name: x for name, x in self.flops.items() if name not in totals})
+        flops = []
+        for kernel, count in zip(plan.kernels, steps, strict=True):
+            flops.append(Counter({name: fused.pop(name, 0) for name in kernel.operators}))
+            share = self.flops[kernel.anchor] * count // max(totals[kernel.anchor], 1)
+            flops[-1][kernel.anchor] += share
+        return flops
 
 
 def memory_of(plan: Plan, sizes: Sizes) -> dict[str, int]:

@@ -88,7 +88,7 @@ def test_global_pooling_stores_no_picture(compiling_device):
 
 def test_joins_need_no_kernel_even_when_nested(compiling_device):
     def network(x):
-        inner = dml.join([conv(x, 3), conv(x, 5, seed=1)], 1)
+        inner = dml.join([conv(x, 3), conv(-x, 5, seed=1)], 1)
         return conv(dml.join([inner, conv(inner, 4)], 1))
 
     assert kinds(compiling_device, network) == ["contract"] * 4
@@ -156,12 +156,16 @@ def test_a_wide_fan_out_stays_within_a_gpus_limit_on_arguments():
     assert max(len(kernel.buffers) for kernel in planned_kernels(builder, TARGETS["cuda"])) < 400
 
 
-@pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
-@pytest.mark.parametrize(("network", "count"), list(zip(NETWORKS, [6, 31, 36], strict=True)))
-def test_the_samples_keep_their_kernel_counts(target, network, count):
+COUNTS = {"cpu": [6, 31, 36], "cuda": [6, 23, 36]}
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("network", NETWORKS)
+def test_the_samples_keep_their_kernel_counts(target, network):
+    count = COUNTS[target][list(NETWORKS).index(network)]
     builder = declare(network, "reference")
     kind_of = {operator.name: operator.kind for operator in builder.operators}
-    kernels = planned_kernels(builder, target)
+    kernels = planned_kernels(builder, TARGETS[target])
     assert len(kernels) == count
     for kernel in kernels:
         held = " ".join(kind_of[name] for name in kernel.operators)

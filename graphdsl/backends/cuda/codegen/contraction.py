@@ -1,7 +1,7 @@
 """Generates the hooks for contract.cuh, which computes convolutions and matrix products."""
 
 from collections.abc import Set
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from graphdsl.backends.cuda.codegen.epilogue import describe_epilogue
 from graphdsl.backends.cuda.codegen.geometry import THREADS, CudaTile, Staging, stage
@@ -19,8 +19,48 @@ from graphdsl.ir.shapes import estimate, extents, volume
 from graphdsl.ir.tensor import Tensor
 
 
+@dataclass(frozen=True)
+class Product:
+    """What a kernel needs in order to multiply a tile, and to find its sums in shared memory."""
+
+    tile: CudaTile
+    outer: Variable
+    part: Variable
+    indices: dict[Symbolic, Index]
+    """The contraction's outer axes, in terms of `outer` and `part`."""
+    shared_bytes: int
+
+    @property
+    def microkernel(self) -> str:
+        return f"{self._kind.title()}Microkernel<Hooks>"
+
+    @property
+    def skeletons(self) -> list[str]:
+        return ["merge", "tiling", "staging", "epilogue", "contract", f"{self._kind}_microkernel"]
+
+    @property
+    def resident(self) -> int:
+        """The number of blocks whose registers are to fit on a multiprocessor."""
+        return 2 if self.tile.sums_per_thread >= 64 else 3
+
+    @property
+    def _kind(self) -> str:
+        return "float" if self.tile.operands == "float32" else "tensor"
+
+
 def contract_code(kernel: ContractKernel, io_buffers: Set[Tensor]) -> KernelCode:
-    contract, tile = kernel.contract, kernel.tile
+    hooks = Hooks(kernel, io_buffers)
+    product = describe_product(hooks, kernel.contract)
+    place = product.outer, product.part, product.indices
+    shared = max(product.shared_bytes, describe_epilogue(hooks, kernel, product.tile, *place))
+    run = f"run_contract<{product.microkernel}>"
+    text = hooks.text("contract", product.skeletons, run, THREADS, shared, product.resident)
+    return KernelCode(text, product.outer.extent * volume(tile_counts(kernel.contract)))
+
+
+def describe_product(hooks: Hooks, contract: TiledContract) -> Product:
+    """Add the hooks that `sum_tile` needs, which are all but the epilogue's."""
+    tile = contract.tile
     assert isinstance(tile, CudaTile)
     # Tiles are chosen by sizes, before fusion, so it is only here that sharing is certain.
     parts = find_parts(contract, tile.parts) or Parts((), {}, [(0, 0)])
@@ -29,7 +69,6 @@ def contract_code(kernel: ContractKernel, io_buffers: Set[Tensor]) -> KernelCode
     part, part_indices = linearize("part", parts.axes)
     along_pixels = is_denser_along(loads(contract.input), contract.positions[1], contract.k)
     staging = stage(contract.form, tile, along_pixels=along_pixels)
-    hooks = Hooks(kernel, io_buffers)
     _describe_tiling(hooks, contract, tile, staging)
     hooks.constants(LOADS_ALONG_PIXELS=along_pixels)
     hooks.sizes(outers=outer.extent)
@@ -37,15 +76,7 @@ def contract_code(kernel: ContractKernel, io_buffers: Set[Tensor]) -> KernelCode
     with hooks.function("const Operand* filter()", outer, part) as code:
         code.line(f"return {code.address(contract.filter.substituted(indices | part_indices))};")
     describe_prologue(hooks, contract, tile, outer, indices | parts.widest)
-    reduction_bytes = describe_epilogue(hooks, kernel, tile, outer, part, indices | part_indices)
-
-    kind = "float" if tile.operands == "float32" else "tensor"
-    skeletons = ["merge", "tiling", "staging", "epilogue", "contract", f"{kind}_microkernel"]
-    run = f"run_contract<{kind.title()}Microkernel<Hooks>>"
-    shared = max(staging.shared_bytes, reduction_bytes)
-    resident = 2 if tile.sums_per_thread >= 64 else 3
-    text = hooks.text("contract", skeletons, run, THREADS, shared, resident)
-    return KernelCode(text, outer.extent * volume(tile_counts(contract)))
+    return Product(tile, outer, part, indices | part_indices, staging.shared_bytes)
 
 
 def _describe_tiling(

@@ -33,7 +33,10 @@ def describe_epilogue(
     width = vector_width(contract.n, 16 // tile.operand_type.itemsize)
     while states.shared_bytes(THREADS, width) > _MOST_STATE_BYTES:
         width //= 2
-    vector, channels = linearize("vector", [contract.n], width)
+    # With two outputs, a lane is a pair of neighbouring channels.
+    count = len(contract.outputs)
+    vector, lanes = Variable("vector", contract.n.extent // width), width // count
+    channels = {contract.n: vector.index * width + Variable("lane", lanes).index * count}
     row, column = map(Variable, ("row", "column"), extents(contract.pixels))
     pixels = dict(zip(contract.pixels, (row.index, column.index), strict=True))
     moved = kernel.rewritten(indices=indices | channels | pixels)
@@ -46,6 +49,7 @@ def describe_epilogue(
     interior.add_test(hooks, "has_interior_output")
 
     targets = [] if sides else kernel.targets()
+    targets = [target.substituted({contract.n: contract.n * count}) for target in targets]
     along_pixels = is_denser_along(targets, contract.pixels[1], contract.n)
     each = max(tile.rows * tile.columns * tile.channels * tile.padded_parts // THREADS, width)
     # Along the pixels, a thread takes every channel, and has no code for those past the last.
@@ -61,8 +65,10 @@ def describe_epilogue(
 
     place = outer, part, row, column, vector, IS_INTERIOR
     sums = "const Vector<float, WIDTH>& sums"
-    with hooks.function(f"void epilogue({sums})", *place, width=width) as code:
-        code.know(result(0, FLOAT32), "sums[lane]")
+    with hooks.function(f"void epilogue({sums})", *place, width=lanes) as code:
+        for number in range(count):
+            lane = f"{count} * lane + {number}" if count > 1 else "lane"
+            code.know(result(number, FLOAT32), f"sums[{lane}]")
         code.store(stores)
     runs = states.add_runs(each // width)
     if sides:

@@ -17,7 +17,8 @@ from graphdsl.ir.tensor import Tensor
 _THREADS = 256
 _THREADS_TO_FILL = 1024
 """About this many threads on each multiprocessor hide the latency of memory."""
-_LARGEST_WINDOW = 25
+LARGEST_WINDOW = 25
+"""A window of up to this many taps is unrolled."""
 
 
 def map_code(kernel: MapKernel, io_buffers: Set[Tensor]) -> KernelCode:
@@ -70,14 +71,14 @@ def reduce_code(kernel: ReduceKernel, io_buffers: Set[Tensor], card: Card) -> Ke
     results = 1 if along else width
     item, kept = linearize("item", kernel.axes, results)
     step, reduced = linearize("step", kernel.over, width if along else 1)
-    team = _team_size(estimate(item.extent), estimate(step.extent), along, card)
+    team = team_size(estimate(item.extent), estimate(step.extent), along, card)
     moved = kernel.rewritten(indices=kept | reduced)
 
     hooks = Hooks(kernel, io_buffers)
     hooks.constants(
         WIDTH=width, TEAM=team, ALONG_REDUCTION=along, BROADCASTS=bool(kernel.broadcast_stores)
     )
-    is_window = team == 1 and isinstance(step.extent, int) and step.extent <= _LARGEST_WINDOW
+    is_window = team == 1 and isinstance(step.extent, int) and step.extent <= LARGEST_WINDOW
     hooks.constants(
         RUN_LENGTH=VALUES_IN_RUN,
         RUN_LEVELS=sum(high(step.extent) > 2 * team * VALUES_IN_RUN**x for x in (1, 2)),
@@ -116,7 +117,7 @@ def _widest_vector(buffers: Sequence[Tensor]) -> int:
     return 8 if min(buffer.dtype.itemsize for buffer in buffers) < 4 else 4
 
 
-def _team_size(items: int, steps: int, along_reduction: bool, card: Card) -> int:
+def team_size(items: int, steps: int, along_reduction: bool, card: Card) -> int:
     """Return how many threads share one item of a reduction.
 
     The team grows until its loads coalesce and the GPU is full, while each thread has enough steps.

@@ -55,11 +55,15 @@ class Printer:
         self._known[node] = text
 
     def uniform(self, conditions: Conditions) -> Conditions:
-        """Return the conditions that are the same in every lane."""
-        return tuple(x for x in conditions if self.lane not in variables(x))
+        """Return the conditions that are the same in every lane, rewritten without the lane.
+
+        `8*v + lane - 64 >= 0` is one of them, as it holds just where `v - 8 >= 0` does.
+        """
+        coarse = (x // self.width if self.lane in variables(x) else x for x in conditions)
+        return tuple(x for x in coarse if self.lane not in variables(x))
 
     def varying(self, conditions: Conditions) -> Conditions:
-        return tuple(x for x in conditions if self.lane in variables(x))
+        return tuple(x for x in conditions if not self.uniform((x,)))
 
     @contextlib.contextmanager
     def lanes(self, values: Sequence[Scalar], where: Conditions = ()) -> Iterator[None]:

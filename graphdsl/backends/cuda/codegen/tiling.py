@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from graphdsl.backends.cuda.codegen import geometry
+from graphdsl.backends.cuda.codegen.fusion_model import CudaFusionModel
 from graphdsl.backends.cuda.codegen.geometry import PACKET_BYTES, THREADS, CudaTile, Staging
 from graphdsl.backends.cuda.codegen.parts import part_axes, part_counts
 from graphdsl.backends.cuda.runtime.driver import Card
@@ -43,6 +44,10 @@ class CudaTarget:
     @property
     def stores_half(self) -> bool:
         return self.precision == "float16"
+
+    @property
+    def fusion_model(self) -> CudaFusionModel:
+        return CudaFusionModel(self.card, self)
 
     @functools.cached_property
     def identity(self) -> str:

@@ -73,10 +73,10 @@ INLINE void multiply(const Staging<Hooks>& staging, Microkernel& microkernel) {
   kahan.give_back(microkernel);
 }
 
+// Leaves the tile's sums in shared memory, where `Tiling::total` finds them.
 template <class Microkernel, class Hooks>
-INLINE void run_contract(const Hooks& hooks) {
+INLINE void sum_tile(const Hooks& hooks, const Tile<Hooks>& tile) {
   using T = Tiling<Hooks>;
-  const Tile<Hooks> tile(hooks);
   const auto taps = hooks.taps(tile.outer);
   const Staging<Hooks> staging{hooks, tile, taps, hooks.has_interior_input(tile.outer, tile.down, tile.across)};
   Microkernel microkernel;
@@ -84,5 +84,11 @@ INLINE void run_contract(const Hooks& hooks) {
   __syncthreads();
   microkernel.write_sums(reinterpret_cast<float*>(shared_memory()) + T::slice() * T::SUMS_SIZE);
   __syncthreads();
+}
+
+template <class Microkernel, class Hooks>
+INLINE void run_contract(const Hooks& hooks) {
+  const Tile<Hooks> tile(hooks);
+  sum_tile<Microkernel>(hooks, tile);
   Epilogue<Hooks>{hooks, tile}.run();
 }

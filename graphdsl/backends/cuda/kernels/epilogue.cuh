@@ -18,18 +18,6 @@ struct Epilogue {
   const Hooks& hooks;
   const Tile<Hooks>& tile;
 
-  static INLINE Vector<float, WIDTH> total(int pixel, int place) {
-    const float* const sums = reinterpret_cast<float*>(shared_memory()) + pixel * Hooks::SUMS_PITCH + place * WIDTH;
-    auto total = load<WIDTH>(sums);
-#pragma unroll
-    for (int slice = 1; slice < Hooks::SLICES; ++slice) {
-      const auto more = load<WIDTH>(sums + slice * T::SUMS_SIZE);
-#pragma unroll
-      for (int lane = 0; lane < WIDTH; ++lane) total[lane] += more[lane];
-    }
-    return total;
-  }
-
   INLINE Index vector_at(unsigned place) const { return tile.channel_block * VECTORS + int(place % VECTORS); }
 
   INLINE bool has_channels(unsigned place) const {
@@ -49,7 +37,7 @@ struct Epilogue {
       const Index row = tile.first_row() + int(first_pixel / COLUMNS) + int(passed / COLUMNS);
       const Index column = tile.first_column() + int(first_pixel % COLUMNS) + int(passed % COLUMNS);
       if (IS_INTERIOR || (row < hooks.rows() && column < hooks.columns())) {
-        const auto sums = total(first_pixel + passed, place);
+        const auto sums = T::template total<WIDTH>(first_pixel + passed, place);
         hooks.epilogue(tile.outer, part, row, column, vector, IS_INTERIOR, sums);
         if constexpr (Hooks::REDUCES) hooks.accumulate(tile.outer, part, row, column, vector, IS_INTERIOR, sums, runs);
       }

@@ -42,6 +42,20 @@ struct Tiling {
     const int row = Hooks::TILE_ROWS == 1 ? 0 : pixel / Hooks::TILE_COLUMNS;
     return row * Hooks::STRIDE_DOWN * Hooks::ROW_PITCH + pixel - row * Hooks::TILE_COLUMNS;
   }
+
+  // One vector of a pixel's finished sums, added over the slices.
+  template <int WIDTH>
+  static INLINE Vector<float, WIDTH> total(int pixel, int place) {
+    const float* const sums = reinterpret_cast<float*>(shared_memory()) + pixel * Hooks::SUMS_PITCH + place * WIDTH;
+    auto total = load<WIDTH>(sums);
+#pragma unroll
+    for (int slice = 1; slice < Hooks::SLICES; ++slice) {
+      const auto more = load<WIDTH>(sums + slice * SUMS_SIZE);
+#pragma unroll
+      for (int lane = 0; lane < WIDTH; ++lane) total[lane] += more[lane];
+    }
+    return total;
+  }
 };
 
 // The tile that this block computes.

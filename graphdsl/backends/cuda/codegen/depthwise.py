@@ -1,0 +1,124 @@
+"""Generates the hooks for depthwise.cuh, and for a contraction that is fused before it."""
+
+from collections.abc import Set
+
+from graphdsl.backends.cuda.codegen.contraction import describe_product
+from graphdsl.backends.cuda.codegen.depthwise_geometry import (
+    CudaDepthwiseTile,
+    Halo,
+    halo_of,
+    producer_form,
+)
+from graphdsl.backends.cuda.codegen.geometry import THREADS
+from graphdsl.backends.cuda.codegen.hooks import Hooks, KernelCode, linearize
+from graphdsl.compiler.passes.loops import is_denser_along
+from graphdsl.compiler.plan import ContractKernel, result, tile_counts
+from graphdsl.ir.index import Variable, as_extent
+from graphdsl.ir.primitives import Tile, TiledContract, TiledDepthwise
+from graphdsl.ir.scalar import InnerProduct, at, guard, loads, rewrite, walk
+from graphdsl.ir.shapes import estimate, extents, inside, unflatten, volume
+from graphdsl.ir.tensor import FLOAT32, Tensor
+
+_RESIDENT = 3
+
+
+def depthwise_code(kernel: ContractKernel, io_buffers: Set[Tensor]) -> KernelCode:
+    depthwise, hooks = kernel.contract, Hooks(kernel, io_buffers)
+    assert isinstance(depthwise, TiledDepthwise)
+    skeletons, run, first_byte, resident = ["depthwise"], "run_depthwise", 0, _RESIDENT
+    if depthwise.producer is not None and depthwise.tile.producer:
+        producer = _over_halos(depthwise, depthwise.producer, depthwise.tile.producer)
+        product = describe_product(hooks, producer)
+        skeletons = [*product.skeletons, "depthwise", "contract_depthwise"]
+        run = f"run_contract_depthwise<{product.microkernel}>"
+        first_byte, resident = product.shared_bytes, product.resident
+    halo = halo_of(depthwise.form, depthwise.tile)
+    _describe_tiling(hooks, kernel, halo, first_byte)
+    _describe_operands(hooks, depthwise, halo)
+    _describe_epilogue(hooks, kernel, halo)
+    shared = first_byte + halo.shared_bytes
+    text = hooks.text("depthwise", skeletons, run, THREADS, shared, resident)
+    return KernelCode(text, volume((*extents(depthwise.outer), *tile_counts(depthwise))))
+
+
+def _over_halos(depthwise: TiledDepthwise, sums: InnerProduct, tile: Tile) -> TiledContract:
+    """Return the producer as a matrix product, each of whose tiles is a depthwise tile's halo."""
+    sides = depthwise.tile.rows, depthwise.tile.columns
+    form = producer_form(depthwise.form, *sides, sums.k.extent)
+    spans = [window.span(side) for window, side in zip(depthwise.windows, sides, strict=True)]
+    steps = zip(form.outer[-2:], sides, depthwise.windows, strict=True)
+    origins = (number.index * side * window.stride for number, side, window in steps)
+    offsets = unflatten(form.positions[1].index, spans)
+    pixel = [origin + offset for origin, offset in zip(origins, offsets, strict=True)]
+    input = at(sums.input, depthwise.positions, pixel)
+    values = guard(inside(pixel, extents(depthwise.positions)), input, 0), sums.filter
+    return TiledContract(
+        "", (Tensor("halos", form.shape, FLOAT32),), values, form.windows, form.depth, tile
+    )
+
+
+def _describe_tiling(hooks: Hooks, kernel: ContractKernel, halo: Halo, first_byte: int) -> None:
+    depthwise, tile = kernel.contract, kernel.tile
+    assert isinstance(tile, CudaDepthwiseTile)
+    (down, across), n = depthwise.windows, depthwise.n
+    loaded = [] if tile.producer else loads(depthwise.input)
+    hooks.add("struct DepthwiseTiling {")
+    hooks.constants(TILE_ROWS=tile.rows, TILE_COLUMNS=tile.columns, STRIP=tile.strip)
+    hooks.constants(WIDTH=halo.width, VECTORS=halo.vectors, BATCH=halo.batch)
+    hooks.constants(WINDOW_ROWS=estimate(down.size), WINDOW_COLUMNS=estimate(across.size))
+    hooks.constants(STRIDE_DOWN=down.stride, STRIDE_ACROSS=across.stride)
+    hooks.constants(DILATION_DOWN=down.dilation, DILATION_ACROSS=across.dilation)
+    hooks.constants(HALO_ROWS=halo.rows, HALO_COLUMNS=halo.columns, FIRST_BYTE=first_byte)
+    hooks.constants(PHASE_PITCH=halo.phase_pitch, ROW_PITCH=halo.row_pitch)
+    hooks.constants(PLANE_PITCH=halo.plane_pitch)
+    hooks.constants(LOADS_ALONG_PIXELS=is_denser_along(loaded, depthwise.positions[1], n))
+    hooks.constants(STORES_ALONG_PIXELS=is_denser_along(kernel.targets(), depthwise.pixels[1], n))
+    hooks.add("};")
+    (rows, columns), (tiles_down, tiles_across, blocks) = (
+        extents(depthwise.pixels),
+        tile_counts(depthwise),
+    )
+    hooks.sizes(
+        result_rows=rows,
+        result_columns=columns,
+        result_vectors=as_extent(n.extent // halo.width),
+        result_tiles_down=tiles_down,
+        result_tiles_across=tiles_across,
+        result_blocks=blocks,
+    )
+
+
+def _describe_operands(hooks: Hooks, depthwise: TiledDepthwise, halo: Halo) -> None:
+    """Add the hooks for the filter and the input, which is zero past the picture's padding."""
+    outer, indices = linearize("outer", depthwise.outer)
+    with hooks.function("const float* depthwise_filter()", outer) as code:
+        code.line(f"return {code.address(depthwise.filter.substituted(indices))};")
+
+    (down, across), tile = depthwise.windows, depthwise.tile
+    tiles_down, tiles_across, blocks = tile_counts(depthwise)
+    row = Variable("row", down.span(tiles_down * tile.rows))
+    column = Variable("column", across.span(tiles_across * tile.columns))
+    vector = Variable("vector", blocks * halo.vectors)
+    first, axes = vector.index * halo.width, (*depthwise.positions, depthwise.n)
+    place = row.index, column.index, first + Variable("lane", halo.width).index
+    value = rewrite(depthwise.input, indices=indices | dict(zip(axes, place, strict=True)))
+    value = guard(inside((row.index, column.index, first), extents(axes)), value, 0)
+    floats = f"Vector<float, {halo.width}>"
+    head = f"{floats} depthwise_input(const {floats}& sums)"
+    with hooks.function(head, outer, row, column, vector, width=halo.width) as code:
+        for node in walk(value):
+            if isinstance(node, InnerProduct):
+                code.know(node, "sums[lane]")
+        code.line(f"return {code.vector(value, FLOAT32)};")
+
+
+def _describe_epilogue(hooks: Hooks, kernel: ContractKernel, halo: Halo) -> None:
+    depthwise = kernel.contract
+    outer, indices = linearize("outer", depthwise.outer)
+    vector, channels = linearize("vector", [depthwise.n], halo.width)
+    row, column = map(Variable, ("row", "column"), extents(depthwise.pixels))
+    pixels = dict(zip(depthwise.pixels, (row.index, column.index), strict=True))
+    head = f"void depthwise_epilogue(const Vector<float, {halo.width}>& sums)"
+    with hooks.function(head, outer, row, column, vector, width=halo.width) as code:
+        code.know(result(0, FLOAT32), "sums[lane]")
+        code.store(kernel.rewritten(indices=indices | channels | pixels).stores)

@@ -1,0 +1,169 @@
+"""Estimates the cycles of a depthwise convolution on a GPU: as a reduction, tiled, and fused.
+
+As in the model of a contraction, the blocks that share a multiprocessor add up their work but
+overlap their waits. The counts of instructions are rounded from NVRTC's machine code.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from graphdsl.backends.cuda.codegen import geometry
+from graphdsl.backends.cuda.codegen.depthwise_geometry import (
+    CudaDepthwiseTile,
+    Halo,
+    halo_of,
+    producer_form,
+    shape_within,
+    shapes_alone,
+    strips,
+)
+from graphdsl.backends.cuda.codegen.geometry import THREADS, CudaTile
+from graphdsl.backends.cuda.codegen.hooks import vector_width
+from graphdsl.backends.cuda.codegen.map_reduce import LARGEST_WINDOW, team_size
+from graphdsl.backends.cuda.runtime.driver import Card
+from graphdsl.backends.cuda.runtime.rates import (
+    BARRIER_CYCLES,
+    CACHE_BYTES_PER_CYCLE,
+    INSTRUCTIONS_PER_CYCLE,
+    LAUNCH_CYCLES,
+    LOAD_CYCLES,
+    SHARED_BYTES_PER_CYCLE,
+)
+from graphdsl.compiler.target import Option, Target
+from graphdsl.ir.primitives import Contract, Form, Tile
+from graphdsl.ir.shapes import estimate, extents, volume
+
+_HALO_PIXELS = (32, 64, 128, 256, 512)
+_MOST_RESIDENT = 6
+_STARTING_INSTRUCTIONS, _ADDRESS_INSTRUCTIONS, _EPILOGUE_INSTRUCTIONS = 60, 12, 4
+"""A thread's instructions: once, for each guarded access to memory, and for each result."""
+
+
+@dataclass(frozen=True)
+class CudaFusionModel:
+    card: Card
+    target: Target
+
+    def reduction_cycles(self, depthwise: Form) -> float:
+        """Every tap loads its input and its weights again, from the L1 cache at best."""
+        width, size = vector_width(depthwise.n, 16 // self._itemsize), self._itemsize
+        taps, items = estimate(*extents(depthwise.taps)), estimate(*depthwise.shape) // width
+        team = team_size(items, taps, False, self.card)
+        is_unrolled = team == 1 and taps <= LARGEST_WINDOW
+        each_tap = width * (1 + (size < 4)) + _ADDRESS_INSTRUCTIONS * (1 if is_unrolled else 2)
+        instructions = (
+            team * _STARTING_INSTRUCTIONS + taps * each_tap + width * _EPILOGUE_INSTRUCTIONS
+        )
+        down, across = depthwise.windows  # A block has too few pixels to share rows of its input.
+        work = max(
+            instructions / INSTRUCTIONS_PER_CYCLE,
+            taps * width * (size + 4) / SHARED_BYTES_PER_CYCLE,
+            (estimate(down.size) * across.stride + 1) * width * size / CACHE_BYTES_PER_CYCLE,
+        )
+        waits = 2 if is_unrolled else 1 + taps / team / 2
+        return LAUNCH_CYCLES + waits * LOAD_CYCLES + work * items / self.card.multiprocessors
+
+    def rank_depthwise(self, depthwise: Form, producer: Contract | None) -> list[Option]:
+        options = self._fused(depthwise, producer) if producer else self._alone(depthwise)
+        return sorted(options, key=lambda option: option.cycles)
+
+    def rank_consumer(self, consumer: Contract, forms: Sequence[Form], taps: int) -> list[Option]:
+        options = (
+            replace(x, cycles=x.cycles + self._prologue_cycles(forms[x.form], x.tile, taps))
+            for x in self.target.rank(consumer, forms)
+        )
+        return sorted(options, key=lambda option: option.cycles)
+
+    @property
+    def _itemsize(self) -> int:
+        return 2 if self.target.stores_half else 4
+
+    def _alone(self, form: Form) -> Iterator[Option]:
+        for rows, columns, channels in shapes_alone(form):
+            tile, halo = _with_best_strip(form, rows, columns, channels, None)
+            if halo.shared_bytes <= self.card.shared_bytes:
+                pixels = halo.rows * halo.columns + rows * columns
+                traffic = channels * (pixels * self._itemsize + 4 * estimate(*extents(form.taps)))
+                staging = halo.rounds * 2 * (_ADDRESS_INSTRUCTIONS + halo.width)
+                work = _STARTING_INSTRUCTIONS + staging + _sliding_cycles(form, tile, halo)
+                work = max(work, traffic / CACHE_BYTES_PER_CYCLE)
+                waiting = (1 + halo.rounds / halo.batch) * LOAD_CYCLES + BARRIER_CYCLES
+                cycles = self._elapsed(_blocks(form, tile), halo.shared_bytes, work, waiting)
+                yield Option(0, tile, LAUNCH_CYCLES + cycles)
+
+    def _fused(self, form: Form, producer: Contract) -> Iterator[Option]:
+        """Yield each tile's cycles: the producer's over the halos, and then the windows' sums."""
+        depth = volume(extents((*producer.taps, producer.k)))
+        shapes = {shape: x for x in _HALO_PIXELS[::-1] if (shape := shape_within(form, x))}
+        for (rows, columns), pixels in shapes.items():
+            halos = producer_form(form, rows, columns, depth)
+            best: dict[int, Option] = {}
+            for option in self.target.rank(producer, [halos]):
+                assert isinstance(option.tile, CudaTile)
+                if (option.tile.columns, option.tile.split_k, option.tile.parts) == (pixels, 1, 1):
+                    best.setdefault(option.tile.channels, option)
+            for channels, option in best.items():
+                assert isinstance(option.tile, CudaTile)
+                tile, halo = _with_best_strip(form, rows, columns, channels, option.tile)
+                ways = (geometry.stage(halos, option.tile, along_pixels=x) for x in (False, True))
+                shared = max(staging.shared_bytes for staging in ways) + halo.shared_bytes
+                if shared <= self.card.shared_bytes:
+                    work = _sliding_cycles(form, tile, halo)
+                    waiting = LOAD_CYCLES + BARRIER_CYCLES
+                    yield Option(
+                        0,
+                        tile,
+                        option.cycles + self._elapsed(_blocks(form, tile), shared, work, waiting),
+                    )
+
+    def _prologue_cycles(self, form: Form, tile: Tile, taps: int) -> float:
+        """Return what summing a window adds, which every block of output channels does again.
+
+        Its loads are not pipelined, so a thread waits for each pair of packets that it stages.
+        """
+        assert isinstance(tile, CudaTile)
+        steps = -(-estimate(tile.depth_blocks(form.depth)) // tile.split_k)
+        rounds = -(-tile.rows * tile.columns * tile.packets // THREADS)
+        instructions = taps * (tile.packet * (1 + (self._itemsize < 4)) + _ADDRESS_INSTRUCTIONS)
+        loading = THREADS * taps * tile.packet * (self._itemsize + 4) / SHARED_BYTES_PER_CYCLE
+        work = steps * rounds * max(instructions, loading)
+        waiting = steps * math.ceil(rounds / 2) * LOAD_CYCLES
+        shared = geometry.stage(form, tile, along_pixels=False).shared_bytes
+        return self._elapsed(_blocks(form, tile) * tile.split_k, shared, work, waiting)
+
+    def _elapsed(self, blocks: int, shared_bytes: int, work: float, waiting: float) -> float:
+        """Return the cycles of a grid, given one block's cycles of work and of waiting."""
+        each = -(-blocks // self.card.multiprocessors)
+        resident = min(self.card.shared_bytes // shared_bytes, _MOST_RESIDENT, each)
+        return each * work * (1 + 0.5 / resident) + -(-each // resident) * waiting
+
+
+def _blocks(form: Form, tile: Tile) -> int:
+    sizes = zip(extents(form.axes[-3:]), (tile.rows, tile.columns, tile.channels), strict=True)
+    return estimate(*extents(form.outer)) * math.prod(-(-estimate(x) // step) for x, step in sizes)
+
+
+def _with_best_strip(
+    form: Form, rows: int, columns: int, channels: int, producer: Tile | None
+) -> tuple[CudaDepthwiseTile, Halo]:
+    tiles = [
+        CudaDepthwiseTile(rows, columns, channels, 1, producer=producer, strip=x)
+        for x in strips(rows)
+    ]
+    halo = halo_of(form, tiles[0])
+    return min(tiles, key=lambda tile: _sliding_cycles(form, tile, halo)), halo
+
+
+def _sliding_cycles(form: Form, tile: CudaDepthwiseTile, halo: Halo) -> float:
+    """Return the cycles that a block takes to sum its windows and to run its epilogue."""
+    down, (rows, columns) = form.windows[0], map(estimate, extents(form.taps))
+    items = tile.rows // tile.strip * tile.columns * halo.vectors
+    inputs = tile.strip + rows - 1 if down.stride == down.dilation else tile.strip * rows
+    instructions = 2 * _ADDRESS_INSTRUCTIONS + columns * (
+        inputs + rows * (1 + tile.strip * halo.width)
+    )
+    instructions += tile.strip * (_ADDRESS_INSTRUCTIONS + halo.width * _EPILOGUE_INSTRUCTIONS)
+    # A warp's threads share most of their weights.
+    reading = items * columns * (inputs + rows / 2) * 4 * halo.width / SHARED_BYTES_PER_CYCLE
+    return max(-(-items // THREADS) * THREADS * instructions / INSTRUCTIONS_PER_CYCLE, reading)
