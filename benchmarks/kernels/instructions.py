@@ -20,9 +20,11 @@ from graphdsl.ir.evaluation import Sizes, evaluate
 
 PHASES = ("fetch", "prologue", "multiply", "epilogue", "statistics", "other")
 _PHASE_OF_FUNCTION = {
+    "Staging": "fetch",
     "fetch": "fetch",
     "input": "prologue",
     "apply_prologue": "prologue",
+    "TensorMicrokernel": "multiply",
     "multiply": "multiply",
     "write_sums": "epilogue",
     "finish": "epilogue",

@@ -260,7 +260,7 @@ class ShiftedSums(Reducer):
 
     def finish(self, state: State) -> State:
         count, pivot, total, squares = state
-        offset = total * (1 / call("maximum", count, 1))
+        offset = total * (1 / select(count > 0, count, 1))
         return [count, pivot, offset, call("maximum", squares + -total * offset, 0)]
 
 

@@ -38,6 +38,11 @@ Action float_instruction(Statement& line) {
   OF_TWO("mul", a * b);
   OF_TWO("div", a / b);
   OF_THREE("fma", std::fma(a, b, c));
+  if (line.take("NaN")) {
+    OF_TWO("min", a != a || b != b ? NAN : flushed(least(a, b)));
+    OF_TWO("max", a != a || b != b ? NAN : flushed(-least(-a, -b)));
+    line.refuse();
+  }
   OF_TWO("min", flushed(least(a, b)));
   OF_TWO("max", flushed(-least(-a, -b)));
   OF_TWO("copysign", std::copysign(b, a));

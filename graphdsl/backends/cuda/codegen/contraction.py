@@ -18,6 +18,9 @@ from graphdsl.ir.scalar import loads
 from graphdsl.ir.shapes import estimate, extents, volume
 from graphdsl.ir.tensor import Tensor
 
+_MOST_UNROLLED = 768
+"""The most tensor-core instructions that the main loop is unrolled into."""
+
 
 @dataclass(frozen=True)
 class Product:
@@ -97,6 +100,7 @@ def _describe_tiling(
     hooks.constants(PHASE_PITCH=staging.phase_pitch, ROW_PITCH=staging.row_pitch)
     hooks.constants(PLANE_PITCH=staging.plane_pitch, SUMS_PITCH=tile.sums_pitch)
     hooks.constants(PARTS=tile.parts, FILTER_ROWS=staging.filter_rows)
+    hooks.constants(UNROLLS_COLUMNS=_unrolls_columns(contract, tile))
     hooks.constants(RUN_STEPS=_steps_in_run(contract, tile))
     hooks.sizes(
         rows=rows,
@@ -106,6 +110,14 @@ def _describe_tiling(
         channel_blocks=channel_blocks,
         depth_blocks=tile.depth_blocks(contract.depth),
     )
+
+
+def _unrolls_columns(contract: TiledContract, tile: CudaTile) -> bool:
+    """Whether a block of K's steps are unrolled, so that each knows its parts and its fetch."""
+    taps = estimate(*extents(contract.taps))
+    products = taps * tile.sums_per_thread // 4 * max(tile.packets // 2 // tile.slices, 1)
+    is_short = tile.operands != "float32" and products <= _MOST_UNROLLED
+    return is_short or tile.parts > 1
 
 
 def _steps_in_run(contract: TiledContract, tile: CudaTile) -> int:

@@ -3,12 +3,14 @@
 from dataclasses import replace
 
 from graphdsl.backends.cuda.codegen.geometry import THREADS, CudaTile
-from graphdsl.backends.cuda.codegen.hooks import Hooks, linearize, unrolled_length, vector_width
+from graphdsl.backends.cuda.codegen.hooks import Hooks, linearize, vector_width
 from graphdsl.backends.cuda.codegen.interior import IS_INTERIOR, Interior
 from graphdsl.backends.cuda.codegen.states import States
 from graphdsl.compiler.passes.loops import is_denser_along
 from graphdsl.compiler.plan import ContractKernel, Store, result, tile_number
+from graphdsl.ir.functions import MATHS
 from graphdsl.ir.index import Index, Symbolic, Variable, as_extent
+from graphdsl.ir.scalar import Call, Scalar, walk
 from graphdsl.ir.shapes import estimate, extents
 from graphdsl.ir.tensor import FLOAT32
 
@@ -17,6 +19,8 @@ _FAN_IN = 8
 """How many threads' states are merged at once."""
 _MOST_UNROLLED = 1500
 """About the most instructions that a thread's share of the epilogue may be unrolled into."""
+_LIBRARY_CALL = 20
+"""About the instructions of a function such as `tanh`."""
 
 
 def describe_epilogue(
@@ -54,9 +58,7 @@ def describe_epilogue(
     each = max(tile.rows * tile.columns * tile.channels * tile.padded_parts // THREADS, width)
     # Along the pixels, a thread takes every channel, and has no code for those past the last.
     share = min(estimate(contract.n.extent) / tile.channels, 1) if along_pixels else 1
-    length = unrolled_length(
-        *(x.value for x in stores), *(x for side in sides for x in side.values)
-    )
+    length = _instructions(*(x.value for x in stores), *(x for side in sides for x in side.values))
     hooks.constants(WIDTH=width, PADDED_PARTS=tile.padded_parts, FAN_IN=_FAN_IN)
     hooks.constants(REDUCES=bool(sides), STORES_ALONG_PIXELS=along_pixels)
     hooks.constants(FILLS_CHANNELS=contract.n.extent % tile.channels == 0)
@@ -79,6 +81,12 @@ def describe_epilogue(
         states.add_merges(_FAN_IN)
         _describe_partials(hooks, kernel, states, outer, part, indices)
     return states.shared_bytes(THREADS, width)
+
+
+def _instructions(*values: Scalar) -> int:
+    """Return roughly the instructions that compute and store one element of `values`."""
+    calls = [node.function for node in walk(*values) if isinstance(node, Call)]
+    return 1 + sum(_LIBRARY_CALL if x in MATHS or x in ("divide", "sqrt") else 1 for x in calls)
 
 
 def _describe_partials(

@@ -16,16 +16,13 @@ from graphdsl.backends.cuda.codegen.syntax import type_name
 from graphdsl.backends.cuda.runtime.driver import KernelText
 from graphdsl.compiler.plan import Kernel
 from graphdsl.ir import index as ix
-from graphdsl.ir.functions import MATHS
 from graphdsl.ir.index import Index, Symbolic, Variable, as_extent
-from graphdsl.ir.scalar import Call, Scalar, walk
+from graphdsl.ir.scalar import Scalar
 from graphdsl.ir.shapes import Conditions, extents, unflatten, volume
 from graphdsl.ir.tensor import Tensor
 
 _LARGEST_INT = 2**31 - 2**16
 """Leaves room for the skeletons to round sizes up to whole blocks."""
-_LIBRARY_CALL = 20
-"""About the instructions of a function such as `tanh`."""
 
 
 @dataclass(frozen=True)
@@ -139,12 +136,6 @@ class Hooks:
         ]
         parts = [*map(_skeleton, ("ptx", "common", *skeletons)), "\n".join(generated)]
         return KernelText(entry, "\n".join(parts), threads, shared)
-
-
-def unrolled_length(*values: Scalar) -> int:
-    """Return roughly the instructions that compute and store one element of `values`."""
-    calls = [node.function for node in walk(*values) if isinstance(node, Call)]
-    return 1 + sum(_LIBRARY_CALL if x in MATHS or x in ("divide", "sqrt") else 1 for x in calls)
 
 
 def vector_width(axis: Variable, most: int) -> int:

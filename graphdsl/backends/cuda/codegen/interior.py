@@ -10,7 +10,7 @@ from collections.abc import Mapping
 
 from graphdsl.backends.cuda.codegen.hooks import Hooks
 from graphdsl.compiler.plan import tile_counts
-from graphdsl.ir.index import Index, Symbolic, Variable, maximum, split_terms, total
+from graphdsl.ir.index import Index, Symbolic, Variable, split_terms, total
 from graphdsl.ir.primitives import TiledContract
 from graphdsl.ir.scalar import Guard, Scalar
 from graphdsl.ir.shapes import Conditions, unproven
@@ -71,4 +71,4 @@ class Interior:
         if self._ends.keys().isdisjoint(terms):
             return condition
         self._corners.append(total(least))
-        return maximum(condition, IS_INTERIOR - 1)
+        return condition * (1 - IS_INTERIOR)

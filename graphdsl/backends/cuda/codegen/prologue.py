@@ -8,20 +8,18 @@ import functools
 from dataclasses import dataclass
 
 from graphdsl.backends.cuda.codegen.geometry import CudaTile
-from graphdsl.backends.cuda.codegen.hooks import Hooks, unrolled_length, vector_width
+from graphdsl.backends.cuda.codegen.hooks import Hooks, vector_width
 from graphdsl.backends.cuda.codegen.interior import IS_INTERIOR, Interior
 from graphdsl.backends.cuda.codegen.printer import is_aligned
 from graphdsl.backends.cuda.codegen.syntax import widened
 from graphdsl.compiler.plan import tile_counts
-from graphdsl.ir.index import Replacements, Symbolic, Variable, factors, split_terms, variables
+from graphdsl.ir.index import Index, Replacements, Variable, factors, split_terms, total, variables
 from graphdsl.ir.primitives import TiledContract
 from graphdsl.ir.scalar import Call, Guard, Load, Scalar, Slot, constant, guard, rewrite
 from graphdsl.ir.shapes import Conditions, estimate, extents, inside
 from graphdsl.ir.tensor import FLOAT32, DType
 
 _RAW = Slot("raw", FLOAT32)
-_MOST_UNROLLED = 640
-"""About the most instructions that the prologue of a strip of packets may be unrolled into."""
 
 
 @dataclass(frozen=True)
@@ -59,10 +57,7 @@ def describe_prologue(
         with hooks.function("const Operand* source()", *place, width=width) as code:
             code.line(f"return {code.first_address(copy.load)};")
         hooks.predicate("has_source", interior.lift(copy.where), *place, IS_INTERIOR)
-        # An address that takes a division would need registers of its own in each unrolled round.
-        is_linear = not any(map(_divides, split_terms(copy.load.indices[0])[0]))
-        hooks.constants(UNROLLED_COPIES=32 if is_linear else 8)
-        hooks.constants(UNROLLED_PROLOGUES=_MOST_UNROLLED // (width * unrolled_length(rest)))
+        _describe_distance(hooks, copy.load.indices[0], (row, column, packet))
     if not _is_zero_padded(rest):
         head = f"Vector<Operand, {width}> input(const Vector<Operand, {width}>& raw)"
         rest = interior.lift_guards(rest) if copy else rest
@@ -72,10 +67,15 @@ def describe_prologue(
     interior.add_test(hooks, "has_interior_input")
 
 
-def _divides(term: Symbolic) -> bool:
-    """Whether a term is more than a product of sizes and of the variables within a block."""
-    inner = (x for x in factors(term) if any(axis.name != "outer" for axis in x.variables))
-    return not all(isinstance(x, Variable) for x in inner)
+def _describe_distance(hooks: Hooks, offset: Index, axes: tuple[Variable, ...]) -> None:
+    """Add the hook that says how far a source moves with `axes`, if it is linear in them."""
+    terms = {x: scale for x, scale in split_terms(offset)[0].items() if x.variables & set(axes)}
+    moving = ([x for x in factors(term) if x.variables & set(axes)] for term in terms)
+    is_linear = all(len(found) == 1 and found[0] in axes for found in moving)
+    hooks.constants(HAS_LINEAR_SOURCE=is_linear)
+    with hooks.function("Index distance()", *axes) as code:
+        distance = total(term * scale for term, scale in terms.items() if is_linear)
+        code.line(f"return {code.index(distance)};")
 
 
 def _take_copy(value: Scalar, lane: Variable, dtype: DType) -> tuple[_Copy | None, Scalar]:

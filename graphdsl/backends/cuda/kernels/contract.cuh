@@ -51,8 +51,7 @@ INLINE void multiply(const Staging<Hooks>& staging, Microkernel& microkernel) {
   const bool has_more_input = depth_blocks > (LEAD + COLUMNS - 1) / COLUMNS;
 #pragma unroll 1
   while (step.depth_block < depth_blocks) {
-    // Unrolled, it is known which parts take a step.
-#pragma unroll(Hooks::PARTS > 1 ? COLUMNS : 1)
+#pragma unroll(Hooks::UNROLLS_COLUMNS ? COLUMNS : 1)
     for (int column = 0; column < COLUMNS; ++column) {
       wait_for_copies<Hooks::STAGES - 2>();
       if (column == 0) staging.apply_prologue(step);
@@ -62,7 +61,7 @@ INLINE void multiply(const Staging<Hooks>& staging, Microkernel& microkernel) {
       staging.fetch(ahead, column_ahead, has_more_input && column_ahead == 0);
       ahead.advance_from(column_ahead);
       const int shift = Tiling<Hooks>::column_offset(column * Hooks::DILATION_ACROSS);
-      microkernel.add_taps(staging.input(step) + shift, staging.filter(step), staging.taps, column);
+      microkernel.add_taps(step.input() + shift, step.filter(), staging.taps, column);
       step.advance_from(column);
       if (Hooks::RUN_STEPS > 0 && ++steps_in_run == Hooks::RUN_STEPS) {
         kahan.take(microkernel);
@@ -77,8 +76,7 @@ INLINE void multiply(const Staging<Hooks>& staging, Microkernel& microkernel) {
 template <class Microkernel, class Hooks>
 INLINE void sum_tile(const Hooks& hooks, const Tile<Hooks>& tile) {
   using T = Tiling<Hooks>;
-  const auto taps = hooks.taps(tile.outer);
-  const Staging<Hooks> staging{hooks, tile, taps, hooks.has_interior_input(tile.outer, tile.down, tile.across)};
+  const Staging<Hooks> staging(hooks, tile);
   Microkernel microkernel;
   multiply(staging, microkernel);
   __syncthreads();

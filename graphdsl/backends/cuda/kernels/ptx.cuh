@@ -34,9 +34,32 @@ __device__ __forceinline__ Half to_half(double value) {
   return result;
 }
 
+// From sm_80, a maximum or a minimum that carries NaN is one instruction. These overloads are chosen
+// before the templates in common.cuh.
+#if __CUDA_ARCH__ >= 800
+__device__ __forceinline__ float maximum(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+__device__ __forceinline__ float minimum(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+#endif
+
 __device__ __forceinline__ unsigned char* shared_memory() {
   extern __shared__ __align__(16) unsigned char dynamic_shared_memory[];
   return dynamic_shared_memory;
+}
+
+// The same value, with its origin hidden from the optimiser. That then keeps it in a register, where
+// it would otherwise work it out again, in pieces, inside each sum that uses it.
+template <class T>
+__device__ __forceinline__ T opaque(T value) {
+  if constexpr (sizeof(T) == 8) asm("" : "+l"(value));
+  else asm("" : "+r"(value));
+  return value;
 }
 
 // Starts a copy of 16 aligned bytes. The destination is undefined until this thread has committed

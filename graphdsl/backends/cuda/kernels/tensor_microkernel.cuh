@@ -18,17 +18,24 @@ struct TensorMicrokernel {
   static constexpr bool SLIDES = Hooks::TILE_COLUMNS == 16 && Hooks::STRIDE_DOWN == Hooks::DILATION_DOWN;
 
   float sums[Hooks::PARTS * DOWN][ACROSS][4] = {};
+  int input_offset, filter_offset;
 
   static INLINE int lane() { return threadIdx.x % 32; }
   static INLINE int warp() { return T::thread() / 32 % WARPS; }
   static INLINE int first_pixel() { return warp() % WARPS_DOWN * DOWN * 16; }
   static INLINE int first_channel() { return warp() / WARPS_DOWN * ACROSS * 8; }
 
-  INLINE void add_taps(const Packet* input, const Packet* filter, const Vector<Taps, Hooks::PARTS>& taps, int column) {
+  INLINE TensorMicrokernel() {
     // Each lane names one row of one 8x8 matrix, so a fragment's pixels need not be evenly spaced.
     const int packet = T::slice() * DEEP, matrix = lane() / 8 % (BATCH * DEEP);
-    input += (packet + lane() / 16 % DEEP) * Hooks::PLANE_PITCH + T::pixel_offset(first_pixel() + lane() % 16);
-    filter += (packet + matrix % DEEP) * Hooks::CHANNELS + first_channel() + matrix / DEEP * 8 + lane() % 8;
+    const int plane = packet + lane() / 16 % DEEP, channel = first_channel() + matrix / DEEP * 8 + lane() % 8;
+    input_offset = opaque(plane * Hooks::PLANE_PITCH + T::pixel_offset(first_pixel() + lane() % 16));
+    filter_offset = opaque((packet + matrix % DEEP) * Hooks::CHANNELS + channel);
+  }
+
+  INLINE void add_taps(const Packet* input, const Packet* filter, const Vector<Taps, Hooks::PARTS>& taps, int column) {
+    input += input_offset;
+    filter += filter_offset;
 #pragma unroll
     for (int k = 0; k < Hooks::PACKETS; k += DEEP * Hooks::SLICES) {
       unsigned a[DOWN][2 * DEEP];

@@ -57,6 +57,9 @@ inline Half to_half(double value) { return {simulator::round_to_half(value)}; }
 
 inline unsigned char* shared_memory() { return simulator::shared_start; }
 
+template <class T>
+inline T opaque(T value) { return value; }
+
 #ifdef GRAPHDSL_COUNTING
 #define GRAPHDSL_COUNT(condition, access, address) if (condition) simulator::count_access(simulator::access, address)
 #else
