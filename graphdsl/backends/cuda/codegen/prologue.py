@@ -68,13 +68,16 @@ def describe_prologue(
 
 
 def _describe_distance(hooks: Hooks, offset: Index, axes: tuple[Variable, ...]) -> None:
-    """Add the hook that says how far a source moves with `axes`, if it is linear in them."""
-    terms = {x: scale for x, scale in split_terms(offset)[0].items() if x.variables & set(axes)}
-    moving = ([x for x in factors(term) if x.variables & set(axes)] for term in terms)
-    is_linear = all(len(found) == 1 and found[0] in axes for found in moving)
-    hooks.constants(HAS_LINEAR_SOURCE=is_linear)
+    """Add the hook that says how far a source moves with those of `axes` that it is linear in."""
+    terms, linear = split_terms(offset)[0], set(axes)
+    for term in terms:
+        moving = [x for x in factors(term) if x.variables & set(axes)]
+        if len(moving) != 1 or moving[0] not in axes:
+            linear -= term.variables
+    *pixels, packet = axes
+    hooks.constants(IS_LINEAR_IN_PIXELS=linear >= set(pixels), IS_LINEAR_IN_DEPTH=packet in linear)
     with hooks.function("Index distance()", *axes) as code:
-        distance = total(term * scale for term, scale in terms.items() if is_linear)
+        distance = total(term * scale for term, scale in terms.items() if term.variables & linear)
         code.line(f"return {code.index(distance)};")
 
 

@@ -68,9 +68,11 @@ struct Strip {
                           ? across / Hooks::STRIDE_ACROSS
                           : T::column_offset(column_in_halo() + across) - T::column_offset(column_in_halo());
     const Index deeper = step.depth_block * Hooks::PACKETS;
-    const auto* const source =
-        Hooks::HAS_LINEAR_SOURCE ? first_source + hooks.distance(0, 0, deeper) + hooks.distance(down, across, 0)
-                                 : hooks.source(tile.outer, row() + down, column() + across, packet() + deeper);
+    const auto* const shallow = Hooks::IS_LINEAR_IN_PIXELS ? first_source + hooks.distance(down, across, 0)
+                                                           : hooks.source(tile.outer, row() + down, column() + across, packet());
+    const auto* const source = Hooks::IS_LINEAR_IN_DEPTH
+                                   ? shallow + hooks.distance(0, 0, deeper)
+                                   : hooks.source(tile.outer, row() + down, column() + across, packet() + deeper);
     if (WIDTH <= COLUMNS || column_in_halo() + across < Hooks::HALO_COLUMNS) {
       action(step.input() + first_place + (down * Hooks::ROW_PITCH + shift), source, row() + down, column() + across,
              packet() + deeper);
@@ -148,10 +150,11 @@ struct Staging {
   INLINE void gather_input(const Step<Hooks>& step) const {
     constexpr int COLUMNS = (Hooks::HALO_COLUMNS + Hooks::GROUP - 1) / Hooks::GROUP * Hooks::GROUP;
     constexpr int PIXELS = Hooks::HALO_ROWS * COLUMNS, COUNT = PIXELS * PACKETS;
+    constexpr bool ALONG_PIXELS = Hooks::LOADS_ALONG_PIXELS && PACKETS > 1;
 #pragma unroll 2
     for (int first = 0; first < COUNT; first += THREADS) {
-      const unsigned i = first + T::thread(), pixel = Hooks::LOADS_ALONG_PIXELS ? i % PIXELS : i / PACKETS;
-      const int packet = Hooks::LOADS_ALONG_PIXELS ? i / PIXELS : i % PACKETS;
+      const unsigned i = first + T::thread(), pixel = ALONG_PIXELS ? i % PIXELS : i / PACKETS;
+      const int packet = ALONG_PIXELS ? i / PIXELS : i % PACKETS;
       const int row = pixel / COLUMNS, column = pixel % COLUMNS;
       if (i < COUNT && column < Hooks::HALO_COLUMNS) {
         step.input()[packet * Hooks::PLANE_PITCH + row * Hooks::ROW_PITCH + T::column_offset(column)] = hooks.input(
@@ -164,7 +167,7 @@ struct Staging {
   template <bool IS_INTERIOR>
   INLINE void copy_input(const Step<Hooks>& step) const {
     // Unrolled, an address that is not linear would need registers of its own in every round.
-    strips.template each_packet<Hooks::HAS_LINEAR_SOURCE ? 32 : 8>(
+    strips.template each_packet<Hooks::IS_LINEAR_IN_PIXELS && Hooks::IS_LINEAR_IN_DEPTH ? 32 : 8>(
         step, [&](Packet* place, Source source, Index row, Index column, Index packet) {
           copy_async(place, source, hooks.has_source(tile.outer, row, column, packet, IS_INTERIOR));
         });
