@@ -59,6 +59,10 @@ class _Scope:
     mask: Value | None = None
     fixed: Mapping[Symbolic, Index] = field(default_factory=dict)
     """Variables that are replaced by an expression before emission, so that it can simplify."""
+    assumed: frozenset[Index] = frozenset()
+    """Conditions that are known to hold, and so are not tested."""
+    simplified: Mapping[Symbolic, Index] = field(default_factory=dict)
+    """Parts of indices that are known to equal something simpler."""
     slots: Mapping[Scalar, Value] = field(default_factory=dict)
     """Values that the template has supplied, for slots or for expressions that it has saved."""
     places: Mapping[Scalar, Value] = field(default_factory=dict)
@@ -139,10 +143,17 @@ class Emitter:
         """Open a scope in which these expressions have the given values, and are not computed."""
         return self._entered(slots={**self._scope.slots, **slots})
 
+    def assuming(
+        self, conditions: frozenset[Index], simplified: Mapping[Symbolic, Index]
+    ) -> contextlib.AbstractContextManager[None]:
+        """Open a scope in which `conditions` hold, and each key of `simplified` has its value."""
+        return self._entered(assumed=conditions, simplified=simplified)
+
     @contextlib.contextmanager
     def where(self, conditions: Conditions) -> Iterator[None]:
         """Skip the block unless the conditions hold. If they vary by lane, mask it instead."""
-        tests = [self._index(x) for x in unproven(map(self._resolved, conditions))]
+        unknown = (self._resolved(x) for x in conditions if x not in self._scope.assumed)
+        tests = [self._index(x) for x in unproven(unknown)]
         tests = [self.code.binary("icmp sge", x, literal(0, "i64", x.width)) for x in tests]
         uniform, varying = [x for x in tests if x.width == 1], [x for x in tests if x.width > 1]
         mask = self._scope.mask
@@ -369,7 +380,8 @@ class Emitter:
         return result.get()
 
     def _resolved(self, node: Index) -> Index:
-        fixed = self._scope.fixed
+        fixed, simplified = self._scope.fixed, self._scope.simplified
+        node = substitute(node, simplified) if simplified else node
         return node if variables(node).isdisjoint(fixed) else substitute(node, fixed)
 
     def _index(self, node: Index) -> Value:

@@ -20,10 +20,15 @@ _STREAMED_TENSOR_BYTES = 6 * 1024 * 1024
 _LINE_FLOATS = 16
 
 
-def is_uncached(access: Load, machine: Machine) -> bool:
-    """Whether a tensor is so large that its accesses are worth prefetching."""
-    near = _STREAMED_TENSOR_BYTES if machine.is_intel else _CACHED_TENSOR_BYTES
-    return 4 * estimate(*access.tensor.shape) > near
+def is_streamed(access: Load) -> bool:
+    """Whether a tensor is so large that it is likely to come from main memory."""
+    return 4 * estimate(*access.tensor.shape) > _STREAMED_TENSOR_BYTES
+
+
+def _is_uncached(access: Load, machine: Machine) -> bool:
+    """Whether a tensor is so large that a contraction gains by prefetching it."""
+    is_large = 4 * estimate(*access.tensor.shape) > _CACHED_TENSOR_BYTES
+    return is_streamed(access) or (is_large and not machine.is_intel)
 
 
 class Prefetcher:
@@ -78,7 +83,7 @@ class Prefetcher:
         """Return up to two of `accesses` that are contiguous along `axis` in a large tensor."""
         contract = self._kernel.contract
         known = {*contract.axes, *contract.positions, contract.k}
-        far = (x for x in accesses if is_uncached(x, self._machine))
+        far = (x for x in accesses if _is_uncached(x, self._machine))
         plain = (x for x in far if pixel in x.variables and x.variables <= known)
         return [x for x in plain if likely_step(x.indices[0], axis) == 1][:2]
 

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import NamedTuple
 
+from graphdsl.backends.cpu.codegen.borders import Interior
 from graphdsl.backends.cpu.codegen.emitter import Emitter
-from graphdsl.backends.cpu.codegen.loops import vectors
+from graphdsl.backends.cpu.codegen.loops import nested, vectors
 from graphdsl.backends.cpu.contraction.winograd_range import RangeTest
 from graphdsl.ir.index import (
     Index,
@@ -90,13 +91,12 @@ class Stager:
         within = inside(place[1:], extents(contract.positions[1:]))
         value = guard(within, at(contract.input, contract.positions, place), 0)
         offset = start + row * strides.row + vector * lanes + contract.k * strides.k
-        with (
-            emitter.loop(row),
-            emitter.loop(vector),
-            emitter.loop(contract.k),
-            emitter.lanes(column, vector * lanes, lanes),
-        ):
-            emitter.code.store(emitter.value(value), emitter.scratch(offset))
+        outer = [row, *contract.outer, *variables(self.corner[0]), *variables(self.corner[1])]
+        interior = Interior([value], (), column, outer, [contract.k])
+        with emitter.loop(row), emitter.loop(vector), emitter.lanes(column, vector * lanes, lanes):
+            for _ in interior.versions(emitter):
+                for _ in nested(emitter, [contract.k]):
+                    emitter.code.store(emitter.value(value), emitter.scratch(offset))
 
     def _clear(self, start: Index, count: Index, *where: Index) -> None:
         if count != 0:

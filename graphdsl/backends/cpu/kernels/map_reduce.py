@@ -3,6 +3,7 @@
 from functools import partial
 
 from graphdsl.backends.cpu.codegen.accumulator import Accumulator
+from graphdsl.backends.cpu.codegen.borders import Interior
 from graphdsl.backends.cpu.codegen.emitter import Emitter
 from graphdsl.backends.cpu.codegen.loops import KernelCode, Partition, nested, vectors
 from graphdsl.backends.cpu.kernels.two_pass import suits_two_passes, two_pass_code
@@ -47,8 +48,10 @@ def reduce_code(kernel: ReduceKernel, machine: Machine) -> KernelCode:
 
 def _write_map(kernel: MapKernel, partition: Partition) -> str:
     emitter = Emitter(kernel)
+    interior = Interior(kernel.values(), (), kernel.axes[-1], kernel.axes)
     for _ in partition.visit(emitter, kernel.stores):
-        emitter.store(kernel.stores)
+        for _ in interior.versions(emitter):
+            emitter.store(kernel.stores)
     return emitter.code.text()
 
 
@@ -63,14 +66,16 @@ def _write_update(kernel: UpdateKernel, partition: Partition) -> str:
 def _write_reduce(kernel: ReduceKernel, partition: Partition, inner: int) -> str:
     """Return the LLVM IR of a reduction. `inner` is the vector width along the reduced axis."""
     emitter = Emitter(kernel)
+    interior = Interior(kernel.operands, kernel.where, kernel.axes[-1], kernel.axes, kernel.over)
     for _ in partition.visit(emitter):
         total = Accumulator(emitter, kernel.reducer, emitter.width)
         with emitter.hoisting_lookups(() if kernel.where else kernel.operands, *kernel.over):
             if kernel.along_reduction:
                 _reduce_along_lanes(emitter, kernel, total, inner)
             else:
-                for run in total.runs(kernel.over, unroll=True):
-                    run.step(kernel.operands, kernel.where)
+                for _ in interior.versions(emitter):
+                    for run in total.runs(kernel.over, unroll=True):
+                        run.step(kernel.operands, kernel.where)
         with emitter.knowing(dict(zip(kernel.results, total.results(), strict=True))):
             emitter.store(kernel.stores)
             for _ in nested(emitter, kernel.over[:-1]) if kernel.broadcast_stores else ():

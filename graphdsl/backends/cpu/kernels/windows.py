@@ -5,17 +5,21 @@ Several neighbouring results are computed at once, so that they share their load
 
 import itertools
 from functools import partial
+from typing import NamedTuple
 
 from graphdsl.backends.cpu.codegen.accumulator import Accumulator
+from graphdsl.backends.cpu.codegen.borders import Interior
 from graphdsl.backends.cpu.codegen.emitter import Emitter
 from graphdsl.backends.cpu.codegen.loops import Bands, KernelCode, each_item, nested, vectors
-from graphdsl.backends.cpu.contraction.prefetching import is_uncached
+from graphdsl.backends.cpu.contraction.prefetching import is_streamed
 from graphdsl.backends.cpu.runtime.machine import Machine
 from graphdsl.compiler.plan import ReduceKernel
 from graphdsl.ir.index import Index, Variable, as_extent, substitute, variables
-from graphdsl.ir.scalar import Load, at, loads, rewrite, walk
-from graphdsl.ir.shapes import estimate, extents, unproven, volume
+from graphdsl.ir.scalar import Load, Scalar, at, loads, rewrite, walk
+from graphdsl.ir.shapes import Conditions, estimate, extents, likely_step, unproven, volume
 
+_FEWEST_NEIGHBOURS, _MOST_NEIGHBOURS = 4, 7
+_MOST_UNROLLED_STEPS = 21
 _MOST_TAPS, _MOST_NODES = 49, 40
 
 
@@ -26,8 +30,9 @@ def is_windowed(kernel: ReduceKernel) -> bool:
     if not is_small or kernel.along_reduction or kernel.broadcast_stores:
         return False
     is_short = sum(1 for _ in walk(*kernel.values())) <= _MOST_NODES
-    wanted = {kernel.axes[-2], kernel.over[-1]}
-    return is_short and any(wanted <= load.variables for load in loads(*kernel.operands))
+    loops = kernel.axes[-2], kernel.over[-1], kernel.axes[-1]
+    steps = ([likely_step(load.indices[0], x) for x in loops] for load in loads(*kernel.operands))
+    return is_short and any(min(column, tap) > lane for column, tap, lane in steps)
 
 
 def window_code(kernel: ReduceKernel, machine: Machine) -> KernelCode:
@@ -39,68 +44,74 @@ def window_code(kernel: ReduceKernel, machine: Machine) -> KernelCode:
 
 def _write(kernel: ReduceKernel, machine: Machine) -> str:
     emitter, width = Emitter(kernel), as_extent(kernel.axes[-2].extent)
-    most = 7 if machine.registers > 16 and len(kernel.reducer.start()) == 1 else 4
-    count = min(range(most, 3, -1), key=lambda count: estimate(width) % count)
-    group, rest = Variable("group", width // count), Variable("rest", width % count)
+    most = _MOST_NEIGHBOURS if len(kernel.reducer.start()) == 1 else _FEWEST_NEIGHBOURS
+    count = min(range(_FEWEST_NEIGHBOURS, most + 1), key=lambda x: -(-estimate(width) // x))
+    group, rest = Variable("group", width // count), width % count
+    # What is left of a row of known width is one more group, and otherwise single columns.
+    last, last_count = (Variable("rest", 1), rest) if isinstance(rest, int) else (Variable("rest", rest), 1)
     for _ in each_item(emitter, kernel.axes[:-2]):
-        if group.extent != 0:
-            with emitter.loop(group):
-                _neighbours(emitter, kernel, [group * count + i for i in range(count)], machine)
-        if rest.extent != 0:
-            with emitter.loop(rest):
-                _neighbours(emitter, kernel, [group.extent * count + rest], machine)
+        for loop, first, size in (group, 0, count), (last, group.extent * count, last_count):
+            if loop.extent != 0 and size:
+                with emitter.loop(loop):
+                    columns = [first + loop.index * size + i for i in range(size)]
+                    _neighbours(emitter, kernel, loop, columns, machine.lanes)
     return emitter.code.text()
 
 
+class _Step(NamedTuple):
+    """One tap of a row of the window, for one of the neighbours."""
+
+    neighbour: int
+    operands: list[Scalar]
+    where: Conditions
+
+
 def _neighbours(
-    emitter: Emitter, kernel: ReduceKernel, columns: list[Index], machine: Machine
+    emitter: Emitter, kernel: ReduceKernel, loop: Variable, columns: list[Index], lanes: int
 ) -> None:
-    """Emit the results at several `columns` together.
+    """Emit the results at several `columns` together, which are in terms of `loop`.
 
     Expressions are hash-consed, so a load that two of them share is emitted once.
     """
-    column, channel = kernel.axes[-2:]
-    for _ in vectors(emitter, channel, machine.lanes):
-        _prefetch_next_row(emitter, kernel, columns, machine)
-        totals = [Accumulator(emitter, kernel.reducer, emitter.width) for _ in columns]
-        for _ in nested(emitter, kernel.over[:-1]):
-            _step_along_row(emitter, kernel, columns, totals)
-        emitter.hoist_loads(kernel.stores, column)
-        for x, total in zip(columns, totals, strict=True):
-            with emitter.knowing(dict(zip(kernel.results, total.results(), strict=True))):
-                emitter.bind(column, x)
-                emitter.store(kernel.stores)
-
-
-def _step_along_row(
-    emitter: Emitter, kernel: ReduceKernel, columns: list[Index], totals: list[Accumulator]
-) -> None:
-    """Accumulate one row of the window, testing only once whether it lies in the padding."""
-    column, tap = kernel.axes[-2], kernel.over[-1]
+    (column, channel), tap = kernel.axes[-2:], kernel.over[-1]
     along = [x for x in kernel.where if variables(x) & {column, tap}]
+    across = tuple(x for x in kernel.where if x not in along)
     steps = []
-    for (x, total), number in itertools.product(
-        zip(columns, totals, strict=True), range(estimate(tap.extent))
-    ):
+    for (neighbour, x), number in itertools.product(enumerate(columns), range(estimate(tap.extent))):
         place = {column: x, tap: number}
         operands = [rewrite(operand, indices=place) for operand in kernel.operands]
-        steps.append((total, operands, unproven(substitute(each, place) for each in along)))
-    with emitter.where(tuple(x for x in kernel.where if x not in along)):
-        # Emitted outside the steps' own scopes, so that later steps can reuse them.
-        emitter.values([x for _, operands, where in steps if not where for x in operands])
-        for total, operands, where in steps:
-            total.step(operands, where)
+        steps.append(_Step(neighbour, operands, unproven(substitute(y, place) for y in along)))
+    interior = Interior(
+        (x for step in steps for x in step.operands),
+        (*across, *(x for step in steps for x in step.where)),
+        loop,
+        kernel.axes[:-2],
+        kernel.over[:-1],
+    )
+    for _ in interior.versions(emitter):
+        for _ in vectors(emitter, channel, lanes):
+            _prefetch_next_row(emitter, kernel, columns)
+            totals = [Accumulator(emitter, kernel.reducer, emitter.width) for _ in columns]
+            for _ in nested(emitter, kernel.over[:-1], unroll=len(steps) <= _MOST_UNROLLED_STEPS):
+                with emitter.where(across):  # A row in the padding is tested only once.
+                    # Emitted outside the steps' own scopes, so that later steps can reuse them.
+                    emitter.values([x for step in steps if not step.where for x in step.operands])
+                    for step in steps:
+                        totals[step.neighbour].step(step.operands, step.where)
+            emitter.hoist_loads(kernel.stores, column)
+            for x, total in zip(columns, totals, strict=True):
+                with emitter.knowing(dict(zip(kernel.results, total.results(), strict=True))):
+                    emitter.bind(column, x)
+                    emitter.store(kernel.stores)
 
 
-def _prefetch_next_row(
-    emitter: Emitter, kernel: ReduceKernel, columns: list[Index], machine: Machine
-) -> None:
+def _prefetch_next_row(emitter: Emitter, kernel: ReduceKernel, columns: list[Index]) -> None:
     """Prefetch what the results one row down will touch, which the hardware does not foresee."""
     row, column = kernel.axes[-3:-1]
     every_tap = itertools.product(*(range(estimate(tap.extent)) for tap in kernel.over))
     places = [(x, *taps) for taps in every_tap for x in columns]
     for access in (*loads(*kernel.operands), *kernel.targets()):
-        if is_uncached(access, machine) and row in access.variables <= set(kernel.loops()):
+        if is_streamed(access) and row in access.variables <= set(kernel.loops()):
             here, below = (
                 dict.fromkeys(at(access, (row, column, *kernel.over), (y, *x)) for x in places)
                 for y in (row, row + 1)
