@@ -30,8 +30,8 @@ from graphdsl.ir.shapes import Conditions, unproven
 class Interior:
     """The region in which `values` read no padding, and the conditions `where` hold.
 
-    `axis` runs along the lanes, if there are any. The loops over it and over `outer` are outside the
-    test, and those over `inner`, such as a window's taps, are inside it.
+    `axis` runs along the lanes, if there are any. The loops over it and over `outer` are outside
+    the test, and those over `inner`, such as a window's taps, are inside it.
     """
 
     def __init__(

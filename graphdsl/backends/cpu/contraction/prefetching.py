@@ -7,16 +7,15 @@ from graphdsl.backends.cpu.codegen.function import Value
 from graphdsl.backends.cpu.codegen.loops import nested
 from graphdsl.backends.cpu.contraction.epilogue import Epilogue
 from graphdsl.backends.cpu.contraction.microkernel import FilterPrefetch
-from graphdsl.backends.cpu.runtime.machine import Machine
 from graphdsl.compiler.plan import ContractKernel
 from graphdsl.ir.index import Index, Variable, as_extent
 from graphdsl.ir.scalar import Load, Scalar, at, loads
 from graphdsl.ir.shapes import estimate, likely_step
 
-# Anything larger is unlikely to be in the core's own cache when it is needed.
-_CACHED_FILTER_BYTES, _CACHED_TENSOR_BYTES = 128 * 1024, 512 * 1024
+_CACHED_FILTER_BYTES = 128 * 1024
+"""A larger filter is unlikely to be in the core's own cache when it is needed."""
 _STREAMED_TENSOR_BYTES = 6 * 1024 * 1024
-"""Intel's hardware prefetchers keep up with a tensor of this size, and hints only slow them."""
+"""Hardware prefetchers keep up with a tensor of up to this size, and hints only slow them."""
 _LINE_FLOATS = 16
 
 
@@ -25,22 +24,10 @@ def is_streamed(access: Load) -> bool:
     return 4 * estimate(*access.tensor.shape) > _STREAMED_TENSOR_BYTES
 
 
-def _is_uncached(access: Load, machine: Machine) -> bool:
-    """Whether a tensor is so large that a contraction gains by prefetching it."""
-    is_large = 4 * estimate(*access.tensor.shape) > _CACHED_TENSOR_BYTES
-    return is_streamed(access) or (is_large and not machine.is_intel)
-
-
 class Prefetcher:
     def __init__(
-        self,
-        emitter: Emitter,
-        kernel: ContractKernel,
-        machine: Machine,
-        origin: tuple[Index, Index],
-        block: Variable,
+        self, emitter: Emitter, kernel: ContractKernel, origin: tuple[Index, Index], block: Variable
     ) -> None:
-        self._machine = machine
         self._emitter, self._kernel, self._origin, self._block = emitter, kernel, origin, block
 
     def pixels(self, epilogue: Epilogue, first: Index, count: int) -> None:
@@ -83,7 +70,7 @@ class Prefetcher:
         """Return up to two of `accesses` that are contiguous along `axis` in a large tensor."""
         contract = self._kernel.contract
         known = {*contract.axes, *contract.positions, contract.k}
-        far = (x for x in accesses if _is_uncached(x, self._machine))
+        far = (x for x in accesses if is_streamed(x))
         plain = (x for x in far if pixel in x.variables and x.variables <= known)
         return [x for x in plain if likely_step(x.indices[0], axis) == 1][:2]
 

@@ -41,7 +41,7 @@ class Template(ABC):
         down, across = contract.windows
         corner = self.origin[0] * down.stride, self.origin[1] * across.stride
         self.stage = Stager(self.emitter, contract, corner, self.lanes)
-        self.prefetch = Prefetcher(self.emitter, kernel, machine, self.origin, self.block)
+        self.prefetch = Prefetcher(self.emitter, kernel, self.origin, self.block)
         height, width = extents(contract.pixels)
         self.rows = minimum(tile.rows, height - self.origin[0])
         self.columns = minimum(tile.columns, width - self.origin[1])

@@ -48,7 +48,9 @@ def _write(kernel: ReduceKernel, machine: Machine) -> str:
     count = min(range(_FEWEST_NEIGHBOURS, most + 1), key=lambda x: -(-estimate(width) // x))
     group, rest = Variable("group", width // count), width % count
     # What is left of a row of known width is one more group, and otherwise single columns.
-    last, last_count = (Variable("rest", 1), rest) if isinstance(rest, int) else (Variable("rest", rest), 1)
+    last, last_count = (
+        (Variable("rest", 1), rest) if isinstance(rest, int) else (Variable("rest", rest), 1)
+    )
     for _ in each_item(emitter, kernel.axes[:-2]):
         for loop, first, size in (group, 0, count), (last, group.extent * count, last_count):
             if loop.extent != 0 and size:
@@ -77,7 +79,9 @@ def _neighbours(
     along = [x for x in kernel.where if variables(x) & {column, tap}]
     across = tuple(x for x in kernel.where if x not in along)
     steps = []
-    for (neighbour, x), number in itertools.product(enumerate(columns), range(estimate(tap.extent))):
+    for (neighbour, x), number in itertools.product(
+        enumerate(columns), range(estimate(tap.extent))
+    ):
         place = {column: x, tap: number}
         operands = [rewrite(operand, indices=place) for operand in kernel.operands]
         steps.append(_Step(neighbour, operands, unproven(substitute(y, place) for y in along)))

@@ -116,7 +116,7 @@ def test_any_direct_tile_is_right(cpu, monkeypatch, seed):
         "dilations": [1, dice.randint(1, 2)],
     }
     force(monkeypatch, lambda tile: not tile.winograd, seed)
-    for threshold in ("_CACHED_FILTER_BYTES", "_CACHED_TENSOR_BYTES", "_STREAMED_TENSOR_BYTES"):
+    for threshold in ("_CACHED_FILTER_BYTES", "_STREAMED_TENSOR_BYTES"):
         monkeypatch.setattr(prefetching, threshold, 0)
     monkeypatch.setattr(executable, "_GENERATORS", f"{executable._GENERATORS}, always prefetching")
     compare(cpu, layer(channels, depth, (2, 3), **options), noise(2, depth, 19, 53), seed % 2)
