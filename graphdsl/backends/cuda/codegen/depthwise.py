@@ -11,11 +11,13 @@ from graphdsl.backends.cuda.codegen.depthwise_geometry import (
 )
 from graphdsl.backends.cuda.codegen.geometry import THREADS
 from graphdsl.backends.cuda.codegen.hooks import Hooks, KernelCode, linearize
+from graphdsl.backends.cuda.codegen.raw_loads import RAW, take_load
+from graphdsl.backends.cuda.codegen.syntax import type_name, widened
 from graphdsl.compiler.passes.loops import is_denser_along
 from graphdsl.compiler.plan import ContractKernel, result, tile_counts
 from graphdsl.ir.index import Variable, as_extent
 from graphdsl.ir.primitives import Tile, TiledContract, TiledDepthwise
-from graphdsl.ir.scalar import InnerProduct, at, guard, loads, rewrite, walk
+from graphdsl.ir.scalar import InnerProduct, Load, at, guard, loads, rewrite, walk
 from graphdsl.ir.shapes import estimate, extents, inside, unflatten, volume
 from graphdsl.ir.tensor import FLOAT32, Tensor
 
@@ -95,21 +97,37 @@ def _describe_operands(hooks: Hooks, depthwise: TiledDepthwise, halo: Halo) -> N
         code.line(f"return {code.address(depthwise.filter.substituted(indices))};")
 
     (down, across), tile = depthwise.windows, depthwise.tile
-    tiles_down, tiles_across, blocks = tile_counts(depthwise)
+    tiles_down, tiles_across, _ = tile_counts(depthwise)
     row = Variable("row", down.span(tiles_down * tile.rows))
     column = Variable("column", across.span(tiles_across * tile.columns))
-    vector = Variable("vector", blocks * halo.vectors)
-    first, axes = vector.index * halo.width, (*depthwise.positions, depthwise.n)
-    place = row.index, column.index, first + Variable("lane", halo.width).index
-    value = rewrite(depthwise.input, indices=indices | dict(zip(axes, place, strict=True)))
-    value = guard(inside((row.index, column.index, first), extents(axes)), value, 0)
-    floats = f"Vector<float, {halo.width}>"
-    head = f"{floats} depthwise_input(const {floats}& sums)"
-    with hooks.function(head, outer, row, column, vector, width=halo.width) as code:
-        for node in walk(value):
-            if isinstance(node, InnerProduct):
-                code.know(node, "sums[lane]")
-        code.line(f"return {code.vector(value, FLOAT32)};")
+    vector, channels = linearize("vector", [depthwise.n], halo.width)
+    pixel, place = (row.index, column.index), (outer, row, column, vector)
+    moved = indices | channels | dict(zip(depthwise.positions, pixel, strict=True))
+    value = rewrite(depthwise.input, indices=moved)
+    value = guard(inside(pixel, extents(depthwise.positions)), value, 0)
+
+    def is_wanted(load: Load) -> bool:
+        return depthwise.producer is None and load.dtype == FLOAT32
+
+    raw, rest = take_load(value, Variable("lane", halo.width), is_wanted)
+    dtype = raw.load.tensor.dtype if raw else FLOAT32
+    hooks.add(f"using Raw = Vector<{type_name(dtype)}, {halo.width}>;")
+    if depthwise.producer is None:
+        with hooks.function("Raw depthwise_load()", *place, width=halo.width) as code:
+            # In the padding it is left unset, as choosing between it and zeros would wait for it.
+            code.line("Raw raw;")
+            if raw:
+                with code.where(raw.where):
+                    code.vector(raw.load, dtype, "raw")
+            code.line("return raw;")
+    head = f"Vector<float, {halo.width}> depthwise_input(const Raw& raw)"
+    with hooks.function(head, *place, width=halo.width) as code:
+        for node in (RAW, *(x for x in walk(rest) if isinstance(x, InnerProduct))):
+            code.know(node, widened("raw[lane]", dtype))
+        # Outside the guards, a channel's parameters are loaded once for all of a thread's pixels.
+        steady = (x for x in loads(rest) if x.variables <= {outer, vector, code.lane})
+        code.hoist_loads([x for x in steady if not inside(x.indices, x.tensor.shape)])
+        code.line(f"return {code.vector(rest, FLOAT32)};")
 
 
 def _describe_epilogue(hooks: Hooks, kernel: ContractKernel, halo: Halo) -> None:

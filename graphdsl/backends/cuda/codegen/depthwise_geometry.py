@@ -12,7 +12,7 @@ from graphdsl.ir.shapes import estimate, extents
 
 _BANKS = 32
 _LONGEST_STRIP = 8
-_LARGEST_BATCH = 8
+_LARGEST_BATCH = 16
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -46,21 +46,15 @@ class CudaFusionModel:
     target: Target
 
     def reduction_cycles(self, depthwise: Form) -> float:
-        """Every tap loads its input and its weights again, from the L1 cache at best."""
-        width, size = vector_width(depthwise.n, 16 // self._itemsize), self._itemsize
+        width = vector_width(depthwise.n, 16 // self._itemsize)
         taps, items = estimate(*extents(depthwise.taps)), estimate(*depthwise.shape) // width
         team = team_size(items, taps, False, self.card)
+        # A block has too few pixels to share rows of its input.
+        down, across = depthwise.windows
+        traffic = (estimate(down.size) * across.stride + 1) * width * self._itemsize
+        others = team * _STARTING_INSTRUCTIONS + width * _EPILOGUE_INSTRUCTIONS
+        work = max(self._window_cycles(taps, width, others), traffic / CACHE_BYTES_PER_CYCLE)
         is_unrolled = team == 1 and taps <= LARGEST_WINDOW
-        each_tap = width * (1 + (size < 4)) + _ADDRESS_INSTRUCTIONS * (1 if is_unrolled else 2)
-        instructions = (
-            team * _STARTING_INSTRUCTIONS + taps * each_tap + width * _EPILOGUE_INSTRUCTIONS
-        )
-        down, across = depthwise.windows  # A block has too few pixels to share rows of its input.
-        work = max(
-            instructions / INSTRUCTIONS_PER_CYCLE,
-            taps * width * (size + 4) / SHARED_BYTES_PER_CYCLE,
-            (estimate(down.size) * across.stride + 1) * width * size / CACHE_BYTES_PER_CYCLE,
-        )
         waits = 2 if is_unrolled else 1 + taps / team / 2
         return LAUNCH_CYCLES + waits * LOAD_CYCLES + work * items / self.card.multiprocessors
 
@@ -79,6 +73,15 @@ class CudaFusionModel:
     def _itemsize(self) -> int:
         return 2 if self.target.stores_half else 4
 
+    def _window_cycles(self, taps: int, width: int, other_instructions: int = 0) -> float:
+        """Return a multiprocessor's cycles for one vector of sums whose taps are not staged.
+
+        Every tap loads its input and its weights again, from the L1 cache at best.
+        """
+        each_tap = width * (2 if self.target.stores_half else 1) + _ADDRESS_INSTRUCTIONS
+        issuing = (taps * each_tap + other_instructions) / INSTRUCTIONS_PER_CYCLE
+        return max(issuing, taps * width * (self._itemsize + 4) / SHARED_BYTES_PER_CYCLE)
+
     def _alone(self, form: Form) -> Iterator[Option]:
         for rows, columns, channels in shapes_alone(form):
             tile, halo = _with_best_strip(form, rows, columns, channels, None)
@@ -86,7 +89,7 @@ class CudaFusionModel:
                 pixels = halo.rows * halo.columns + rows * columns
                 traffic = channels * (pixels * self._itemsize + 4 * estimate(*extents(form.taps)))
                 staging = halo.rounds * 2 * (_ADDRESS_INSTRUCTIONS + halo.width)
-                work = _STARTING_INSTRUCTIONS + staging + _sliding_cycles(form, tile, halo)
+                work = _issuing(_STARTING_INSTRUCTIONS + staging) + _sliding(form, tile, halo)
                 work = max(work, traffic / CACHE_BYTES_PER_CYCLE)
                 waiting = (1 + halo.rounds / halo.batch) * LOAD_CYCLES + BARRIER_CYCLES
                 cycles = self._elapsed(_blocks(form, tile), halo.shared_bytes, work, waiting)
@@ -98,39 +101,41 @@ class CudaFusionModel:
         shapes = {shape: x for x in _HALO_PIXELS[::-1] if (shape := shape_within(form, x))}
         for (rows, columns), pixels in shapes.items():
             halos = producer_form(form, rows, columns, depth)
-            best: dict[int, Option] = {}
-            for option in self.target.rank(producer, [halos]):
-                assert isinstance(option.tile, CudaTile)
-                if (option.tile.columns, option.tile.split_k, option.tile.parts) == (pixels, 1, 1):
-                    best.setdefault(option.tile.channels, option)
-            for channels, option in best.items():
-                assert isinstance(option.tile, CudaTile)
-                tile, halo = _with_best_strip(form, rows, columns, channels, option.tile)
-                ways = (geometry.stage(halos, option.tile, along_pixels=x) for x in (False, True))
-                shared = max(staging.shared_bytes for staging in ways) + halo.shared_bytes
-                if shared <= self.card.shared_bytes:
-                    work = _sliding_cycles(form, tile, halo)
-                    waiting = LOAD_CYCLES + BARRIER_CYCLES
-                    yield Option(
-                        0,
-                        tile,
-                        option.cycles + self._elapsed(_blocks(form, tile), shared, work, waiting),
+            for product, cycles, product_bytes in self._products(producer, halos, pixels):
+                tile, halo = _with_best_strip(form, rows, columns, product.channels, product)
+                if (shared := product_bytes + halo.shared_bytes) <= self.card.shared_bytes:
+                    work = _issuing(halo.rounds * _ADDRESS_INSTRUCTIONS) + _sliding(
+                        form, tile, halo
                     )
+                    waiting = LOAD_CYCLES + BARRIER_CYCLES
+                    cycles += self._elapsed(_blocks(form, tile), shared, work, waiting)
+                    yield Option(0, tile, cycles)
+
+    def _products(
+        self, producer: Contract, halos: Form, pixels: int
+    ) -> Iterator[tuple[CudaTile, float, int]]:
+        """Yield the best tile of `pixels` for each block of channels, its cycles and its bytes."""
+        seen = set[int]()
+        for option in self.target.rank(producer, [halos]):
+            tile = option.tile
+            assert isinstance(tile, CudaTile)
+            is_one_halo = (tile.columns, tile.split_k, tile.parts) == (pixels, 1, 1)
+            if is_one_halo and tile.channels not in seen:
+                seen.add(tile.channels)
+                ways = (geometry.stage(halos, tile, along_pixels=x) for x in (False, True))
+                yield tile, option.cycles, max(staging.shared_bytes for staging in ways)
 
     def _prologue_cycles(self, form: Form, tile: Tile, taps: int) -> float:
         """Return what summing a window adds, which every block of output channels does again.
 
-        Its loads are not pipelined, so a thread waits for each pair of packets that it stages.
+        Its loads are not pipelined, so a thread waits for each packet that it stages.
         """
         assert isinstance(tile, CudaTile)
         steps = -(-estimate(tile.depth_blocks(form.depth)) // tile.split_k)
-        rounds = -(-tile.rows * tile.columns * tile.packets // THREADS)
-        instructions = taps * (tile.packet * (1 + (self._itemsize < 4)) + _ADDRESS_INSTRUCTIONS)
-        loading = THREADS * taps * tile.packet * (self._itemsize + 4) / SHARED_BYTES_PER_CYCLE
-        work = steps * rounds * max(instructions, loading)
-        waiting = steps * math.ceil(rounds / 2) * LOAD_CYCLES
+        rounds = steps * -(-tile.rows * tile.columns * tile.packets // THREADS)
+        work = rounds * THREADS * self._window_cycles(taps, tile.packet)
         shared = geometry.stage(form, tile, along_pixels=False).shared_bytes
-        return self._elapsed(_blocks(form, tile) * tile.split_k, shared, work, waiting)
+        return self._elapsed(_blocks(form, tile) * tile.split_k, shared, work, rounds * LOAD_CYCLES)
 
     def _elapsed(self, blocks: int, shared_bytes: int, work: float, waiting: float) -> float:
         """Return the cycles of a grid, given one block's cycles of work and of waiting."""
@@ -152,18 +157,22 @@ def _with_best_strip(
         for x in strips(rows)
     ]
     halo = halo_of(form, tiles[0])
-    return min(tiles, key=lambda tile: _sliding_cycles(form, tile, halo)), halo
+    return min(tiles, key=lambda tile: _sliding(form, tile, halo)), halo
 
 
-def _sliding_cycles(form: Form, tile: CudaDepthwiseTile, halo: Halo) -> float:
+def _sliding(form: Form, tile: CudaDepthwiseTile, halo: Halo) -> float:
     """Return the cycles that a block takes to sum its windows and to run its epilogue."""
     down, (rows, columns) = form.windows[0], map(estimate, extents(form.taps))
     items = tile.rows // tile.strip * tile.columns * halo.vectors
     inputs = tile.strip + rows - 1 if down.stride == down.dilation else tile.strip * rows
-    instructions = 2 * _ADDRESS_INSTRUCTIONS + columns * (
-        inputs + rows * (1 + tile.strip * halo.width)
-    )
-    instructions += tile.strip * (_ADDRESS_INSTRUCTIONS + halo.width * _EPILOGUE_INSTRUCTIONS)
+    summing = columns * (inputs + rows + rows * tile.strip * halo.width)
+    finishing = tile.strip * (_ADDRESS_INSTRUCTIONS + halo.width * _EPILOGUE_INSTRUCTIONS)
+    instructions = -(-items // THREADS) * (2 * _ADDRESS_INSTRUCTIONS + summing + finishing)
     # A warp's threads share most of their weights.
     reading = items * columns * (inputs + rows / 2) * 4 * halo.width / SHARED_BYTES_PER_CYCLE
-    return max(-(-items // THREADS) * THREADS * instructions / INSTRUCTIONS_PER_CYCLE, reading)
+    return max(_issuing(instructions), reading)
+
+
+def _issuing(instructions: float) -> float:
+    """Return the cycles in which each thread of a block executes so many instructions."""
+    return THREADS * instructions / INSTRUCTIONS_PER_CYCLE

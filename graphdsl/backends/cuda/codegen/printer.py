@@ -69,7 +69,7 @@ class Printer:
     def lanes(self, values: Sequence[Scalar], where: Conditions = ()) -> Iterator[None]:
         """Print a loop over the lanes for which `where` holds, after vector loads for `values`."""
         if not where:
-            self._hoist_loads(values)
+            self.hoist_loads(values)
         self.line("#pragma unroll")
         with self.block(f"for (int lane = 0; lane < {self.width}; ++lane)"), self.where(where):
             yield
@@ -138,7 +138,7 @@ class Printer:
         for target, vector in vectors.items():
             self.line(f"store({self.first_address(target)}, {vector});")
 
-    def _hoist_loads(self, values: Sequence[Scalar]) -> None:
+    def hoist_loads(self, values: Sequence[Scalar]) -> None:
         """Print a vector load, ahead of the loop over lanes, for each aligned load in `values`."""
         pending, seen = list(values), set()
         while pending:

@@ -4,30 +4,17 @@ Where it can, the prologue is split into a plain load, which the skeleton does w
 the remaining arithmetic, which it applies in place once the copy has arrived.
 """
 
-import functools
-from dataclasses import dataclass
-
 from graphdsl.backends.cuda.codegen.geometry import CudaTile
 from graphdsl.backends.cuda.codegen.hooks import Hooks, vector_width
 from graphdsl.backends.cuda.codegen.interior import IS_INTERIOR, Interior
 from graphdsl.backends.cuda.codegen.printer import is_aligned
+from graphdsl.backends.cuda.codegen.raw_loads import RAW, is_zero_padded, take_load
 from graphdsl.backends.cuda.codegen.syntax import widened
 from graphdsl.compiler.plan import tile_counts
-from graphdsl.ir.index import Index, Replacements, Variable, factors, split_terms, total, variables
+from graphdsl.ir.index import Index, Replacements, Variable, factors, split_terms, total
 from graphdsl.ir.primitives import TiledContract
-from graphdsl.ir.scalar import Call, Guard, Load, Scalar, Slot, constant, guard, rewrite
-from graphdsl.ir.shapes import Conditions, estimate, extents, inside
-from graphdsl.ir.tensor import FLOAT32, DType
-
-_RAW = Slot("raw", FLOAT32)
-
-
-@dataclass(frozen=True)
-class _Copy:
-    """A load whose packets can be copied unchanged, wherever these conditions hold."""
-
-    load: Load
-    where: Conditions
+from graphdsl.ir.scalar import guard, rewrite
+from graphdsl.ir.shapes import estimate, extents, inside
 
 
 def describe_prologue(
@@ -46,8 +33,10 @@ def describe_prologue(
     within = inside((row, column, first if is_whole else first + lane), extents(axes))
     value = guard(within, rewrite(contract.input, indices=moved), 0)
 
-    copy, rest = _take_copy(value, lane, tile.operand_type)
-    hooks.constants(COPIES=bool(copy), TRANSFORMS=not _is_zero_padded(rest))
+    copy, rest = take_load(
+        value, lane, lambda x: x.tensor.dtype == tile.operand_type and is_aligned(x, lane)
+    )
+    hooks.constants(COPIES=bool(copy), TRANSFORMS=not is_zero_padded(rest))
     reaches = {
         row: (tile.rows * down.stride, estimate(down.span(tile.rows))),
         column: (tile.columns * across.stride, estimate(across.span(tile.columns))),
@@ -58,11 +47,11 @@ def describe_prologue(
             code.line(f"return {code.first_address(copy.load)};")
         hooks.predicate("has_source", interior.lift(copy.where), *place, IS_INTERIOR)
         _describe_distance(hooks, copy.load.indices[0], (row, column, packet))
-    if not _is_zero_padded(rest):
+    if not is_zero_padded(rest):
         head = f"Vector<Operand, {width}> input(const Vector<Operand, {width}>& raw)"
         rest = interior.lift_guards(rest) if copy else rest
         with hooks.function(head, *place, IS_INTERIOR, width=width) as code:
-            code.know(_RAW, widened("raw[lane]", tile.operand_type))
+            code.know(RAW, widened("raw[lane]", tile.operand_type))
             code.line(f"return {code.vector(rest, tile.operand_type)};")
     interior.add_test(hooks, "has_interior_input")
 
@@ -79,31 +68,3 @@ def _describe_distance(hooks: Hooks, offset: Index, axes: tuple[Variable, ...]) 
     with hooks.function("Index distance()", *axes) as code:
         distance = total(term * scale for term, scale in terms.items() if term.variables & linear)
         code.line(f"return {code.index(distance)};")
-
-
-def _take_copy(value: Scalar, lane: Variable, dtype: DType) -> tuple[_Copy | None, Scalar]:
-    """Return the largest load that can be a plain copy, and `value` with `_RAW` in its place."""
-    found: list[_Copy] = []
-
-    @functools.cache
-    def visit(node: Scalar, where: Conditions, taken: _Copy | None) -> Scalar:
-        if isinstance(node, Load) and node.tensor.dtype == dtype and is_aligned(node, lane):
-            found.append(_Copy(node, where))
-            return _RAW if found[-1] == taken else node
-        if isinstance(node, Guard) and not any(lane in variables(x) for x in node.indices):
-            inner, outside = node.operands
-            return node.rebuild([visit(inner, where + node.indices, taken), outside], node.indices)
-        if isinstance(node, Call):
-            return node.rebuild([visit(x, where, taken) for x in node.operands], ())
-        return node
-
-    visit(value, (), None)
-    copy = max(found, key=lambda x: estimate(*extents(x.load.variables)), default=None)
-    return copy, visit(value, (), copy)
-
-
-def _is_zero_padded(value: Scalar) -> bool:
-    """Whether a prologue is only the copy with zero padding, which `cp.async` supplies."""
-    while isinstance(value, Guard) and value.operands[1] is constant(0, FLOAT32):
-        value = value.operands[0]
-    return value is _RAW

@@ -9,8 +9,8 @@ INLINE void run_contract_depthwise(const Hooks& hooks) {
   const Depthwise<Hooks> depthwise(hooks, tile.outer, tile.channel_block);
   depthwise.fetch_filter();
   sum_tile<Microkernel>(hooks, tile);
-  depthwise.stage([](int pixel, int vector) {
-    return Tiling<Hooks>::template total<Hooks::DepthwiseTiling::WIDTH>(pixel, vector);
+  depthwise.stage([](const auto& at) {
+    return Tiling<Hooks>::template total<Hooks::DepthwiseTiling::WIDTH>(at.pixel, at.place);
   });
   depthwise.slide();
 }

@@ -17,6 +17,14 @@ struct Depthwise {
   using Index = typename Hooks::Index;
   using Floats = Vector<float, D::WIDTH>;
   static constexpr int FILTER_SIZE = D::WINDOW_ROWS * D::WINDOW_COLUMNS * D::VECTORS;
+  static constexpr unsigned HALO_PIXELS = D::HALO_ROWS * D::HALO_COLUMNS;
+
+  // One vector of the halo.
+  struct Element {
+    bool exists;
+    int pixel, place, offset;   // Within the halo, the block of channels, and shared memory.
+    Index row, column, vector;  // Within the padded input.
+  };
 
   const Hooks& hooks;
   Index outer, first_row, first_column, channel_block;
@@ -50,32 +58,34 @@ struct Depthwise {
     commit_copies();
   }
 
-  // Fills the halo through the prologue. `sums_at(pixel, vector)` gives the producer's sums, if there is one.
-  template <class Sums>
-  INLINE void stage(Sums sums_at) const {
-    constexpr int PIXELS = D::HALO_ROWS * D::HALO_COLUMNS, COUNT = PIXELS * D::VECTORS;
-    constexpr int ROUNDS = (COUNT + Hooks::THREADS - 1) / Hooks::THREADS;
+  // The element of the halo that a thread stages in one round. Neighbouring threads follow the input in
+  // memory. Past the halo or the channels it is the last one, so that a load needs no test.
+  INLINE Element element(int round) const {
+    const unsigned i = round * Hooks::THREADS + threadIdx.x % Hooks::THREADS;
+    const unsigned pixel = D::LOADS_ALONG_PIXELS ? i % HALO_PIXELS : minimum(i / D::VECTORS, HALO_PIXELS - 1);
+    const int place = D::LOADS_ALONG_PIXELS ? minimum(i / HALO_PIXELS, D::VECTORS - 1u) : i % D::VECTORS;
+    const int row = pixel / D::HALO_COLUMNS, column = pixel % D::HALO_COLUMNS;
+    const int offset = D::STRIDE_ACROSS == 1 ? pixel : row * D::ROW_PITCH + column_offset(column);
+    return {i < HALO_PIXELS * D::VECTORS, int(pixel), place, place * D::PLANE_PITCH + offset,
+            first_row * D::STRIDE_DOWN + row, first_column * D::STRIDE_ACROSS + column,
+            minimum<Index>(channel_block * D::VECTORS + place, hooks.result_vectors() - 1)};
+  }
+
+  // Fills the halo. `fetch(element)` gives what the prologue starts from: a load, or the producer's sums.
+  template <class Fetch>
+  INLINE void stage(Fetch fetch) const {
+    constexpr int ROUNDS = (HALO_PIXELS * D::VECTORS + Hooks::THREADS - 1) / Hooks::THREADS;
 #pragma unroll 1
     for (int first = 0; first < ROUNDS; first += D::BATCH) {
-      // A batch's loads are all on their way before the first of its stores has to wait for one.
-      Floats batch[D::BATCH];
-      int places[D::BATCH];
+      // A batch's loads are all on their way before anything has to wait for one.
+      typename Hooks::Raw batch[D::BATCH];
+#pragma unroll
+      for (int j = 0; j < D::BATCH; ++j) batch[j] = fetch(element(first + j));
 #pragma unroll
       for (int j = 0; j < D::BATCH; ++j) {
-        const unsigned i = (first + j) * Hooks::THREADS + threadIdx.x % Hooks::THREADS;
-        const unsigned pixel = D::LOADS_ALONG_PIXELS ? i % PIXELS : i / D::VECTORS;
-        const int vector = D::LOADS_ALONG_PIXELS ? i / PIXELS : i % D::VECTORS;
-        const int row = pixel / D::HALO_COLUMNS, column = pixel % D::HALO_COLUMNS;
-        places[j] = i < COUNT ? vector * D::PLANE_PITCH + row * D::ROW_PITCH + column_offset(column) : -1;
-        if (i < COUNT) {
-          batch[j] = hooks.depthwise_input(outer, first_row * D::STRIDE_DOWN + row,
-                                           first_column * D::STRIDE_ACROSS + column,
-                                           channel_block * D::VECTORS + vector, sums_at(pixel, vector));
-        }
-      }
-#pragma unroll
-      for (int j = 0; j < D::BATCH; ++j) {
-        if (places[j] >= 0) halo()[places[j]] = batch[j];
+        const Element at = element(first + j);
+        const Floats input = hooks.depthwise_input(outer, at.row, at.column, at.vector, batch[j]);
+        if (at.exists) halo()[at.offset] = input;
       }
     }
   }
@@ -130,6 +140,6 @@ INLINE void run_depthwise(const Hooks& hooks) {
   const typename Hooks::Index block = blockIdx.x;
   const Depthwise<Hooks> depthwise(hooks, block / hooks.result_blocks(), block % hooks.result_blocks());
   depthwise.fetch_filter();
-  depthwise.stage([](int, int) { return typename Depthwise<Hooks>::Floats{}; });
+  depthwise.stage([&](const auto& at) { return hooks.depthwise_load(depthwise.outer, at.row, at.column, at.vector); });
   depthwise.slide();
 }

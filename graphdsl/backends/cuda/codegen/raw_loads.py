@@ -1,0 +1,53 @@
+"""Splits a prologue into its main load and the arithmetic on that.
+
+A skeleton can then start many loads before it has to wait for any of them.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from graphdsl.ir.index import Variable, variables
+from graphdsl.ir.scalar import Call, Guard, Load, Scalar, Slot, constant
+from graphdsl.ir.shapes import Conditions, estimate, extents
+from graphdsl.ir.tensor import FLOAT32
+
+RAW = Slot("raw", FLOAT32)
+
+
+@dataclass(frozen=True)
+class RawLoad:
+    """A load that a prologue makes for all its lanes, wherever these conditions hold."""
+
+    load: Load
+    where: Conditions
+
+
+def take_load(
+    value: Scalar, lane: Variable, is_wanted: Callable[[Load], bool]
+) -> tuple[RawLoad | None, Scalar]:
+    """Return the largest of the wanted loads, and `value` with `RAW` in its place."""
+    found: list[RawLoad] = []
+
+    @functools.cache
+    def visit(node: Scalar, where: Conditions, taken: RawLoad | None) -> Scalar:
+        if isinstance(node, Load) and is_wanted(node):
+            found.append(RawLoad(node, where))
+            return RAW if found[-1] == taken else node
+        if isinstance(node, Guard) and not any(lane in variables(x) for x in node.indices):
+            inner, outside = node.operands
+            return node.rebuild([visit(inner, where + node.indices, taken), outside], node.indices)
+        if isinstance(node, Call):
+            return node.rebuild([visit(x, where, taken) for x in node.operands], ())
+        return node
+
+    visit(value, (), None)
+    largest = max(found, key=lambda x: estimate(*extents(x.load.variables)), default=None)
+    return largest, visit(value, (), largest)
+
+
+def is_zero_padded(value: Scalar) -> bool:
+    """Whether a prologue is only the raw load with zero padding, which `cp.async` supplies."""
+    while isinstance(value, Guard) and value.operands[1] is constant(0, FLOAT32):
+        value = value.operands[0]
+    return value is RAW
