@@ -259,7 +259,8 @@ class Emitter:
         if _stored_type(dtype) != dtype:
             (value,) = self.formula(lambda x: [to_bits(x[0], dtype)], [(value, computed_as(dtype))])
         first, step = self._pattern(target)
-        if step == 1 and not mask:
+        # For Arm, LLVM 22 aborts on a store of three bytes that are narrowed from 64 bits.
+        if step == 1 and not mask and value.type != "<3 x i8>":
             code.store(value, self.address(first))
         elif not mask:
             for lane, pointer in enumerate(self._lane_addresses(target)):

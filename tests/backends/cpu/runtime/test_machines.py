@@ -2,6 +2,8 @@
 
 import dataclasses
 import re
+import subprocess
+import sys
 
 import pytest
 
@@ -48,6 +50,21 @@ def test_kernels_cross_compile_to_vector_code(name, instruction):
     kernels = planned_kernels(declare("mnist", "reference"), CpuTarget(machine))
     sources = [generate(kernel, machine).write() for kernel in kernels]
     assert instruction in "".join(assembly_of(x, machine) for x in sources)
+
+
+def compile_narrowing_to_bytes(name):
+    for dtype, length in [("int64", 3), ("uint64", 7), ("float64", 3), ("int32", 3)]:
+        builder = dml.GraphBuilder("reference")
+        builder.output("y", builder.input("x", [length], dtype).astype("uint8"))
+        (kernel,) = planned_kernels(builder, CpuTarget(MACHINES[name]))
+        assembly_of(generate(kernel, MACHINES[name]).write(), MACHINES[name])
+
+
+def test_three_lanes_narrow_to_bytes_on_arm():
+    """LLVM would end the process, so this is in one of its own."""
+    script = "from tests.backends.cpu.runtime.test_machines import *\n"
+    script += "compile_narrowing_to_bytes('neon'); compile_narrowing_to_bytes('apple')"
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
 
 
 @pytest.mark.parametrize("name", ["neon", "apple"])
