@@ -27,7 +27,7 @@ _PHASE_OF_FUNCTION = {
     "TensorMicrokernel": "multiply",
     "multiply": "multiply",
     "write_sums": "epilogue",
-    "finish": "epilogue",
+    "run": "epilogue",
     "start": "statistics",
     "start_run": "statistics",
     "accumulate": "statistics",
@@ -70,6 +70,8 @@ class Walked:
     blocks: int
     machine_code: MachineCode
     executed: Executed
+    bounds_tests: float
+    """The integer comparisons in the epilogue's loop over pixels, once the sums are ready."""
 
 
 def walk_kernels(
@@ -128,12 +130,23 @@ def _walk_kernel(
     arguments = [_SOME_ADDRESS] * len(kernel.buffers) + [sizes[x] for x in kernel.symbols]
     chosen = _interior_blocks(kernel, blocks, sizes)
     times = np.mean([walk(machine_code.instructions, threads, x, arguments) for x in chosen], 0)
-    phases = _phases_of_lines(code.text.source) if isinstance(kernel, ContractKernel) else {}
-    counts = Counter[tuple[str, str]]()
+    functions = _functions_of_lines(code.text.source)
+    counts, bounds_tests = Counter[tuple[str, str]](), 0.0
     for instruction, count in zip(machine_code.instructions, times, strict=True):
-        phase = next((phases[line] for line in instruction.lines if line in phases), "other")
+        callers = [functions[line - 1] for line in instruction.lines]
+        phases = (_PHASE_OF_FUNCTION[x] for x in callers if x in _PHASE_OF_FUNCTION)
+        phase = next(phases, "other") if isinstance(kernel, ContractKernel) else "other"
+        # The clearing of the sums has no line of its own, and would count with what precedes it.
+        if instruction.name == "CS2R" and phase in ("fetch", "prologue"):
+            phase = "multiply"
         counts[phase, instruction.name] += count
-    return Walked(number, kernel, blocks, machine_code, Executed(blocks * threads // 32, +counts))
+        if (phase, instruction.name) == ("epilogue", "ISETP") and "finish_pixels" in callers:
+            bounds_tests += count
+        elif instruction.name == "BAR" and phase != "statistics":
+            # The test of the whole tile may be moved above the barrier, with a pixel's line.
+            bounds_tests = 0
+    executed = Executed(blocks * threads // 32, +counts)
+    return Walked(number, kernel, blocks, machine_code, executed, bounds_tests)
 
 
 def _interior_blocks(kernel: Kernel, blocks: int, sizes: Sizes) -> list[int]:
@@ -145,12 +158,10 @@ def _interior_blocks(kernel: Kernel, blocks: int, sizes: Sizes) -> list[int]:
     return list(range(middle, blocks, down * across * channel_blocks))[:_MOST_OUTER]
 
 
-def _phases_of_lines(source: str) -> dict[int, str]:
-    """Return the phase of each line that lies in a function of `_PHASE_OF_FUNCTION`."""
-    phases, function = {}, ""
-    for number, line in enumerate(source.split("\n"), 1):
-        if head := re.search(r"(?:INLINE|__global__|__device__) .*?(\w+)\(", line):
-            function = head[1]
-        if function in _PHASE_OF_FUNCTION:
-            phases[number] = _PHASE_OF_FUNCTION[function]
-    return phases
+def _functions_of_lines(source: str) -> list[str]:
+    """Return the name of the function that each line lies in or follows."""
+    names = [""]
+    for line in source.split("\n"):
+        head = re.search(r"(?:INLINE|__global__|__device__) .*?(\w+)\(", line)
+        names.append(head[1] if head else names[-1])
+    return names[1:]

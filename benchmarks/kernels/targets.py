@@ -85,7 +85,7 @@ def _merges_64_channels(kernel: Kernel) -> bool:
 
 def _comparisons(network: str, precision: Precision) -> float:
     walked = _walked(network, precision, _is_contraction)
-    return max(x.executed.count("epilogue", "ISETP") for x in walked)
+    return max(x.bounds_tests for x in walked)
 
 
 def _statistics(network: str, precision: Precision) -> float:
@@ -119,7 +119,7 @@ def _launches_of_features(network: str, precision: Precision) -> float:
 
 
 TARGETS = (
-    Target("Comparisons in an interior epilogue, the most", "style", "float16", _comparisons, 0),
+    Target("Bounds tests in an interior epilogue, the most", "style", "float16", _comparisons, 0),
     Target("Instructions for moments", "style", "float16", _statistics, 514),
     Target(
         "Blocks that merge 64 channels' moments", "style", "float16", _merging_blocks, 64, False

@@ -25,11 +25,12 @@ _WORD, _SIGN = 2**32 - 1, 2**31
 _DATA, _UNKNOWN = 2**40, 2**41
 """Marks for what depends on data, and on an instruction that is not modelled here."""
 _FIRST_ARGUMENT = 0x210
-_MAKES_DATA = re.compile(r"[FHD](?!LO|EPBAR)|LD[GSL]?$|LDSM|SHFL|MUFU|I2F")
+_MAKES_DATA = re.compile(r"[FHD](?!LO|2I)|LD[GSL]?$|LDSM|SHFL|MUFU")
 _COMPARISONS = {x.upper(): getattr(operator, x) for x in ("eq", "ne", "lt", "le", "gt", "ge")}
 _LOGIC = {"AND": operator.and_, "OR": operator.or_, "XOR": operator.xor}
 
 
+@np.errstate(all="ignore")
 def walk(
     code: Sequence[Instruction], threads: int, block: int, arguments: Sequence[int]
 ) -> NDArray[np.float64]:
@@ -170,15 +171,22 @@ def _compute(instruction: Instruction, names: list[str], x: list[Value]) -> list
             return [total, (total >> 32 > 0) * 1, (total >> 32 > 1) * 1]
         case "IMAD" if has("WIDE") or has("HI"):
             product = np.multiply(typed(x[0]), typed(x[1]))
+            if names[2][0] == "-":  # The pair is negated as a whole, so its upper half borrows.
+                x[3] = x[3] - (x[2] != 0)
             total = product + x[2] + np.left_shift(x[3], 32) + sum(x[4:])
             return [total, total >> 32, _UNKNOWN] if has("WIDE") else [total >> 32]
         case "IMAD":
             return [np.multiply(x[0], x[1]) + sum(x[2:])]
         case "LEA":
+            # A sign on the first operand applies after the shift.
+            sign = names[0][0]
+            low = (-x[0] if sign == "-" else ~x[0] if sign == "~" else x[0]) & _WORD
             if has("SX32") or not has("HI"):
-                x.insert(2, _signed(x[0]) >> 32)
-            shifted = np.left_shift(x[2], 32) | x[0] if has("HI") else np.left_shift(x[0], 32)
-            total = (shifted << x[3] >> 32 & _WORD) + x[1] + sum(x[4:])
+                x.insert(2, _signed(low) >> 32)
+            both = np.left_shift(x[2], 32) | low if has("HI") else np.left_shift(low, 32)
+            shifted = both << x[3] >> 32 & _WORD
+            shifted = (shifted ^ _WORD) + (sign == "-") if sign in "-~" else shifted
+            total = shifted + x[1] + sum(x[4:])
             return [total, total >> 32]
         case "SHF":
             most = 63 if has("U64") or has("S64") else 32
@@ -209,6 +217,14 @@ def _compute(instruction: Instruction, names: list[str], x: list[Value]) -> list
         case "R2P":
             byte = 8 * int(instruction.operands[1].partition(".B")[2] or 0)
             return [x[0] >> byte + i & 1 for i in range(7) if x[1] >> i & 1]
+        case "I2F" if has("RP") and not has("U64"):  # These three start an integer division.
+            nearest = np.asarray(typed(x[0]), np.float32)
+            above = np.where(nearest < typed(x[0]), np.nextafter(nearest, np.inf), nearest)
+            return [_bits(above)]
+        case "MUFU" if has("RCP"):
+            return [_bits(1 / _float(x[0]))]
+        case "F2I" if has("U32") and has("TRUNC"):
+            return [np.nan_to_num(_float(x[0]).astype(float)).clip(0, _WORD).astype(np.int64)]
         case "IABS":
             return [abs(_signed(x[0]))]
         case "PRMT":
@@ -231,6 +247,14 @@ def _look_up(table: int, a: Value, b: Value, c: Value) -> Value:
 
 def _both(a: Value, b: Value) -> Value:
     return a & b & 1 | (a | b) & ~_WORD
+
+
+def _float(word: Value) -> Value:
+    return np.asarray(word).astype(np.uint32).view(np.float32)
+
+
+def _bits(number: Value) -> Value:
+    return np.asarray(number, np.float32).view(np.uint32).astype(np.int64)
 
 
 def _signed(word: Value) -> Value:

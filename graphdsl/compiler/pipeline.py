@@ -13,6 +13,7 @@ from graphdsl.compiler.passes.components import join_plans, split_components
 from graphdsl.compiler.passes.destinations import claim_destinations
 from graphdsl.compiler.passes.layout import choose_layouts
 from graphdsl.compiler.passes.loops import order_loops
+from graphdsl.compiler.passes.partial_states import interleave_states
 from graphdsl.compiler.passes.simplify import (
     eliminate_common_subexpressions,
     fold_constants,
@@ -63,7 +64,7 @@ def _lower(graph: Graph, target: Target, choices: Choices, cache: PlanCache) -> 
         graph = _checked(merge_siblings(graph, tiler))
     graph = _checked(tile_contractions(graph, tiler))
     binding, running = split_stages(graph)
-    plan = _plan(claim_destinations(running, reads_outputs=False), half=target.stores_half)
+    plan = _plan(claim_destinations(running, reads_outputs=False), target)
     parts = split_components(binding)
     plans = [cache.get(x, "binding", partial(_binding_plan, x), by_name=False) for x in parts]
     places = {tensor: place for place, tensor in enumerate(binding.weights + binding.outputs)}
@@ -78,11 +79,13 @@ def _lower(graph: Graph, target: Target, choices: Choices, cache: PlanCache) -> 
 
 
 def _binding_plan(graph: Graph) -> Plan:
-    return _plan(claim_destinations(graph, reads_outputs=True), half=False)
+    return _plan(claim_destinations(graph, reads_outputs=True), None)
 
 
-def _plan(graph: Graph, *, half: bool) -> Plan:
-    plan = order_loops(choose_layouts(fuse(_checked(graph)), half=half))
+def _plan(graph: Graph, target: Target | None) -> Plan:
+    """Return a graph's kernels, with the storage that `target` prefers if one is given."""
+    plan = choose_layouts(fuse(_checked(graph)), half=bool(target and target.stores_half))
+    plan = order_loops(interleave_states(plan) if target and target.interleaves_states else plan)
     verify_plan(plan)
     return replace(plan, fingerprints=tuple(map(fingerprint, plan.kernels)))
 

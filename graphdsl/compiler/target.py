@@ -61,6 +61,10 @@ class Target(Protocol):
         """Whether activations may be stored, and multiplied, in half precision."""
 
     @property
+    def interleaves_states(self) -> bool:
+        """Whether the fields of a side reduction's partial state are to lie side by side."""
+
+    @property
     def identity(self) -> str:
         """A part of every `Decision.key`, which changes whenever the fastest option might."""
 

@@ -31,6 +31,18 @@ def test_a_warp_stays_in_a_loop_until_its_last_thread_leaves():
     assert stores("thread", "n / 7 + 12 * block", 64) == 1.5
 
 
+@pytest.mark.parametrize(
+    ("end", "expected"),
+    [
+        ("n / block + n % (block + 2)", 22),
+        ("(1000 - n * n) / -(block + 4) % 37", 1),
+        ("((size << 33) - 8 * block * size * size >> 31) - 390", 9),
+    ],
+)
+def test_integers_are_computed_as_on_a_card(end, expected):
+    assert stores(0, end, 1) == expected
+
+
 def test_a_loop_whose_length_is_data_is_refused():
     with pytest.raises(dml.DeviceError, match="Cannot tell where the branch"):
         stores(0, "int(x[0])", 1)

@@ -47,6 +47,21 @@ def test_runs_and_merges_give_the_whole_result(kind, cuts):
     np.testing.assert_allclose(numbers(reducer.finish(total)), expected, rtol=1e-5)
 
 
+@pytest.mark.parametrize("kind", [Total, Moments, Exponentials])
+@pytest.mark.parametrize("cuts", [[4], [0, 0, 5], [1, 3, 11, 12]])
+def test_short_runs_merged_all_at_once_give_the_whole_result(kind, cuts):
+    reducer, values = kind(FLOAT32), noise(12) + 10_000
+    short = reducer.for_run(12)
+
+    def fold(run):
+        return functools.reduce(short.step, ([constant(x, FLOAT32)] for x in run), short.start())
+
+    runs = (short.merge(fold(run[:2]), fold(run[2:])) for run in np.split(values, cuts))
+    total = reducer.merge_all([short.finish(run) for run in runs])
+    expected = reducer.evaluate([values], (0,))
+    np.testing.assert_allclose(numbers(reducer.finish(total)), expected, rtol=1e-6)
+
+
 @pytest.mark.parametrize("kind", [Moments, Exponentials])
 def test_two_passes_give_the_same_result(kind):
     reducer, values = kind(FLOAT32), noise(12) + 10_000

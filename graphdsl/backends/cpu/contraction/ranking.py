@@ -43,6 +43,7 @@ _EVEN_ITEMS = 3
 class CpuTarget:
     machine: Machine
     stores_half = False
+    interleaves_states = False
     fusion_model = None
 
     @cached_property

@@ -7,7 +7,7 @@ from graphdsl.backends.cuda.codegen.hooks import Hooks, linearize, vector_width
 from graphdsl.backends.cuda.codegen.interior import IS_INTERIOR, Interior
 from graphdsl.backends.cuda.codegen.states import States
 from graphdsl.compiler.passes.loops import is_denser_along
-from graphdsl.compiler.plan import ContractKernel, Store, result, tile_number
+from graphdsl.compiler.plan import ContractKernel, result, tile_number
 from graphdsl.ir.functions import MATHS
 from graphdsl.ir.index import Index, Symbolic, Variable, as_extent
 from graphdsl.ir.scalar import Call, Scalar, walk
@@ -15,8 +15,6 @@ from graphdsl.ir.shapes import estimate, extents
 from graphdsl.ir.tensor import FLOAT32
 
 _MOST_STATE_BYTES = 49 * 1024
-_FAN_IN = 8
-"""How many threads' states are merged at once."""
 _MOST_UNROLLED = 1500
 """About the most instructions that a thread's share of the epilogue may be unrolled into."""
 _LIBRARY_CALL = 20
@@ -33,7 +31,9 @@ def describe_epilogue(
 ) -> int:
     """Add the epilogue's hooks, and return the shared bytes that its side reductions need."""
     contract = kernel.contract
-    states = States(hooks, [side.reducer for side in kernel.reductions])
+    states = States(
+        hooks, [side.reducer for side in kernel.reductions], is_wide=bool(kernel.reductions)
+    )
     width = vector_width(contract.n, 16 // tile.operand_type.itemsize)
     while states.shared_bytes(THREADS, width) > _MOST_STATE_BYTES:
         width //= 2
@@ -59,7 +59,7 @@ def describe_epilogue(
     # Along the pixels, a thread takes every channel, and has no code for those past the last.
     share = min(estimate(contract.n.extent) / tile.channels, 1) if along_pixels else 1
     length = _instructions(*(x.value for x in stores), *(x for side in sides for x in side.values))
-    hooks.constants(WIDTH=width, PADDED_PARTS=tile.padded_parts, FAN_IN=_FAN_IN)
+    hooks.constants(WIDTH=width, PADDED_PARTS=tile.padded_parts)
     hooks.constants(REDUCES=bool(sides), STORES_ALONG_PIXELS=along_pixels)
     hooks.constants(FILLS_CHANNELS=contract.n.extent % tile.channels == 0)
     hooks.constants(UNROLLS_EPILOGUE=each * share * length <= _MOST_UNROLLED)
@@ -78,7 +78,6 @@ def describe_epilogue(
             code.know(result(0, FLOAT32), "sums[lane]")
             for number, side in enumerate(sides):
                 runs.step(code, number, side.values, side.where)
-        states.add_merges(_FAN_IN)
         _describe_partials(hooks, kernel, states, outer, part, indices)
     return states.shared_bytes(THREADS, width)
 
@@ -103,5 +102,5 @@ def _describe_partials(
     place = outer, part, tile_number(contract), channel
     with hooks.function("void store_partials(const State& state)", *place) as code:
         for number, side in enumerate(kernel.reductions):
-            targets = (target.substituted(indices | channels) for target in side.targets)
-            code.store(list(map(Store, targets, states.read(code, number, "state"))))
+            targets = [target.substituted(indices | channels) for target in side.targets]
+            states.store(code, number, "state", targets)

@@ -9,6 +9,7 @@ import functools
 from collections.abc import Mapping
 
 from graphdsl.backends.cuda.codegen.hooks import Hooks
+from graphdsl.backends.cuda.codegen.printer import Waived
 from graphdsl.compiler.plan import tile_counts
 from graphdsl.ir.index import Index, Symbolic, Variable, split_terms, total
 from graphdsl.ir.primitives import TiledContract
@@ -71,4 +72,4 @@ class Interior:
         if self._ends.keys().isdisjoint(terms):
             return condition
         self._corners.append(total(least))
-        return condition * (1 - IS_INTERIOR)
+        return Waived(IS_INTERIOR, condition)

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 from graphdsl.backends.cuda.codegen.hooks import Hooks, KernelCode, linearize, vector_width
 from graphdsl.backends.cuda.codegen.printer import Printer
-from graphdsl.backends.cuda.codegen.states import States
+from graphdsl.backends.cuda.codegen.states import States, first_field
 from graphdsl.backends.cuda.codegen.syntax import type_name
 from graphdsl.backends.cuda.runtime.driver import Card
 from graphdsl.compiler.plan import MapKernel, ReduceKernel, UpdateKernel, result
 from graphdsl.ir.index import Variable, ceil_divide, high
-from graphdsl.ir.reducers import VALUES_IN_RUN
+from graphdsl.ir.reducers import VALUES_IN_RUN, Merge
 from graphdsl.ir.shapes import estimate, unproven
 from graphdsl.ir.tensor import Tensor
 
@@ -68,10 +68,19 @@ def reduce_code(kernel: ReduceKernel, io_buffers: Set[Tensor], card: Card) -> Ke
     )
     while not along and _THREADS * width * 8 * len(kernel.reducer.start()) >= card.shared_bytes:
         width //= 2
+    is_merge = isinstance(kernel.reducer, Merge)
+    if is_merge and first_field(kernel.operands) is not None:  # Each state is a vector already.
+        width = 1
     results = 1 if along else width
     item, kept = linearize("item", kernel.axes, results)
     step, reduced = linearize("step", kernel.over, width if along else 1)
     team = team_size(estimate(item.extent), estimate(step.extent), along, card)
+    # A merge has little to read and its successor waits for it, so it spreads over every
+    # multiprocessor even if that leaves a thread a single step.
+    while is_merge and team < min(_THREADS, estimate(step.extent)):
+        if estimate(item.extent) * team >= card.multiprocessors * _THREADS:
+            break
+        team *= 2
     moved = kernel.rewritten(indices=kept | reduced)
 
     hooks = Hooks(kernel, io_buffers)
@@ -85,7 +94,7 @@ def reduce_code(kernel: ReduceKernel, io_buffers: Set[Tensor], card: Card) -> Ke
         WINDOW=estimate(step.extent) if is_window and step.extent else 0,
     )
     hooks.sizes(items=item.extent, steps=step.extent)
-    states = States(hooks, [kernel.reducer])
+    states = States(hooks, [kernel.reducer], is_wide=is_merge)
 
     def finish(code: Printer) -> None:
         """Turn the states into the results that the epilogue reads."""

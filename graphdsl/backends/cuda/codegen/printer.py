@@ -19,6 +19,17 @@ from graphdsl.ir.shapes import Conditions
 from graphdsl.ir.tensor import FLOAT16, DType, Tensor
 
 
+class Waived(Symbolic):
+    """A condition that is taken to hold, without a test, where `flag` is not 0."""
+
+    def __init__(self, flag: Index, condition: Index) -> None:
+        ends = min(ix.low(condition), 0), max(ix.high(condition), 0)
+        super().__init__((flag, condition), *ends, "~waived")
+
+    def rebuild(self, operands: list[Index]) -> Index:
+        return Waived(*operands)
+
+
 class Printer:
     def __init__(
         self, kernel: Kernel, names: Mapping[Tensor | Symbolic | Scalar, str], width: int = 1
@@ -209,6 +220,8 @@ class Printer:
                 parts = [x if scale == 1 else f"{scale} * {x}" for x, (_, scale) in pairs]
                 text = " + ".join(parts + [str(node.constant)] * (node.constant != 0))
                 return text.replace("+ -1 * ", "- ").replace("+ -", "- ")
+            case Waived():
+                return "{} ? 0 : {}".format(*operands)
             case ix.Product():
                 return " * ".join(operands)
             case ix.Minimum() | ix.Maximum():

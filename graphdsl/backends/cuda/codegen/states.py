@@ -1,12 +1,14 @@
 """Generates the structs that hold reducers' states in a kernel, and the hooks that merge them."""
 
+import operator
 from collections.abc import Iterable, Sequence
 
 from graphdsl.backends.cuda.codegen.hooks import Hooks
 from graphdsl.backends.cuda.codegen.printer import Printer
-from graphdsl.backends.cuda.codegen.syntax import type_name
+from graphdsl.backends.cuda.codegen.syntax import type_name, widened
+from graphdsl.compiler.plan import Store
 from graphdsl.ir.reducers import Reducer, State
-from graphdsl.ir.scalar import Scalar, Slot
+from graphdsl.ir.scalar import Load, Scalar, Slot
 from graphdsl.ir.shapes import Conditions
 
 
@@ -40,28 +42,43 @@ class StateStruct:
 
     def step(self, code: Printer, number: int, values: Sequence[Scalar], where: Conditions) -> None:
         """Print one step of reducer `number`, which updates the C++ array `states`."""
+        if not where and code.width == 1 and (first := first_field(values)) is not None:
+            code.line(f"const auto fields = load<{len(values)}>({code.address(first)});")
+            for place, field in enumerate(values):
+                code.know(field, widened(f"fields[{place}]", first.tensor.dtype))
         with code.where(code.uniform(where)), code.lanes(values, code.varying(where)):
             old = self.read(code, number, "states[lane]")
             new = [code.value(part) for part in self.reducers[number].step(old, values)]
             for (name, _), value in zip(self._fields[number], new, strict=True):
                 code.line(f"states[lane].{name} = {value};")
 
+    def store(self, code: Printer, number: int, struct: str, targets: Sequence[Load]) -> None:
+        """Print the stores of reducer `number`'s state, given a C++ expression for the struct."""
+        state = self.read(code, number, struct)
+        if (first := first_field(targets)) is not None:
+            vector = f"Vector<{type_name(first.dtype)}, {len(state)}>"
+            fields = ", ".join(map(code.value, state))
+            code.line(f"store({code.address(first)}, {vector}{{{{{fields}}}}});")
+        else:
+            code.store(list(map(Store, targets, state)))
+
 
 class States(StateStruct):
-    """Adds the struct `State`, with the hooks `start` and `merge`."""
+    """Adds the struct `State`, with the hooks `start` and `merge`.
 
-    def __init__(self, hooks: Hooks, reducers: Sequence[Reducer]) -> None:
+    With `is_wide`, threads' states are merged eight at a time, and not in pairs.
+    """
+
+    def __init__(self, hooks: Hooks, reducers: Sequence[Reducer], *, is_wide: bool) -> None:
         super().__init__(hooks, reducers, "State", "start")
         self._add_merge("const State& a, const State& b", ["a", "b"])
+        for length in (4, 8) if is_wide else ():
+            self._add_merge(f"const State (&all)[{length}]", [f"all[{i}]" for i in range(length)])
+        hooks.constants(FAN_IN=8 if is_wide else 2)
 
     def shared_bytes(self, threads: int, each: int) -> int:
         """Return the shared memory in which merge.cuh merges `each` states of every thread."""
         return (threads + 1) * each * self.size
-
-    def add_merges(self, most: int) -> None:
-        """Add a `merge` for an array of each length that is a power of two, from 4 up to `most`."""
-        for length in (2**power for power in range(2, most.bit_length())):
-            self._add_merge(f"const State (&all)[{length}]", [f"all[{i}]" for i in range(length)])
 
     def add_runs(self, length: int) -> StateStruct:
         """Add and return the struct `Run`, which becomes a `State` within `length` steps."""
@@ -78,6 +95,15 @@ class States(StateStruct):
                 for i, reducer in enumerate(self.reducers)
             )
             _return(code, merged)
+
+
+def first_field(fields: Sequence[Scalar]) -> Load | None:
+    """Return the first of a state's fields if they are one aligned vector in memory."""
+    first, count = fields[0], len(fields)
+    if not isinstance(first, Load) or count not in (2, 4) or first.indices[0] % count != 0:
+        return None
+    vector = (Load(first.tensor, (first.indices[0] + place,)) for place in range(count))
+    return first if all(map(operator.is_, fields, vector)) else None
 
 
 def _return(code: Printer, states: Iterable[State]) -> None:

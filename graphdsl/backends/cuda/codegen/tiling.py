@@ -40,6 +40,7 @@ _REREADING = 1.1
 class CudaTarget:
     card: Card
     precision: Precision
+    interleaves_states = True
 
     @property
     def stores_half(self) -> bool:
@@ -56,11 +57,11 @@ class CudaTarget:
 
     def rank(self, original: Contract, forms: Sequence[Form]) -> list[Option]:
         operands = self._operands(original)
-        counts = list(part_counts(original))
+        counts = sorted(part_counts(original), reverse=True)  # A tie goes to the most sharing.
         options = [
             Option(number, tile, cycles)
             for number, form in enumerate(forms)
-            for parts in (1, *(x for x in counts if _keeps_parts(original, form, x)))
+            for parts in (*(x for x in counts if _keeps_parts(original, form, x)), 1)
             for cycles, tile in self._tiles(original, form, operands, parts)
         ]
         return sorted(options, key=lambda option: option.cycles)

@@ -63,13 +63,14 @@ struct Epilogue {
   // Merges the threads' states, and stores one for each channel.
   INLINE void reduce(const State (&states)[WIDTH]) const {
     __syncthreads();
-    const State* const merged = merge_interleaved<Hooks, PLACES, Hooks::FAN_IN>(states);
+    const State* const merged = merge_interleaved<Hooks, PLACES>(states);
 #pragma unroll
     for (int first = 0; first < PLACES * WIDTH; first += THREADS) {
       const unsigned i = first + T::thread(), place = i / WIDTH, lane = i % WIDTH;
       if (has_channels(place)) {
         const Index channel = vector_at(place) * WIDTH + int(lane);
-        hooks.store_partials(tile.outer, place / VECTORS, tile.number, channel, merged[merged_slot<Hooks>(lane, place)]);
+        const State state = merged[merged_slot<Hooks>(lane, place)];
+        hooks.store_partials(tile.outer, place / VECTORS, tile.number, channel, state);
       }
     }
   }

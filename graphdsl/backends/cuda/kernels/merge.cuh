@@ -38,12 +38,12 @@ INLINE void merge_neighbours(typename Hooks::State& state) {
 template <class Hooks>
 INLINE int merged_slot(int i, int thread) { return i * (Hooks::THREADS + 1) + thread; }
 
-// Merges LIVE threads' states in shared memory down to SPACING, by a level of a tree at a time.
+// Merges LIVE threads' states in shared memory down to SPACING, by a tree whose nodes take FAN_IN.
 // Each level's merges are dealt to all the threads.
-template <class Hooks, int SPACING, int FAN_IN, int COUNT, int LIVE>
+template <class Hooks, int SPACING, int COUNT, int LIVE>
 INLINE void merge_levels(typename Hooks::State* slots) {
   if constexpr (LIVE > SPACING) {
-    constexpr int LEFT = LIVE / FAN_IN > SPACING ? LIVE / FAN_IN : SPACING, TAKEN = LIVE / LEFT;
+    constexpr int LEFT = LIVE / Hooks::FAN_IN > SPACING ? LIVE / Hooks::FAN_IN : SPACING, TAKEN = LIVE / LEFT;
 #pragma unroll 1
     for (unsigned i = threadIdx.x % Hooks::THREADS; i < COUNT * LEFT; i += Hooks::THREADS) {
       auto* const first = slots + merged_slot<Hooks>(i / LEFT, i % LEFT);
@@ -54,19 +54,19 @@ INLINE void merge_levels(typename Hooks::State* slots) {
       else *first = Hooks::merge(taken);
     }
     __syncthreads();
-    merge_levels<Hooks, SPACING, FAN_IN, COUNT, LEFT>(slots);
+    merge_levels<Hooks, SPACING, COUNT, LEFT>(slots);
   }
 }
 
 // For teams that interleave, whose members lie SPACING apart. Returns the slots in which each team's
-// first thread has the team's states. Above a FAN_IN of 2, the hooks must merge arrays up to that long.
-template <class Hooks, int SPACING, int FAN_IN, int COUNT>
+// first thread has the team's states.
+template <class Hooks, int SPACING, int COUNT>
 INLINE const typename Hooks::State* merge_interleaved(const typename Hooks::State (&states)[COUNT]) {
   auto* const slots = reinterpret_cast<typename Hooks::State*>(shared_memory());
 #pragma unroll
   for (int i = 0; i < COUNT; ++i) slots[merged_slot<Hooks>(i, threadIdx.x)] = states[i];
   __syncthreads();
-  merge_levels<Hooks, SPACING, FAN_IN, COUNT, Hooks::THREADS>(slots);
+  merge_levels<Hooks, SPACING, COUNT, Hooks::THREADS>(slots);
   return slots;
 }
 
@@ -74,11 +74,12 @@ INLINE const typename Hooks::State* merge_interleaved(const typename Hooks::Stat
 // is left with its team's merged states. Shared memory must be free for this to use.
 template <class Hooks, int MEMBERS, int SPACING, int COUNT>
 INLINE void merge_team(typename Hooks::State (&states)[COUNT]) {
-  if constexpr (MEMBERS > 1 && SPACING == 1 && COUNT == 1) {
+  constexpr bool IS_ONE_WIDE_TREE = MEMBERS == Hooks::THREADS && Hooks::FAN_IN > 2;
+  if constexpr (MEMBERS > 1 && SPACING == 1 && COUNT == 1 && !IS_ONE_WIDE_TREE) {
     merge_neighbours<Hooks, MEMBERS>(states[0]);
   } else if constexpr (MEMBERS > 1) {
     static_assert(MEMBERS * SPACING == Hooks::THREADS, "interleaved teams span the block");
-    const auto* const slots = merge_interleaved<Hooks, SPACING, 2>(states);
+    const auto* const slots = merge_interleaved<Hooks, SPACING>(states);
 #pragma unroll
     for (int i = 0; i < COUNT; ++i) states[i] = slots[merged_slot<Hooks>(i, threadIdx.x % SPACING)];
   }

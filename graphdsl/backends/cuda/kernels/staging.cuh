@@ -6,6 +6,9 @@
 // A step of the main loop: a block of K, and where in the ring buffers it and a column of taps lie.
 template <class Hooks>
 struct Step {
+  using T = Tiling<Hooks>;
+  using Packet = typename T::Packet;
+
   typename Hooks::Index depth_block = 0;
   int input_offset = 0, filter_offset = 0;
 
@@ -15,14 +18,15 @@ struct Step {
   }
 
   INLINE void advance_from(int column) {
-    filter_offset = next<Hooks::STAGES, Tiling<Hooks>::FILTER_SIZE>(filter_offset);
+    filter_offset = next<Hooks::STAGES, T::FILTER_SIZE>(filter_offset);
     if (column + 1 < Hooks::WINDOW_COLUMNS) return;
     ++depth_block;
-    input_offset = next<Hooks::INPUT_BUFFERS, Tiling<Hooks>::INPUT_SIZE>(input_offset);
+    input_offset = next<Hooks::INPUT_BUFFERS, T::INPUT_SIZE>(input_offset);
   }
 
-  INLINE auto* input() const { return reinterpret_cast<typename Tiling<Hooks>::Packet*>(shared_memory()) + input_offset; }
-  INLINE auto* filter() const { return Step{}.input() + Hooks::INPUT_BUFFERS * Tiling<Hooks>::INPUT_SIZE + filter_offset; }
+  static INLINE Packet* packets() { return reinterpret_cast<Packet*>(shared_memory()); }
+  INLINE Packet* input() const { return packets() + input_offset; }
+  INLINE Packet* filter() const { return packets() + Hooks::INPUT_BUFFERS * T::INPUT_SIZE + filter_offset; }
 };
 
 // The largest power of two up to `columns`, or `least` if that is more.
@@ -60,6 +64,17 @@ struct Strip {
     first_source = opaque(hooks.source(tile.outer, row(), column(), packet()));
   }
 
+  // The source that lies so many rows, columns and packets past this thread's first.
+  INLINE const typename Hooks::Operand* source(int down, int across, Index deeper) const {
+    if constexpr (!Hooks::IS_LINEAR_IN_DEPTH) {
+      return hooks.source(tile.outer, row() + down, column() + across, packet() + deeper);
+    } else if constexpr (!Hooks::IS_LINEAR_IN_PIXELS) {
+      return opaque(hooks.source(tile.outer, row() + down, column() + across, packet())) + hooks.distance(0, 0, deeper);
+    } else {
+      return first_source + hooks.distance(down, across, 0) + hooks.distance(0, 0, deeper);
+    }
+  }
+
   // Calls `action(place, source, row, column, packet)` for the round that follows `passed` pixels.
   template <class Action>
   INLINE void visit(const Step<Hooks>& step, unsigned passed, Action action) const {
@@ -68,14 +83,9 @@ struct Strip {
                           ? across / Hooks::STRIDE_ACROSS
                           : T::column_offset(column_in_halo() + across) - T::column_offset(column_in_halo());
     const Index deeper = step.depth_block * Hooks::PACKETS;
-    const auto* const shallow = Hooks::IS_LINEAR_IN_PIXELS ? first_source + hooks.distance(down, across, 0)
-                                                           : hooks.source(tile.outer, row() + down, column() + across, packet());
-    const auto* const source = Hooks::IS_LINEAR_IN_DEPTH
-                                   ? shallow + hooks.distance(0, 0, deeper)
-                                   : hooks.source(tile.outer, row() + down, column() + across, packet() + deeper);
     if (WIDTH <= COLUMNS || column_in_halo() + across < Hooks::HALO_COLUMNS) {
-      action(step.input() + first_place + (down * Hooks::ROW_PITCH + shift), source, row() + down, column() + across,
-             packet() + deeper);
+      action(step.input() + first_place + (down * Hooks::ROW_PITCH + shift), source(down, across, deeper),
+             row() + down, column() + across, packet() + deeper);
     }
   }
 
@@ -106,7 +116,9 @@ struct Staging {
   using Source = const typename Hooks::Operand*;
   static constexpr int THREADS = Hooks::THREADS, PACKETS = Hooks::PACKETS;
   static constexpr int TAP = T::TAP_SIZE, FILTER_ROW = Hooks::WINDOW_COLUMNS * TAP;
-  static constexpr int ROUNDS_IN_TAP = TAP > THREADS ? TAP / THREADS : 1, TAPS_AT_ONCE = TAP < THREADS ? THREADS / TAP : 1;
+  static constexpr int ROUNDS_IN_TAP = TAP > THREADS ? TAP / THREADS : 1;
+  static constexpr int TAPS_AT_ONCE = TAP < THREADS ? THREADS / TAP : 1;
+  static constexpr int MIDDLE = ROUNDS_IN_TAP > 4 ? 128 : 0;
 
   const Hooks& hooks;
   const Tile<Hooks>& tile;
@@ -120,20 +132,23 @@ struct Staging {
   INLINE Staging(const Hooks& hooks, const Tile<Hooks>& tile)
       : hooks(hooks), tile(tile), taps(hooks.taps(tile.outer)),
         is_interior(hooks.has_interior_input(tile.outer, tile.down, tile.across)), strips(hooks, tile) {
-    // A warp takes an unbroken share of each tap, since a copy instruction reaches only 2 KB either
-    // way from the address in its registers.
-    const unsigned thread = T::thread(), row = thread / TAP, in_tap = (thread / 32 * ROUNDS_IN_TAP * 32 + thread % 32) % TAP;
+    // A warp takes an unbroken share of each tap, and points MIDDLE packets into it, since a copy
+    // instruction reaches only 2 KB either way from the address in its registers.
+    const unsigned thread = T::thread(), row = thread / TAP;
+    const unsigned in_tap = (thread / 32 * ROUNDS_IN_TAP * 32 + thread % 32) % TAP;
     const Index first = tile.channel_block * hooks.depth_blocks() * Hooks::WINDOW_ROWS * FILTER_ROW;
     filter_place = opaque(int(row * TAP + in_tap));
-    filter_source = opaque(filter_of(0) + (first + int(row * FILTER_ROW + in_tap)));
+    filter_source = opaque(filter_of(0) + (first + int(row * FILTER_ROW + in_tap) + MIDDLE));
   }
 
-  INLINE const Packet* filter_of(int part) const { return reinterpret_cast<const Packet*>(hooks.filter(tile.outer, part)); }
+  INLINE const Packet* filter_of(int part) const {
+    return reinterpret_cast<const Packet*>(hooks.filter(tile.outer, part));
+  }
 
   // Copies one column of a part's taps.
   INLINE void fetch_filter(const Step<Hooks>& step, int part, int column) const {
     const Packet* const source = filter_source + step.depth_block * (Hooks::WINDOW_ROWS * FILTER_ROW) +
-                                 (filter_of(part) - filter_of(0)) + column * TAP;
+                                 (filter_of(part) - filter_of(0)) + column * TAP - MIDDLE;
     Packet* const place = step.filter() + filter_place + taps[part].rows_before * TAP;
 #pragma unroll
     for (int row = 0; row < Hooks::WINDOW_ROWS; row += TAPS_AT_ONCE) {
@@ -157,9 +172,10 @@ struct Staging {
       const int packet = ALONG_PIXELS ? i / PIXELS : i % PACKETS;
       const int row = pixel / COLUMNS, column = pixel % COLUMNS;
       if (i < COUNT && column < Hooks::HALO_COLUMNS) {
-        step.input()[packet * Hooks::PLANE_PITCH + row * Hooks::ROW_PITCH + T::column_offset(column)] = hooks.input(
-            tile.outer, tile.first_row() * Hooks::STRIDE_DOWN + row, tile.first_column() * Hooks::STRIDE_ACROSS + column,
-            step.depth_block * PACKETS + packet, false, Packet{});
+        step.input()[packet * Hooks::PLANE_PITCH + row * Hooks::ROW_PITCH + T::column_offset(column)] =
+            hooks.input(tile.outer, tile.first_row() * Hooks::STRIDE_DOWN + row,
+                        tile.first_column() * Hooks::STRIDE_ACROSS + column, step.depth_block * PACKETS + packet,
+                        false, Packet{});
       }
     }
   }
