@@ -32,6 +32,8 @@ class Product:
     indices: dict[Symbolic, Index]
     """The contraction's outer axes, in terms of `outer` and `part`."""
     shared_bytes: int
+    resident: int
+    """The number of blocks whose registers are to fit on a multiprocessor."""
 
     @property
     def microkernel(self) -> str:
@@ -40,11 +42,6 @@ class Product:
     @property
     def skeletons(self) -> list[str]:
         return ["merge", "tiling", "staging", "epilogue", "contract", f"{self._kind}_microkernel"]
-
-    @property
-    def resident(self) -> int:
-        """The number of blocks whose registers are to fit on a multiprocessor."""
-        return 2 if self.tile.sums_per_thread >= 64 else 3
 
     @property
     def _kind(self) -> str:
@@ -79,7 +76,11 @@ def describe_product(hooks: Hooks, contract: TiledContract) -> Product:
     with hooks.function("const Operand* filter()", outer, part) as code:
         code.line(f"return {code.address(contract.filter.substituted(indices | part_indices))};")
     describe_prologue(hooks, contract, tile, outer, indices | parts.widest)
-    return Product(tile, outer, part, indices | part_indices, staging.shared_bytes)
+    # A prologue that sums a window holds all its taps at once.
+    is_large = tile.sums_per_thread >= 64 or len(loads(contract.input)) > 8
+    return Product(
+        tile, outer, part, indices | part_indices, staging.shared_bytes, 2 if is_large else 3
+    )
 
 
 def _describe_tiling(

@@ -4,8 +4,10 @@ from collections.abc import Set
 
 from graphdsl.backends.cuda.codegen.contraction import describe_product
 from graphdsl.backends.cuda.codegen.depthwise_geometry import (
+    LARGEST_BATCH,
     CudaDepthwiseTile,
     Halo,
+    balanced,
     halo_of,
     producer_form,
 )
@@ -15,9 +17,10 @@ from graphdsl.backends.cuda.codegen.raw_loads import RAW, take_load
 from graphdsl.backends.cuda.codegen.syntax import type_name, widened
 from graphdsl.compiler.passes.loops import is_denser_along
 from graphdsl.compiler.plan import ContractKernel, result, tile_counts
+from graphdsl.ir.functions import MATHS
 from graphdsl.ir.index import Variable, as_extent
 from graphdsl.ir.primitives import Tile, TiledContract, TiledDepthwise
-from graphdsl.ir.scalar import InnerProduct, Load, at, guard, loads, rewrite, walk
+from graphdsl.ir.scalar import Call, InnerProduct, Load, at, guard, loads, rewrite, walk
 from graphdsl.ir.shapes import estimate, extents, inside, unflatten, volume
 from graphdsl.ir.tensor import FLOAT32, Tensor
 
@@ -64,16 +67,21 @@ def _describe_tiling(hooks: Hooks, kernel: ContractKernel, halo: Halo, first_byt
     assert isinstance(tile, CudaDepthwiseTile)
     (down, across), n = depthwise.windows, depthwise.n
     loaded = [] if tile.producer else loads(depthwise.input)
+    along_pixels = is_denser_along(loaded, depthwise.positions[1], n)
+    # Gathered lanes, run-time strides and library functions each take registers from a batch.
+    calls = (x.function for x in walk(depthwise.input) if isinstance(x, Call))
+    burdens = along_pixels + bool(kernel.symbols) + any(x in MATHS for x in calls)
+    batch = balanced(halo.rounds, LARGEST_BATCH >> burdens)
     hooks.add("struct DepthwiseTiling {")
     hooks.constants(TILE_ROWS=tile.rows, TILE_COLUMNS=tile.columns, STRIP=tile.strip)
-    hooks.constants(WIDTH=halo.width, VECTORS=halo.vectors, BATCH=halo.batch)
+    hooks.constants(WIDTH=halo.width, VECTORS=halo.vectors, BATCH=batch)
     hooks.constants(WINDOW_ROWS=estimate(down.size), WINDOW_COLUMNS=estimate(across.size))
     hooks.constants(STRIDE_DOWN=down.stride, STRIDE_ACROSS=across.stride)
     hooks.constants(DILATION_DOWN=down.dilation, DILATION_ACROSS=across.dilation)
     hooks.constants(HALO_ROWS=halo.rows, HALO_COLUMNS=halo.columns, FIRST_BYTE=first_byte)
     hooks.constants(PHASE_PITCH=halo.phase_pitch, ROW_PITCH=halo.row_pitch)
     hooks.constants(PLANE_PITCH=halo.plane_pitch)
-    hooks.constants(LOADS_ALONG_PIXELS=is_denser_along(loaded, depthwise.positions[1], n))
+    hooks.constants(LOADS_ALONG_PIXELS=along_pixels)
     hooks.constants(STORES_ALONG_PIXELS=is_denser_along(kernel.targets(), depthwise.pixels[1], n))
     hooks.add("};")
     (rows, columns), (tiles_down, tiles_across, blocks) = (

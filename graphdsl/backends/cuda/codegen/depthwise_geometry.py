@@ -12,7 +12,8 @@ from graphdsl.ir.shapes import estimate, extents
 
 _BANKS = 32
 _LONGEST_STRIP = 8
-_LARGEST_BATCH = 16
+LARGEST_BATCH = 16
+"""The most rounds of staging whose loads a thread starts together."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,11 +44,6 @@ class Halo:
     def rounds(self) -> int:
         """The number of vectors that each thread stages."""
         return -(-self.rows * self.columns * self.vectors // THREADS)
-
-    @property
-    def batch(self) -> int:
-        """The number of rounds whose loads are issued together."""
-        return balanced(self.rounds, _LARGEST_BATCH)
 
 
 def halo_of(form: Form, tile: DepthwiseTile) -> Halo:

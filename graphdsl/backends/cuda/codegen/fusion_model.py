@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 
 from graphdsl.backends.cuda.codegen import geometry
 from graphdsl.backends.cuda.codegen.depthwise_geometry import (
+    LARGEST_BATCH,
     CudaDepthwiseTile,
     Halo,
     halo_of,
@@ -35,7 +36,8 @@ from graphdsl.ir.primitives import Contract, Form, Tile
 from graphdsl.ir.shapes import estimate, extents, volume
 
 _HALO_PIXELS = (32, 64, 128, 256, 512)
-_MOST_RESIDENT = 6
+_MOST_RESIDENT, _RESIDENT_WITH_PROLOGUE = 4, 2
+"""The blocks that a multiprocessor has registers for."""
 _STARTING_INSTRUCTIONS, _ADDRESS_INSTRUCTIONS, _EPILOGUE_INSTRUCTIONS = 60, 12, 4
 """A thread's instructions: once, for each guarded access to memory, and for each result."""
 
@@ -91,7 +93,7 @@ class CudaFusionModel:
                 staging = halo.rounds * 2 * (_ADDRESS_INSTRUCTIONS + halo.width)
                 work = _issuing(_STARTING_INSTRUCTIONS + staging) + _sliding(form, tile, halo)
                 work = max(work, traffic / CACHE_BYTES_PER_CYCLE)
-                waiting = (1 + halo.rounds / halo.batch) * LOAD_CYCLES + BARRIER_CYCLES
+                waiting = (1 + -(-halo.rounds // LARGEST_BATCH)) * LOAD_CYCLES + BARRIER_CYCLES
                 cycles = self._elapsed(_blocks(form, tile), halo.shared_bytes, work, waiting)
                 yield Option(0, tile, LAUNCH_CYCLES + cycles)
 
@@ -135,12 +137,20 @@ class CudaFusionModel:
         rounds = steps * -(-tile.rows * tile.columns * tile.packets // THREADS)
         work = rounds * THREADS * self._window_cycles(taps, tile.packet)
         shared = geometry.stage(form, tile, along_pixels=False).shared_bytes
-        return self._elapsed(_blocks(form, tile) * tile.split_k, shared, work, rounds * LOAD_CYCLES)
+        blocks, waiting = _blocks(form, tile) * tile.split_k, rounds * LOAD_CYCLES
+        return self._elapsed(blocks, shared, work, waiting, _RESIDENT_WITH_PROLOGUE)
 
-    def _elapsed(self, blocks: int, shared_bytes: int, work: float, waiting: float) -> float:
+    def _elapsed(
+        self,
+        blocks: int,
+        shared_bytes: int,
+        work: float,
+        waiting: float,
+        most_resident: int = _MOST_RESIDENT,
+    ) -> float:
         """Return the cycles of a grid, given one block's cycles of work and of waiting."""
         each = -(-blocks // self.card.multiprocessors)
-        resident = min(self.card.shared_bytes // shared_bytes, _MOST_RESIDENT, each)
+        resident = min(self.card.shared_bytes // shared_bytes, most_resident, each)
         return each * work * (1 + 0.5 / resident) + -(-each // resident) * waiting
 
 

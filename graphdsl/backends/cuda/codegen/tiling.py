@@ -28,7 +28,7 @@ from graphdsl.ir.tensor import FLOAT16
 
 _SHARE_OF_PEAK = 0.65
 _FINISHING_CYCLES = LAUNCH_CYCLES + 6 * LOAD_CYCLES
-"""The cost of the kernel that adds the parts of a split K, which is nearly all latency."""
+"""The cost of the kernel that adds the parts of a split K, less its traffic."""
 _REGISTERS = 65536
 _STARTING_INSTRUCTIONS, _LOAD_INSTRUCTIONS, _EPILOGUE_INSTRUCTIONS = 150, 24, 6
 
@@ -90,7 +90,10 @@ class CudaTarget:
                 )
                 if split_k > 1 and parts == 1 and isinstance(form.depth, int):
                     split = replace(tile, split_k=split_k)
-                    yield self._cycles(problem, split, staging) + _FINISHING_CYCLES, split
+                    # Each part's sums are stored as floats, and loaded again.
+                    moved = 2 * 4 * split_k * estimate(*form.shape) / self.card.multiprocessors
+                    finishing = _FINISHING_CYCLES + moved / CACHE_BYTES_PER_CYCLE
+                    yield self._cycles(problem, split, staging) + finishing, split
 
     def _cycles(self, problem: "_Problem", tile: CudaTile, staging: Staging) -> float:
         """Return the estimated cycles of a launch with this tile.
