@@ -12,7 +12,7 @@ from benchmarks.seeded import seeded_weights
 from benchmarks.timing import print_heading, print_row
 from graphdsl.backends.cuda.codegen.tiling import CudaTarget
 from graphdsl.compiler.passes.arena import byte_size
-from graphdsl.compiler.plan import Plan, ReduceKernel
+from graphdsl.compiler.plan import ContractKernel, Plan, ReduceKernel
 from graphdsl.ir.shapes import estimate
 from graphdsl.ir.tensor import FLOAT16
 from models import mobilenet
@@ -25,7 +25,7 @@ All are in float16 at batch 1. Apart, no two contractions share a kernel, and ev
 convolution is a reduction. Loads are the simulator's, of the input and the filter, and a request is
 one instruction of a warp. The transformer block is BERT-base's at 128 tokens, with its
 normalisations first. Its statistics are taken from the attention scores and the residual stream,
-which can overflow half."""
+which can overflow half. The partial sums of a split K are float32, and are not counted."""
 
 
 class _Apart(CudaTarget):
@@ -92,11 +92,13 @@ def _loads_for_each_output(plan: Plan, counter: str) -> float:
 
 
 def half_shares(plan: Plan) -> tuple[float, float]:
-    """Return the share of the temporaries' bytes that is half: of all, and of those not reduced."""
+    """Return the share of the activations' bytes that is half: of all, and of those not reduced."""
     reduced = {
         x for kernel in plan.kernels if isinstance(kernel, ReduceKernel) for x in kernel.reads
     }
-    sizes = {buffer: byte_size(buffer, {}) for buffer in plan.temporaries}
+    splits = (x for x in plan.kernels if isinstance(x, ContractKernel) and x.tile.split_k > 1)
+    partial_sums = {buffer for kernel in splits for buffer in kernel.writes}
+    sizes = {x: byte_size(x, {}) for x in plan.temporaries if x not in partial_sums}
     half = sum(size for buffer, size in sizes.items() if buffer.dtype == FLOAT16)
     return half / sum(sizes.values()), half / sum(sizes[x] for x in sizes if x not in reduced)
 

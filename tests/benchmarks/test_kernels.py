@@ -3,11 +3,12 @@
 import pytest
 
 import graphdsl as dml
-from benchmarks.kernels import command
+from benchmarks.kernels import command, fusion
 from benchmarks.kernels.audit import plan_of
 from benchmarks.kernels.instructions import walk_kernels
 from benchmarks.kernels.machine_code import inspect
 from benchmarks.kernels.walk import ARCHITECTURE, walk
+from benchmarks.networks import SEEDED
 from tests.nvrtc import require_disassembler
 from tests.support import noise
 
@@ -67,3 +68,15 @@ def test_the_command_prints_each_table(capsys):
     rows = [x for x in capsys.readouterr().out.split("\n") if x.startswith("| Super-resolution")]
     assert len(rows) == 3
     assert rows[0].endswith(("| met |", "| missed |"))
+
+
+def test_a_tiled_7x7_window_loads_each_input_about_twice():
+    require_disassembler()
+    # As a reduction, each of 49 taps loads a half and a float.
+    assert fusion.loaded_bytes(plan_of(fusion.depthwise_layer(96, 56), "float16")) < 3 * 2
+
+
+def test_the_samples_launches_meet_their_targets():
+    builder = SEEDED["mobilenet"].builder("reference")
+    assert len(plan_of(builder, "float16").kernels) <= 37 + 2  # With the classifier and softmax.
+    assert len(plan_of(SEEDED["squeezenet"].builder("reference"), "float16").kernels) <= 23

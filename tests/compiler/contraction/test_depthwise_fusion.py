@@ -121,3 +121,10 @@ def test_a_refusal_has_its_reason(reason):
 def test_the_cpu_keeps_its_row_pipelines():
     plan = plan_of(inverted_residual, [1, 8, 16, 16], target=TARGETS["cpu"])
     assert [kernel.kind for kernel in plan.kernels] == ["contract", "reduce", "contract"]
+
+
+@pytest.mark.slow_on("cuda-sim")
+def test_a_fused_kernel_can_be_tuned_and_checked(cuda_device):
+    model = build(cuda_device, FUSED["after a pointwise"], [1, 8, 6, 6], tune=True)
+    assert "then depthwise" in model.explain()
+    assert dml.check(model).problem is None

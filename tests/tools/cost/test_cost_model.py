@@ -39,6 +39,16 @@ def test_kernels_and_operators_account_for_the_same_time(device, fused):
     assert len(cost.kernels) == (2 if fused and device.name != "reference" else 3)
 
 
+def test_contractions_that_share_a_kernel_each_get_a_share_of_it(cuda_device):
+    builder = dml.GraphBuilder(cuda_device)
+    x = builder.input("x", [1, 8, 6, 6])
+    for name, outputs in (("narrow", 8), ("wide", 24)):
+        builder.output(f"{name}_y", dml.convolution(x, noise(outputs, 8, 1, 1), name=name))
+    cost = dml.CostModel().profile_measure(builder.build(), repeats=1)
+    assert [kernel.flops for kernel in cost.kernels] == [2 * 36 * 8 * 32]
+    assert cost.get_op_time_ms("wide") == pytest.approx(3 * cost.get_op_time_ms("narrow"))
+
+
 def test_a_fused_kernels_time_is_shared_by_arithmetic(monkeypatch):
     monkeypatch.setattr(CpuProbe, "time_launches", lambda self: [0.055, 0.002])
     cost = measure(declare("cpu"))
