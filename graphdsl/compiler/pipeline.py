@@ -70,12 +70,19 @@ def _lower(graph: Graph, target: Target, choices: Choices, cache: PlanCache) -> 
     places = {tensor: place for place, tensor in enumerate(binding.weights + binding.outputs)}
     return Compiled(
         binding=join_plans(binding, parts, plans),
-        running=replace(plan, missed_fusions=(*tiler.missed_fusions, *plan.missed_fusions)),
+        running=_with_refusals(plan, tiler.missed_fusions),
         weight_sources=tuple(places[weight] for weight in running.weights),
         unpackings=tuple(find_unpackings(graph.weights, binding, running)),
         decisions=tuple(tiler.decisions),
         constants=(),
     )
+
+
+def _with_refusals(plan: Plan, refusals: list[str]) -> Plan:
+    """Add the reasons why contractions stay apart. They replace `fuse`'s for the same pair."""
+    pairs = {refusal.partition(": ")[0] for refusal in refusals}
+    others = (x for x in plan.missed_fusions if x.partition(": ")[0] not in pairs)
+    return replace(plan, missed_fusions=(*refusals, *others))
 
 
 def _binding_plan(graph: Graph) -> Plan:

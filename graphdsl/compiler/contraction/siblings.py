@@ -29,6 +29,7 @@ from graphdsl.ir.tensor import Tensor
 _MOST_SIBLINGS = 8
 _MOST_TRIES = 3
 """A sibling tries to join only this many families, which keeps a wide fan-out's cost linear."""
+_MOST_SHIFTS = 256
 _VECTOR = 8
 """A sibling whose channels are a multiple of this can be stored in whole vectors."""
 
@@ -199,7 +200,7 @@ def _shift(lead: Contract, sibling: Contract) -> tuple[int, ...]:
 
     For a 1x1 beside a 3x3 that is padded by one, this is (1, 1).
     """
-    for shift in _possible_shifts(lead, sibling):
+    for shift in itertools.islice(_possible_shifts(lead, sibling), _MOST_SHIFTS):
         moved = [x + by for x, by in zip(position(sibling.positions), shift, strict=True)]
         if at(lead.input, lead.positions, moved) is sibling.input:
             return shift

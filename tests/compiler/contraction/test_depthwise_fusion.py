@@ -116,6 +116,7 @@ def test_a_refusal_has_its_reason(reason):
     plan = plan_of(REFUSED[reason], [1, 8, 16, 16])
     assert len(plan.kernels) > 1
     assert reason in plan.missed_fusions[0]
+    assert not any("it pads the result" in x for x in plan.missed_fusions)
 
 
 def test_the_cpu_keeps_its_row_pipelines():
