@@ -139,6 +139,8 @@ def _join(grouping: Grouping, group: Group, reader: Primitive) -> None:
     if isinstance(reader, Map):
         group.members[reader.output] = _as_member(group, reader)
     elif isinstance(reader, Reduce) and type(group.anchor) is TiledContract:
+        if len(group.anchor.outputs) > 1:
+            raise _CannotFuse("its threads hold pairs of channels")
         if len(group.reductions) == _MOST_SIDE_REDUCTIONS:
             raise _CannotFuse("it has no registers left for another reduction")
         side, merge = _side_reduction(group, group.anchor, reader)

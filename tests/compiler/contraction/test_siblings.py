@@ -67,6 +67,15 @@ def test_deep_siblings_may_split_k(cuda_device, network):
     assert [x.name.split("_")[0] for x in model.kernels] == ["contract", "reduce"]
 
 
+@pytest.mark.parametrize("name", ["gate and up", "a row and a square"])
+def test_merged_results_can_be_reduced(cuda_device, name):
+    def network(x):
+        y = MERGED[name](x)
+        return dml.reduce_sum(abs((y[1] if isinstance(y, tuple) else y)[:, :, 1:].reshape(-1)))
+
+    assert len(checked(cuda_device, network, noise(1, 8, 9, 11)).kernels) == 2
+
+
 def test_a_smaller_window_multiplies_no_padding(cuda_device):
     (kernel,) = plan_of(fire, [1, 8, 9, 11]).kernels
     assert flops(kernel) == 2 * 99 * 8 * 16 * (1 + 9)
