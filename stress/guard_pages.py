@@ -10,7 +10,7 @@ import contextlib
 import ctypes
 import functools
 import mmap
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Literal, TypeAlias
 from unittest import mock
 
@@ -25,7 +25,7 @@ from graphdsl.backends.interface import Call
 from graphdsl.compiler.passes.arena import byte_size
 from graphdsl.ir.evaluation import evaluate
 from graphdsl.ir.index import Index
-from graphdsl.ir.tensor import Array
+from graphdsl.ir.tensor import Array, Tensor
 
 Side: TypeAlias = Literal["end", "start"]
 SIDES: tuple[Side, ...] = ("end", "start")
@@ -103,6 +103,15 @@ def guard_pages(side: Side) -> Iterator[None]:
                 _bytes_of(array)[:] = buffers[written].bytes
             return outputs
 
+        def run_reporting(
+            self, weights: Sequence[int], outputs: Sequence[Array], watched: Container[Tensor]
+        ) -> Iterator[Tensor]:
+            buffers = self._executable.plan.weights
+            pairs = zip(weights, buffers, strict=True)
+            copies = [ctypes.string_at(start, byte_size(x, {})) for start, x in pairs]
+            self.run(Call({}, ()), [np.frombuffer(x, np.uint8) for x in copies], (), outputs)
+            return (x for x in buffers if x in watched)
+
     # Threads share even the smallest kernel, so that their runs of items start anywhere.
     with (
         mock.patch.object(backend, "CpuRunner", GuardedRunner),
@@ -118,7 +127,8 @@ def _bytes_of(array: Array) -> Array:
 
 
 def _protect(start: int, size: int, access: int) -> None:
-    if _libc().mprotect(ctypes.c_void_p(start), ctypes.c_size_t(size), access):
+    # Linux accepts an empty range, but qemu does not.
+    if size and _libc().mprotect(ctypes.c_void_p(start), ctypes.c_size_t(size), access):
         raise OSError(ctypes.get_errno(), "mprotect failed")
 
 

@@ -1,7 +1,8 @@
 """A pytest plugin that skips a test, or a file of tests, for want of an optional package.
 
 A test need only import the package, or call code that does. Where the code under test hides the
-`ImportError`, the test is marked, as in `@pytest.mark.needs("pooch")`. In CI, nothing is skipped.
+`ImportError`, the test is marked, as in `@pytest.mark.needs("pooch")`. A test that opens
+the CUDA simulator with no C++ compiler is skipped too. In CI, nothing is skipped.
 """
 
 import contextlib
@@ -12,6 +13,7 @@ import sys
 
 import pytest
 
+from graphdsl.errors import DeviceError
 from tests.support import missing
 
 EXTRAS = {
@@ -43,6 +45,8 @@ def _skipping_for_absent_packages():
         while cause:
             if isinstance(cause, ModuleNotFoundError) and cause.name in _EXTRA_OF:
                 require(cause.name)
+            if isinstance(cause, DeviceError) and "needs a C++ compiler" in str(cause):
+                missing(str(cause))
             cause = cause.__cause__
         raise
 

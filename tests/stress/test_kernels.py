@@ -25,8 +25,11 @@ job.Job.__init__ = lambda self, *given: start(
     self, *given[:4], {{x: place + {shift} for x, place in given[4].items()}}, *given[5:]
 )
 with guard_pages({side!r}):
-    dml.abs(dml.GraphBuilder("cpu").input("x", [5])).eval(np.ones(5))
+    builder = dml.GraphBuilder("cpu")
+    {action}
 """
+RUNNING = 'dml.abs(builder.input("x", [5])).eval(np.ones(5))'
+BINDING = 'builder.build(outputs=[dml.abs(builder.weight("w", np.ones(5)))])'
 
 
 @pytest.fixture(autouse=True)
@@ -34,9 +37,14 @@ def in_the_checkout(monkeypatch):
     monkeypatch.chdir(Path(__file__).parents[2])
 
 
-@pytest.mark.parametrize(("side", "shift"), [("end", 4), ("start", -4)])
-def test_a_kernel_that_strays_by_one_element_dies(side, shift):
-    child = subprocess.run([sys.executable, "-c", STRAY.format(side=side, shift=shift)])
+@pytest.mark.parametrize(
+    ("side", "shift", "action"),
+    [("end", 4, RUNNING), ("start", -4, RUNNING), ("end", 4, BINDING)],
+    ids=["end", "start", "binding"],
+)
+def test_a_kernel_that_strays_by_one_element_dies(side, shift, action):
+    script = STRAY.format(side=side, shift=shift, action=action)
+    child = subprocess.run([sys.executable, "-c", script])
     assert child.returncode == -signal.SIGSEGV
 
 
