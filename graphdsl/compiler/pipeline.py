@@ -10,6 +10,7 @@ from graphdsl.compiler.contraction.tiling import Tiler, tile_contractions
 from graphdsl.compiler.fingerprint import fingerprint
 from graphdsl.compiler.fusion.fuse import fuse
 from graphdsl.compiler.passes.components import join_plans, split_components
+from graphdsl.compiler.passes.cropping import crop_unread
 from graphdsl.compiler.passes.destinations import claim_destinations
 from graphdsl.compiler.passes.layout import choose_layouts
 from graphdsl.compiler.passes.loops import order_loops
@@ -57,7 +58,7 @@ def compile_graph(graph: Graph, target: Target, choices: Choices | None = None) 
 
 
 def _lower(graph: Graph, target: Target, choices: Choices, cache: PlanCache) -> Compiled:
-    graph = mark_sparse_inputs(graph)
+    graph = mark_sparse_inputs(_checked(crop_unread(graph)))
     tiler = Tiler(graph, target, choices, cache)
     if model := target.fusion_model:
         graph = _checked(tile_depthwise(graph, tiler, model))
