@@ -29,8 +29,12 @@ from graphdsl.ir.scalar import loads
 from graphdsl.ir.shapes import estimate, extents, flatten, position, unflatten, volume
 from graphdsl.ir.tensor import Tensor
 
-_CACHED_BYTES = 1000 * 1024
-"""A smaller buffer than this stays in a core's own cache without any help."""
+_CACHED_BYTES = 200 * 1024
+"""A smaller buffer than this stays in a core's own cache without any help.
+
+That is well under the cache's size, because a buffer in the arena also has to be taken from
+whichever core used its memory last, and a window does not.
+"""
 _FEWEST_WINDOWS = 4
 """A buffer must be this many times its working set to be worth sliding a window over."""
 _HIDING_FLOPS = 96

@@ -141,6 +141,9 @@ done:
 }
 
 ; Empties every queue, this thread's own first. Returns whether there was anything to do.
+;
+; The items are counted as finished only at the end, as each write to that shared counter moves its
+; cache line between cores.
 define internal i1 @work(ptr %pool, i64 %thread) nounwind {
 entry:
   %threads = load i64, ptr %pool
@@ -148,7 +151,7 @@ entry:
 
 look:
   %visited = phi i64 [ 0, %entry ], [ %visited, %take ], [ %following, %move ]
-  %worked = phi i1 [ false, %entry ], [ true, %take ], [ %worked, %move ]
+  %taken = phi i64 [ 0, %entry ], [ %total, %take ], [ %taken, %move ]
   %turn = add i64 %thread, %visited
   %victim = urem i64 %turn, %threads
   %queue = getelementptr %Pool, ptr %pool, i64 0, i32 11, i64 %victim
@@ -157,20 +160,31 @@ look:
   br i1 %any, label %take, label %move
 
 take:
-  call void @take_some(ptr %pool, ptr %queue, i64 %left, i64 %thread)
+  %count = call i64 @take_some(ptr %pool, ptr %queue, i64 %left, i64 %thread)
+  %total = add i64 %taken, %count
   br label %look
 
 move:
   %following = add i64 %visited, 1
   %more = icmp slt i64 %following, %threads
-  br i1 %more, label %look, label %done
+  br i1 %more, label %look, label %empty
+
+empty:
+  %worked = icmp ne i64 %taken, 0
+  br i1 %worked, label %report, label %done
+
+report:
+  %unfinished = getelementptr %Pool, ptr %pool, i64 0, i32 9
+  atomicrmw sub ptr %unfinished, i64 %taken release
+  br label %done
 
 done:
   ret i1 %worked
 }
 
 ; Claims a quarter of a queue, unless another thread gets there first, and does those items.
-define internal void @take_some(ptr %pool, ptr %queue, i64 %left, i64 %thread) nounwind {
+; Returns how many it did.
+define internal i64 @take_some(ptr %pool, ptr %queue, i64 %left, i64 %thread) nounwind {
 entry:
   %grain.at = getelementptr %Pool, ptr %pool, i64 0, i32 4
   %grain = load atomic i64, ptr %grain.at monotonic, align 8
@@ -207,12 +221,10 @@ do:
   %again = icmp eq i64 %latest, %launch
   %resumes = zext i1 %again to i64
   call void @do_items(ptr %step, ptr %own, i64 %begin, i64 %end, i64 %resumes)
-  %unfinished = getelementptr %Pool, ptr %pool, i64 0, i32 9
-  atomicrmw sub ptr %unfinished, i64 %count release
-  br label %done
+  ret i64 %count
 
 done:
-  ret void
+  ret i64 0
 }
 
 define internal void @do_items(ptr %step, ptr %scratch, i64 %begin, i64 %end, i64 %resumes) nounwind {
