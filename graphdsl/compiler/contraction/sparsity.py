@@ -8,9 +8,9 @@ from collections.abc import Set
 from dataclasses import replace
 
 from graphdsl.ir.primitives import Concat, Contract, Graph, Map, Primitive, Reduce, each_element
-from graphdsl.ir.reducers import Total
+from graphdsl.ir.reducers import Largest, Total
 from graphdsl.ir.scalar import Call, Constant, Guard, Load, Scalar
-from graphdsl.ir.shapes import axes_over, position
+from graphdsl.ir.shapes import axes_over, estimate, extents, position
 from graphdsl.ir.tensor import FLOAT32, Tensor
 
 
@@ -21,12 +21,17 @@ def mark_sparse_inputs(graph: Graph) -> Graph:
     for primitive in graph.primitives:
         if isinstance(primitive, Contract) and _is_rectified(primitive.input, rectified):
             primitive = replace(primitive, is_sparse=True)
-        elif isinstance(primitive, Map | Concat) and all(
-            _is_rectified(value, rectified) for value in primitive.values
-        ):
+        elif _keeps_zeros(primitive) and all(_is_rectified(x, rectified) for x in primitive.values):
             rectified.add(primitive.output)
         primitives.append(primitive)
     return replace(graph, primitives=tuple(primitives))
+
+
+def _keeps_zeros(primitive: Primitive) -> bool:
+    """Whether many zeros survive a primitive. Few do a pooling of more than 2x2."""
+    if isinstance(primitive, Reduce) and isinstance(primitive.reducer, Largest):
+        return estimate(*extents(primitive.over)) <= 4
+    return isinstance(primitive, Map | Concat)
 
 
 def _is_rectified(value: Scalar, rectified: Set[Tensor]) -> bool:

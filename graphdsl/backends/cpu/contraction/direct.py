@@ -44,11 +44,13 @@ class Direct(Template):
         staged = planar if self._is_planar else Strides(columns * self.depth, self.depth)
         self.strides = self._in_place or staged
         self._spans = ceil_divide(self.columns, tile.span)
+        if tile.is_by_rows:
+            self._spans = ceil_divide(self.columns, tile.strip) * tile.strip
         self._pixels = self.rows * self._spans * tile.span
         self.most_strips = -(-tile.rows * tile.columns // tile.strip)
         # With a short sum, passing it through memory would be a fair share of the work.
         is_short = estimate(*extents(contract.taps), contract.depth) <= _SHORT_SUM
-        is_row = tile.rows == tile.span == tile.run == 1
+        is_row = tile.is_by_rows and tile.run == 1
         self._finishes_in_registers = is_short and is_row and is_short_epilogue(kernel)
         # Scratch holds the table, one strip's sums, and the staged input.
         self._sums_at = whole_lines(2 * (tile.rows * tile.columns + tile.strip))
@@ -92,27 +94,29 @@ class Direct(Template):
 
         def finish(strip: Variable, sums: list[list[Value]]) -> None:
             code.comment("Apply the epilogue")
-            first, count = strip * size, self._pixels
+            if self.tile.is_by_rows:
+                row, first = (
+                    (0, strip * size) if self.tile.rows == 1 else self._advance(*next_pixel, size)
+                )
+                y, x, count = self.origin[0] + row, self.origin[1] + first, self.columns - first
             if self._finishes_in_registers:
-                columns = [self.origin[1] + minimum(first + i, count - 1) for i in range(size)]
-                epilogue.apply_to_registers(self.origin[0], columns, sums)
+                columns = [x + minimum(i, count - 1) for i in range(size)]
+                epilogue.apply_to_registers(y, columns, sums)
                 return
             for pixel, values in enumerate(sums):
                 for vector, value in enumerate(values):
                     microkernel.store(value, self._sums(pixel), vector)
-            self._finish(epilogue, first, minimum(size, count - first), next_pixel)
+            step, emitter = Variable("pixel", size), self.emitter
+            if self.tile.is_by_rows:
+                with emitter.loop(step, 0, minimum(size, count)):
+                    epilogue.apply(y, x + step, self._sums(step))
+                return
+            with emitter.loop(step, 0, minimum(size, self._pixels - strip * size)):
+                row, column = self._advance(*next_pixel, 1)
+                with emitter.where((self.columns - 1 - column,) if self.tile.span > 1 else ()):
+                    epilogue.apply(self.origin[0] + row, self.origin[1] + column, self._sums(step))
 
         return finish
-
-    def _finish(
-        self, epilogue: Epilogue, first: Index, count: Index, next_pixel: tuple[Cell, Cell]
-    ) -> None:
-        """Apply the epilogue to `count` pixels from `first` on, whose sums are in scratch."""
-        emitter, tile = self.emitter, self.tile
-        with emitter.loop(step := Variable("pixel", tile.strip), 0, count):
-            row, column = (0, first + step) if tile.rows == 1 else self._advance(*next_pixel)
-            with emitter.where((self.columns - 1 - column,) if tile.span > 1 else ()):
-                epilogue.apply(self.origin[0] + row, self.origin[1] + column, self._sums(step))
 
     def _sums(self, pixel: Index) -> Value:
         return self.scratch(self._sums_at + pixel * self.tile.channels)
@@ -125,13 +129,13 @@ class Direct(Template):
         offsets = [self.emitter.index(pixel * step) for pixel in range(span)]
         return [code.offset(start, "float", offset) for start in starts for offset in offsets]
 
-    def _advance(self, next_row: Cell, next_column: Cell) -> tuple[Index, Index]:
+    def _advance(self, next_row: Cell, next_column: Cell, step: int) -> tuple[Index, Index]:
         """Return the next pixel's row and column. Counting is cheaper than dividing by a width."""
         code, emitter = self.code, self.emitter
         row, column = Variable("row", self.tile.rows), Variable("column", self.tile.columns)
         emitter.bind(row, y := next_row.get())
         emitter.bind(column, x := next_column.get())
-        following = code.binary("add", x, integer(1))
+        following = code.binary("add", x, integer(step))
         wraps = code.binary("icmp eq", following, emitter.index(self._spans * self.tile.span))
         next_column.set(code.select(wraps, integer(0), following))
         next_row.set(code.binary("add", y, code.convert("zext", wraps, "i64")))
@@ -164,23 +168,27 @@ class Direct(Template):
         code, emitter, contract, tile = self.code, self.emitter, self.contract, self.tile
         code.comment("Point at the first input under each span")
         down, across = contract.windows
-        row, span = Variable("row", tile.rows), Variable("span", tile.columns // tile.span)
+        row, span = (
+            Variable("row", tile.rows),
+            Variable("span", -(-tile.columns // tile.strip) * tile.strip),
+        )
+        first = minimum(span, self.columns - 1) if tile.is_by_rows else span * tile.span
         with emitter.loop(row, 0, self.rows), emitter.loop(span, 0, self._spans):
             if self._in_place:
                 y, x = contract.pixels
                 emitter.bind(y, self.origin[0] + row)
-                emitter.bind(x, self.origin[1] + span * tile.span)
-                first = (y.index * down.stride, x.index * across.stride, 0)
-                input = at(contract.input, (*contract.positions, contract.k), first)
+                emitter.bind(x, self.origin[1] + first)
+                corner = (y.index * down.stride, x.index * across.stride, 0)
+                input = at(contract.input, (*contract.positions, contract.k), corner)
                 assert isinstance(input, Load)
                 pointer = emitter.address(input)
             else:
-                steps = row * down.stride, span * tile.span * across.stride
+                steps = row * down.stride, first * across.stride
                 pointer = self.scratch(
                     self._staged_at + steps[0] * self.strides.row + steps[1] * self.strides.column
                 )
             code.store(pointer, self.scratch(row * self._spans + span, "ptr"))
         # The last strip's spare spans repeat the last, so storing their results does no harm.
         last = code.load(self.scratch(self.rows * self._spans - 1, "ptr"), "ptr")
-        for spare in range(tile.strip // tile.span - 1):
+        for spare in range(0 if tile.is_by_rows else tile.strip // tile.span - 1):
             code.store(last, self.scratch(self.rows * self._spans + spare, "ptr"))

@@ -116,8 +116,8 @@ class _Model:
             vectors = problem.taps * self._input_vectors
             staging += self._strips(tile) * vectors * (tile.strip // _PORTS + 3)
             # A tile's first strip waits for each chunk of the filter.
-            filter = 4 * problem.taps * problem.depth * problem.channels
-            storing += problem.tiles(tile) * filter / _WARM_BYTES_PER_CYCLE / 2
+            if (filter := 4 * problem.taps * problem.depth * problem.channels) > CHUNK_BYTES:
+                storing += problem.tiles(tile) * filter / _WARM_BYTES_PER_CYCLE / 2
         return _Work(self._multiplying(tile, problem.taps), staging, storing, problem.taps)
 
     def _winograd(self, tile: CpuTile) -> _Work:
@@ -147,7 +147,8 @@ class _Model:
                 return steps * step + products + 20 if vectors else 0
             pixels = tile.strip * (tile.winograd or 1)
             taken = steps * (1 - _ZEROS * _SHARED_ZEROS ** min(pixels - 1, 6))
-            segments = taps * -(-self._problem.depth // SEGMENT_STEPS)
+            rows = 1 if tile.winograd else estimate(self._problem.form.windows[0].size)
+            segments = rows * -(-steps // (rows * SEGMENT_STEPS))
             chunks = 1 if tile.winograd else -(-4 * steps * tile.channels // CHUNK_BYTES)
             return taken * (step + 0.3) + 12 * segments + (products + 10) * chunks + 10
 
@@ -159,7 +160,8 @@ class _Model:
         """Return the cycles to store one picture's results, and to add up a split K."""
         problem = self._problem
         adding = (tile.split_k - 1) * problem.channels / self._lanes * _VECTOR_CYCLES
-        return problem.height * problem.width * (problem.blocks(tile) * 3 + adding)
+        each = 3 if tile.winograd or tile.is_by_rows else 5  # A strip that wraps counts its pixels.
+        return problem.height * problem.width * (problem.blocks(tile) * each + adding)
 
     def _vectors(self, tile: CpuTile) -> int:
         """Return the number of vectors that hold one pixel's sums."""
@@ -168,7 +170,7 @@ class _Model:
     def _strips(self, tile: CpuTile) -> int:
         """Return the number of strips in one picture, allowing for partial tiles at its edges."""
         problem, size = self._problem, tile.winograd or 1
-        is_by_rows = tile.winograd and pieces(problem.form) != (1, 1)
+        is_by_rows = pieces(problem.form) != (1, 1) if tile.winograd else tile.is_by_rows
         rows, columns = (
             ((step // size, length // step), (-(-(length % step) // size), 1))
             for length, step in ((problem.height, tile.rows), (problem.width, tile.columns))

@@ -37,6 +37,11 @@ class CpuTile(Tile):
     span: int = 1
     """The number of neighbouring pixels of a strip that share one input pointer."""
 
+    @property
+    def is_by_rows(self) -> bool:
+        """Whether a direct tile starts a new strip at each row, so that none wraps."""
+        return self.span == 1 and (self.rows == 1 or self.columns % self.strip == 0)
+
     def __str__(self) -> str:
         return f"{super().__str__()}, in strips of {self.strip}"
 
@@ -106,6 +111,7 @@ def _register_tiles(problem: Problem, machine: Machine) -> Iterator[_Registers]:
     for vectors in range(1, min(needed, 4) + 1):
         # Beside the sums, a step holds either the filter's vectors or the pixels' inputs.
         pixels = max(free // vectors - 1, free // (vectors + 1) if vectors >= 4 else 0)
+        pixels -= 2 * (vectors == 1)  # LLVM then sums into the inputs' registers, and needs spares.
         if vectors == needed or vectors >= 2:
             yield _Registers(lanes * vectors, depth, 1, pixels)
     if (few := problem.channels) <= min(lanes // 2, 4) and problem.depth > lanes // 2:
@@ -140,7 +146,7 @@ def _pixel_grids(problem: Problem, strip: int, span: int) -> list[tuple[int, int
     height, width, grids = problem.height, problem.width, []
     for pixels in (_PIXELS >> halvings for halvings in range(5)):
         columns = _even_share(width, pixels if height == 1 else min(pixels, _WIDEST))
-        unit = strip if height == 1 and columns < width else span
+        unit = strip if columns < width and (height == 1 or span == 1) else span
         grids.append((_even_share(height, pixels // columns), -(-columns // unit) * unit))
     return [*dict.fromkeys(grids)]
 

@@ -107,6 +107,10 @@ def test_a_sum_of_many_chunks_keeps_its_accuracy(monkeypatch):
     assert_close(result, np.full((6, 16), 3000.1))
 
 
+def pooled(x, side):
+    return dml.max_pooling(x, [side, side], strides=[1, 1], end_padding=[side - 1] * 2).values
+
+
 @pytest.mark.parametrize(
     ("prologue", "is_sparse"),
     [
@@ -114,12 +118,14 @@ def test_a_sum_of_many_chunks_keeps_its_accuracy(monkeypatch):
         (lambda x: dml.clip(x, 0, 6), True),
         (lambda x: dml.join([dml.activation_relu(x), dml.activation_relu(-x)], 0) * 2, True),
         (lambda x: dml.join([dml.activation_relu(x), x], 0), False),
+        (lambda x: pooled(dml.activation_relu(x), 2), True),
+        (lambda x: pooled(dml.activation_relu(x), 3), False),
         (lambda x: dml.activation_relu(x) + 1, False),
         (dml.activation_leaky_relu, False),
     ],
 )
 def test_only_a_rectified_input_counts_as_sparse(prologue, is_sparse):
     builder = dml.GraphBuilder("reference")
-    builder.output("y", prologue(builder.input("x", [4, 16])) @ noise(16, 8))
+    builder.output("y", prologue(builder.input("x", [1, 1, 4, 16])) @ noise(16, 8))
     graph = mark_sparse_inputs(fold_constants(graph_of(builder)))
     assert [x.is_sparse for x in graph.primitives if isinstance(x, Contract)] == [is_sparse]
