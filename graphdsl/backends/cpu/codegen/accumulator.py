@@ -37,9 +37,9 @@ class Accumulator:
             for cell, after, before in zip(self._cells, new, old, strict=True):
                 cell.set(emitter.masked(after, before))
 
-    def absorb(self, other: "Accumulator") -> None:
-        """Merge `other` into this accumulator, which has either as many lanes or only one."""
-        state = self._narrowed(other.state(), self._width)
+    def absorb(self, state: list[Value]) -> None:
+        """Merge a `state` into this accumulator, which has either as many lanes or only one."""
+        state = self._narrowed(state, self._width)
         for cell, value in zip(self._cells, self._merge(self.state(), state), strict=True):
             cell.set(value)
 
@@ -79,7 +79,7 @@ class Accumulator:
         with emitter.loop(run, start // length, ceil_divide(stop, length)):
             part = Accumulator(emitter, self._reducer, self._width)
             yield from part._runs(axes, run * length, minimum((run + 1) * length, stop), shorter)
-            self.absorb(part)
+            self.absorb(part.state())
 
     def results(self) -> list[Value]:
         """Return the finished results of each lane, as vectors."""

@@ -10,7 +10,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 
 from graphdsl.backends.cpu.codegen.function import Cell, Value, integer
-from graphdsl.backends.cpu.contraction.epilogue import Epilogue, is_short_epilogue
+from graphdsl.backends.cpu.contraction.epilogue import Epilogue, Pixel, is_short_epilogue
 from graphdsl.backends.cpu.contraction.microkernel import Microkernel
 from graphdsl.backends.cpu.contraction.staging import Strides
 from graphdsl.backends.cpu.contraction.template import Template, whole_lines
@@ -107,14 +107,18 @@ class Direct(Template):
                 for vector, value in enumerate(values):
                     microkernel.store(value, self._sums(pixel), vector)
             step, emitter = Variable("pixel", size), self.emitter
-            if self.tile.is_by_rows:
+
+            def in_row() -> Iterator[Pixel]:
                 with emitter.loop(step, 0, minimum(size, count)):
-                    epilogue.apply(y, x + step, self._sums(step))
-                return
-            with emitter.loop(step, 0, minimum(size, self._pixels - strip * size)):
-                row, column = self._advance(*next_pixel, 1)
-                with emitter.where((self.columns - 1 - column,) if self.tile.span > 1 else ()):
-                    epilogue.apply(self.origin[0] + row, self.origin[1] + column, self._sums(step))
+                    yield Pixel(y, x + step, self._sums(step))
+
+            def wrapping() -> Iterator[Pixel]:
+                with emitter.loop(step, 0, minimum(size, self._pixels - strip * size)):
+                    row, column = self._advance(*next_pixel, 1)
+                    with emitter.where((self.columns - 1 - column,) if self.tile.span > 1 else ()):
+                        yield Pixel(self.origin[0] + row, self.origin[1] + column, self._sums(step))
+
+            epilogue.apply(in_row if self.tile.is_by_rows else wrapping, 1)
 
         return finish
 

@@ -1,6 +1,7 @@
 """Emits a contraction's epilogue: the stores and side reductions that follow from its sums."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from graphdsl.backends.cpu.codegen.accumulator import Accumulator
 from graphdsl.backends.cpu.codegen.emitter import Emitter
@@ -13,6 +14,16 @@ from graphdsl.ir.shapes import likely_step, unproven
 from graphdsl.ir.tensor import FLOAT32
 
 _SHORT_NODES = 16
+_FEWEST_IN_RUN = 8
+"""Fewer pixels than this do not repay the merging of their own run of a side reduction."""
+
+
+class Pixel(NamedTuple):
+    """A pixel of the output, and the address of its sums in scratch."""
+
+    row: Index
+    column: Index
+    sums: Value
 
 
 class Epilogue:
@@ -41,17 +52,32 @@ class Epilogue:
             for _, width in self._runs
         ]
 
-    def apply(self, row: Index, column: Index, sums: Value) -> None:
-        """Emit the epilogue for one pixel, whose sums are in scratch at the address `sums`."""
-        emitter, kernel, code = self._emitter, self._kernel, self._emitter.code
-        for axis, index in zip(kernel.contract.pixels, (row, column), strict=True):
-            emitter.bind(axis, index)
+    def apply(self, pixels: Callable[[], Iterator[Pixel]], most: int) -> None:
+        """Emit the epilogue for up to `most` pixels, over which `pixels` emits a loop."""
+        if not self._kernel.reductions or most < _FEWEST_IN_RUN:
+            for pixel in pixels():
+                for first, totals in self._vectors():
+                    self._apply(pixel, first, totals)
+            return
+        # The tile's totals are too many for the registers, and those of one vector are not.
         for first, totals in self._vectors():
-            value = code.load(code.offset(sums, "float", integer(first)), "float", emitter.width)
-            with emitter.knowing({result(0, FLOAT32): value}):
-                emitter.store(kernel.stores)
-                for side, total in zip(kernel.reductions, totals, strict=True):
-                    total.step(side.values, side.where)
+            reducers = (side.reducer.for_run(most) for side in self._kernel.reductions)
+            runs = [Accumulator(self._emitter, x, self._emitter.width) for x in reducers]
+            for pixel in pixels():
+                self._apply(pixel, first, runs)
+            for total, run in zip(totals, runs, strict=True):
+                total.absorb(run.results())
+
+    def _apply(self, pixel: Pixel, first: int, totals: Sequence[Accumulator]) -> None:
+        """Emit the epilogue for one vector of a pixel's channels, from number `first` on."""
+        emitter, kernel, code = self._emitter, self._kernel, self._emitter.code
+        for axis, index in zip(kernel.contract.pixels, (pixel.row, pixel.column), strict=True):
+            emitter.bind(axis, index)
+        value = code.load(code.offset(pixel.sums, "float", integer(first)), "float", emitter.width)
+        with emitter.knowing({result(0, FLOAT32): value}):
+            emitter.store(kernel.stores)
+            for side, total in zip(kernel.reductions, totals, strict=True):
+                total.step(side.values, side.where)
 
     def apply_to_registers(
         self, row: Index, columns: Sequence[Index], sums: list[list[Value]]

@@ -11,11 +11,11 @@ to which that would matter is computed again directly: see winograd_range.py.
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 
 from graphdsl.backends.cpu.codegen.function import Function, Value, integer, literal
-from graphdsl.backends.cpu.contraction.epilogue import Epilogue
+from graphdsl.backends.cpu.contraction.epilogue import Epilogue, Pixel
 from graphdsl.backends.cpu.contraction.microkernel import Microkernel, SumLoops
 from graphdsl.backends.cpu.contraction.staging import Strides
 from graphdsl.backends.cpu.contraction.template import Template, whole_lines
@@ -258,13 +258,21 @@ class Winograd(Template):
         code, emitter, size = self.code, self.emitter, self._size
         row, column = Variable("row", size), Variable("column", size)
         y, x = corner[0] + row, corner[1] + column
-        with emitter.loop(row, 0, minimum(size, self.rows - corner[0])):
+        rows, columns = (
+            minimum(size, self.rows - corner[0]),
+            minimum(size, self.columns - corner[1]),
+        )
+        with emitter.loop(row, 0, rows):
             bit = code.convert("trunc", code.binary("lshr", trusted, emitter.index(row)), "i1")
             with emitter.unless(bit):
                 self._sum_directly(microkernel, y, corner[1], row * size)
-            with emitter.loop(column, 0, minimum(size, self.columns - corner[1])):
+
+        def pixels() -> Iterator[Pixel]:
+            with emitter.loop(row, 0, rows), emitter.loop(column, 0, columns):
                 sums = self.scratch((row * size + column) * self.tile.channels)
-                epilogue.apply(self.origin[0] + y, self.origin[1] + x, sums)
+                yield Pixel(self.origin[0] + y, self.origin[1] + x, sums)
+
+        epilogue.apply(pixels, size**2)
 
     def _sum_directly(self, microkernel: Microkernel, y: Index, x: Index, first: Index) -> None:
         """Recompute one row of a patch directly, into its results from number `first` on."""

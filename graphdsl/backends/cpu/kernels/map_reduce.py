@@ -100,7 +100,7 @@ def _reduce_along_lanes(
     for run in total.runs(outer) if as_extent(axis.extent) % width != 0 else ():
         with emitter.loop(axis, block.extent * width):
             run.step(kernel.operands, kernel.where)
-    total.absorb(wide)
+    total.absorb(wide.state())
 
 
 def _only_gathers(kernel: MapKernel) -> bool:
