@@ -13,7 +13,7 @@ from models.weights import Array
 
 Inputs = Mapping[str, Array]
 
-MEAN_TARGET = 1.45
+MEAN_TARGET = 2.0
 """For the geometric mean over the samples, which are `NETWORKS`."""
 
 
@@ -63,7 +63,7 @@ def _resnet(batch: int) -> Case:
     network = SEEDED["resnet50"]
     return Case(
         f"{network.title}, batch {batch}",
-        1.2,
+        1.3,
         functools.partial(network.builder, batch=batch),
         lambda: {"input": network.input(batch)},
     )
@@ -84,7 +84,7 @@ CASES = {
     "style": _sample("style", 2.0),
     "super_resolution": _sample("super_resolution", 2.0),
     "squeezenet": _sample("squeezenet", 1.35),
-    "mobilenet": _sample("mobilenet", 1.1),
+    "mobilenet": _sample("mobilenet", 1.2),
     "mnist": _sample("mnist", 1.2),
     "resnet50": _resnet(1),
     "resnet50_batch8": _resnet(8),

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import graphdsl as dml
-from benchmarks.cpu import chart, kernels, memory, resampling, scaling, speed
+from benchmarks.cpu import chart, filters, kernels, memory, resampling, scaling, speed
 from benchmarks.cpu.cases import CASES
 from benchmarks.cpu.peers import PEERS, TITLES, import_peer
 from benchmarks.cpu.tables import Figures
@@ -20,6 +20,7 @@ _TABLES = {
     "speed": speed.table,
     "kernels": kernels.table,
     "memory": memory.table,
+    "filters": filters.table,
     "resampling": resampling.table,
     "scaling": scaling.table,
 }

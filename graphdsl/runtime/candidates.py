@@ -17,8 +17,10 @@ Launch = tuple[str, tuple[str, ...]]
 def shortlist(options: Sequence[Option]) -> list[Option]:
     """Return the options to time against the default, which is the first.
 
-    They are picked greedily, for a good rank and for differing from those already picked.
+    They are picked greedily, for a good rank and for differing from those already picked. All
+    skip zeros if the default does, since sample inputs cannot show where real ones have theirs.
     """
+    options = [x for x in options if x.tile.skips_zeros == options[0].tile.skips_zeros]
     picked = [options[0]]
     reach = _MOST_CANDIDATES + _RANKS_PER_DIFFERENCE * _MOST_DIFFERENCES
     ranks = {option: rank for rank, option in enumerate(options[:reach]) if rank}

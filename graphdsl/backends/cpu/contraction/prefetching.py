@@ -10,7 +10,7 @@ from graphdsl.backends.cpu.contraction.microkernel import FilterPrefetch
 from graphdsl.compiler.plan import ContractKernel
 from graphdsl.ir.index import Index, Variable, as_extent
 from graphdsl.ir.scalar import Load, Scalar, at, loads
-from graphdsl.ir.shapes import estimate, likely_step
+from graphdsl.ir.shapes import estimate, likely_step, volume
 
 _CACHED_FILTER_BYTES = 128 * 1024
 """A larger filter is unlikely to be in the core's own cache when it is needed."""
@@ -19,9 +19,9 @@ _STREAMED_TENSOR_BYTES = 6 * 1024 * 1024
 _LINE_FLOATS = 16
 
 
-def is_streamed(access: Load) -> bool:
-    """Whether a tensor is so large that it is likely to come from main memory."""
-    return 4 * estimate(*access.tensor.shape) > _STREAMED_TENSOR_BYTES
+def beyond_caches(access: Load) -> Index:
+    """Return an index that is negative unless a tensor is so large as to come from main memory."""
+    return 4 * volume(access.tensor.shape) - _STREAMED_TENSOR_BYTES - 1
 
 
 class Prefetcher:
@@ -70,7 +70,7 @@ class Prefetcher:
         """Return up to two of `accesses` that are contiguous along `axis` in a large tensor."""
         contract = self._kernel.contract
         known = {*contract.axes, *contract.positions, contract.k}
-        far = (x for x in accesses if is_streamed(x))
+        far = (x for x in accesses if 4 * estimate(*x.tensor.shape) > _STREAMED_TENSOR_BYTES)
         plain = (x for x in far if pixel in x.variables and x.variables <= known)
         return [x for x in plain if likely_step(x.indices[0], axis) == 1][:2]
 

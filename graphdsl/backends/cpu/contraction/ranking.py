@@ -115,9 +115,10 @@ class _Model:
         if tile.skips_zeros:
             vectors = problem.taps * self._input_vectors
             staging += self._strips(tile) * vectors * (tile.strip // _PORTS + 3)
-            # A tile's first strip waits for each chunk of the filter.
+            # A tile's first strip waits for each chunk of the filter, longer if it is not cached.
             if (filter := 4 * problem.taps * problem.depth * problem.channels) > CHUNK_BYTES:
-                storing += problem.tiles(tile) * filter / _WARM_BYTES_PER_CYCLE / 2
+                rate = _WARM_BYTES_PER_CYCLE * (2 if filter <= FILTER_BLOCK_BYTES else 1)
+                storing += problem.tiles(tile) * filter / rate
         return _Work(self._multiplying(tile, problem.taps), staging, storing, problem.taps)
 
     def _winograd(self, tile: CpuTile) -> _Work:

@@ -11,23 +11,26 @@ from graphdsl.backends.cpu.codegen.accumulator import Accumulator
 from graphdsl.backends.cpu.codegen.borders import Interior
 from graphdsl.backends.cpu.codegen.emitter import Emitter
 from graphdsl.backends.cpu.codegen.loops import Bands, KernelCode, each_item, nested, vectors
-from graphdsl.backends.cpu.contraction.prefetching import is_streamed
+from graphdsl.backends.cpu.contraction.prefetching import beyond_caches
 from graphdsl.backends.cpu.runtime.machine import Machine
 from graphdsl.compiler.plan import ReduceKernel
-from graphdsl.ir.index import Index, Variable, as_extent, substitute, variables
+from graphdsl.ir.index import Index, Variable, as_extent, high, substitute, variables
 from graphdsl.ir.scalar import Load, Scalar, at, loads, rewrite, walk
 from graphdsl.ir.shapes import Conditions, estimate, extents, likely_step, unproven, volume
 
 _FEWEST_NEIGHBOURS, _MOST_NEIGHBOURS = 4, 7
 _MOST_UNROLLED_STEPS = 21
+_FEWEST_ROWS = 4
+"""A row is a work item, so fewer would leave threads idle."""
 _MOST_TAPS, _MOST_NODES = 49, 40
 
 
 def is_windowed(kernel: ReduceKernel) -> bool:
     """Whether a reduction slides a small window along pixels, with channels in the lanes."""
     taps = volume(extents(kernel.over))
-    is_small = isinstance(taps, int) and 1 < taps <= _MOST_TAPS and len(kernel.axes) > 2
-    if not is_small or kernel.along_reduction or kernel.broadcast_stores:
+    is_small = isinstance(taps, int) and 1 < taps <= _MOST_TAPS
+    has_rows = estimate(*extents(kernel.axes[:-2])) >= _FEWEST_ROWS
+    if not is_small or not has_rows or kernel.along_reduction or kernel.broadcast_stores:
         return False
     is_short = sum(1 for _ in walk(*kernel.values())) <= _MOST_NODES
     loops = kernel.axes[-2], kernel.over[-1], kernel.axes[-1]
@@ -92,7 +95,8 @@ def _neighbours(
         kernel.axes[:-2],
         kernel.over[:-1],
     )
-    for _ in interior.versions(emitter):
+    is_all_border = high(loop.extent) <= 2  # A second copy would only slow the build.
+    for _ in [None] if is_all_border else interior.versions(emitter):
         for _ in vectors(emitter, channel, lanes):
             _prefetch_next_row(emitter, kernel, columns)
             totals = [Accumulator(emitter, kernel.reducer, emitter.width) for _ in columns]
@@ -115,11 +119,12 @@ def _prefetch_next_row(emitter: Emitter, kernel: ReduceKernel, columns: list[Ind
     every_tap = itertools.product(*(range(estimate(tap.extent)) for tap in kernel.over))
     places = [(x, *taps) for taps in every_tap for x in columns]
     for access in (*loads(*kernel.operands), *kernel.targets()):
-        if is_streamed(access) and row in access.variables <= set(kernel.loops()):
+        if high(beyond_caches(access)) >= 0 and row in access.variables <= set(kernel.loops()):
             here, below = (
                 dict.fromkeys(at(access, (row, column, *kernel.over), (y, *x)) for x in places)
                 for y in (row, row + 1)
             )
-            for load in (x for x in below if isinstance(x, Load) and x not in here):
-                first = Load(load.tensor, (emitter.first_lane(load.indices[0]),))
-                emitter.code.prefetch(emitter.address(first))
+            with emitter.where((beyond_caches(access),)):
+                for load in (x for x in below if isinstance(x, Load) and x not in here):
+                    first = Load(load.tensor, (emitter.first_lane(load.indices[0]),))
+                    emitter.code.prefetch(emitter.address(first))

@@ -7,6 +7,8 @@ import graphdsl as dml
 from graphdsl.compiler.contraction.sparsity import mark_sparse_inputs
 from graphdsl.compiler.passes.simplify import fold_constants
 from graphdsl.ir.primitives import Contract
+from graphdsl.runtime.candidates import shortlist
+from graphdsl.runtime.model import engine_of
 from tests.backends.cpu.contraction.test_contraction import WIDTHS, compare, force
 from tests.backends.cpu.contraction.test_contraction import cpu as cpu
 from tests.support import assert_close, build, graph_of, in_turn, noise
@@ -105,6 +107,14 @@ def test_a_sum_of_many_chunks_keeps_its_accuracy(monkeypatch):
     x, matrix = np.full((6, 30_001), 0.1, np.float32), np.ones((30_001, 16), np.float32)
     result = build("cpu", lambda x: dml.activation_relu(x) @ matrix, x)(x)
     assert_close(result, np.full((6, 16), 3000.1))
+
+
+def test_tuning_does_not_judge_skipping_by_its_sample_inputs():
+    builder = dml.GraphBuilder("cpu")
+    builder.output("y", dml.activation_relu(builder.input("x", [96, 256])) @ noise(256, 96))
+    (decision,) = engine_of(builder.build()).decisions()
+    assert {x.tile.skips_zeros for x in decision.options} == {False, True}
+    assert {x.tile.skips_zeros for x in shortlist(decision.options)} == {True}
 
 
 def pooled(x, side):

@@ -75,33 +75,38 @@ def test_arm_code_reaches_its_constants_at_any_distance(name):
         "y", dml.padding(dml.atan(builder.input("x", [61])), dml.PaddingMode.CONSTANT, 0, [3], [0])
     )
     (kernel,) = planned_kernels(builder, CpuTarget(MACHINES[name]))
+    assert kernel.tile.skips_zeros == rectified
     assembly = assembly_of(generate(kernel, MACHINES[name]).write(), MACHINES[name])
     assert "CPI0_0" in assembly
     assert all(x.endswith("@GOTPAGE") for x in re.findall(r"adrp.*", assembly))
 
 
 @pytest.mark.parametrize(
-    ("name", "channels", "depth", "window", "stride"),
+    ("name", "channels", "depth", "window", "stride", "rectified"),
     in_turn(
         pytest.mark.slow,
         ["avx2", "avx512", "neon"],
         [
-            (96, 64, 1, 1),
-            (64, 64, 3, 1),
-            (32, 16, 3, 2),
-            (16, 3, 9, 1),
-            (3, 16, 9, 1),
-            (64, 3, 7, 2),
+            (96, 64, 1, 1, False),
+            (64, 64, 3, 1, False),
+            (32, 16, 3, 2, False),
+            (16, 3, 9, 1, False),
+            (3, 16, 9, 1, False),
+            (64, 3, 7, 2, False),
+            (96, 200, 1, 1, True),
+            (40, 64, 3, 1, True),
         ],
     ),
 )
-def test_no_multiplying_loop_spills_a_vector(name, channels, depth, window, stride):
+def test_no_multiplying_loop_spills_a_vector(name, channels, depth, window, stride, rectified):
     machine = MACHINES[name]
     builder = dml.GraphBuilder("reference")
     x, filter = builder.input("x", [1, 96, 96, depth]), noise(channels, depth, window, window)
+    x = dml.activation_relu(x) if rectified else x
     y = dml.convolution(x.transpose(0, 3, 1, 2), filter, strides=[stride] * 2)
     builder.output("y", y.transpose(0, 2, 3, 1))
     (kernel,) = planned_kernels(builder, CpuTarget(machine))
+    assert kernel.tile.skips_zeros == rectified
     assembly = assembly_of(generate(kernel, machine).write(), machine)
     # Such a loop is a block that branches to itself, and has multiply-adds but no transform's adds.
     blocks = re.findall(r"^(\.LBB\w+):((?:\n(?!\.LBB).*)*)", assembly, re.MULTILINE)
