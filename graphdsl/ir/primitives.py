@@ -163,8 +163,9 @@ class Tile:
 
     def __str__(self) -> str:
         operands = f"{self.operands} " * (self.operands != "float32")
-        operands += f"Winograd F({self.winograd}, 3) on " * (self.winograd > 0)
-        operands += "zero skipping on " * self.skips_zeros
+        methods = [f"Winograd F({self.winograd}, 3)"] * (self.winograd > 0)
+        methods += ["zero skipping"] * self.skips_zeros
+        operands += f"{' with '.join(methods)} on " * bool(methods)
         size = f"{self.rows}x{self.columns} pixels x {self.channels} channels"
         return (
             f"{operands}{size}, K{f' cut in {self.split_k},' * (self.split_k > 1)} by {self.depth}"

@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from benchmarks.cpu import peers, resampling, speed
+from benchmarks.cpu import filters, peers, resampling, speed
 from benchmarks.cpu.cases import CASES
 from benchmarks.cpu.command import main
 from benchmarks.networks import NETWORKS
@@ -91,6 +91,14 @@ def test_verdicts_the_mean_and_the_chart_follow_the_times(measure, monkeypatch, 
 def test_the_kernels_share_all_of_the_time(measure):
     published_folder()
     assert sum(row["share_of_time"] for row in measure("kernels")) == pytest.approx(1)
+
+
+def test_a_filter_misses_its_target_if_symbolic_sizes_are_much_slower(measure, monkeypatch):
+    monkeypatch.setattr(filters, "_SIZES", (9, 21))
+    monkeypatch.setattr(filters, "short_turns", lambda tasks, rounds: [[2], [3]])
+    rows = measure("filters")
+    assert {row["met"] for row in rows} == {False}
+    assert len({(row["filter"], row["picture"]) for row in rows}) == 9
 
 
 def test_resampling_agrees_with_each_of_pillows_modes(measure, monkeypatch):

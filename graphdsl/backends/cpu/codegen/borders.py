@@ -58,8 +58,7 @@ class Interior:
         if not any(self._axis in variables(x) for x in self._bounds):
             yield
             return
-        first = emitter.first_lane(self._axis)
-        ends = ({self._axis: first + lane} for lane in (0, emitter.width - 1))
+        ends = ({self._axis: end(self._axis)} for end in (emitter.first_lane, emitter.last_lane))
         tests = unproven(substitute(x, end) for end in ends for x in self._bounds)
         margin = reduce(minimum, tests) if tests else 0
         if high(margin) >= 0:

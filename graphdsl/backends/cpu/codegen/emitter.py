@@ -46,7 +46,7 @@ from graphdsl.ir.scalar import (
     to_bits,
     walk,
 )
-from graphdsl.ir.shapes import Conditions, unproven
+from graphdsl.ir.shapes import Conditions, estimate, unproven
 from graphdsl.ir.tensor import DType, Tensor, computed_as
 
 
@@ -139,6 +139,18 @@ class Emitter:
         fixed = {**self._scope.fixed, axis: first + lane.index}
         return self._entered(lane=lane, fixed=fixed, values={})
 
+    def interleaved(self, axis: Variable, width: int) -> Iterator[None]:
+        """Turn each lane into one for each value of a short `axis`, and visit those in vectors."""
+        count = estimate(axis.extent)
+        for first in range(0, lanes := self.width * count, width):
+            lane = Variable("lane", min(width, lanes - first))
+            old = {self._scope.lane: (first + lane.index) // count}
+            fixed = {x: substitute(index, old) for x, index in self._scope.fixed.items()}
+            with self._entered(
+                lane=lane, fixed=fixed | {axis: (first + lane.index) % count}, values={}
+            ):
+                yield
+
     def knowing(self, slots: Mapping[Scalar, Value]) -> contextlib.AbstractContextManager[None]:
         """Open a scope in which these expressions have the given values, and are not computed."""
         return self._entered(slots={**self._scope.slots, **slots})
@@ -176,6 +188,9 @@ class Emitter:
     def first_lane(self, node: Index) -> Index:
         """Return the index that `node` is in lane 0."""
         return substitute(self._resolved(node), {self._scope.lane: 0})
+
+    def last_lane(self, node: Index) -> Index:
+        return substitute(self._resolved(node), {self._scope.lane: self.width - 1})
 
     def masked(self, new: Value, old: Value) -> Value:
         """Return `new` in the active lanes, and `old` in those that are masked off."""
@@ -282,7 +297,10 @@ class Emitter:
         if step == 0 or (step == 1 and not mask):
             value = code.load(self.address(first), element, self.width if step else 1)
         elif not mask:
-            value = code.assemble([code.load(x, element) for x in self._lane_addresses(load)])
+            offsets = self._lane_offsets(load)
+            places = {x: self.address(Load(load.tensor, (x,))) for x in offsets}
+            loaded = {x: code.load(place, element) for x, place in places.items()}
+            value = code.assemble([loaded[x] for x in offsets])
         else:
             name, pointer = (
                 ("load", self.address(first)) if step == 1 else ("gather", self._addresses(load))
@@ -300,10 +318,12 @@ class Emitter:
         offset, first = self._resolved(load.indices[0]), self.first_lane(load.indices[0])
         return Load(load.tensor, (first,)), {first: 0, first + self._scope.lane: 1}.get(offset)
 
-    def _lane_addresses(self, load: Load) -> list[Value]:
+    def _lane_offsets(self, load: Load) -> list[Index]:
         offset, lane = self._resolved(load.indices[0]), self._scope.lane
-        offsets = (substitute(offset, {lane: each}) for each in range(self.width))
-        return [self.address(Load(load.tensor, (each,))) for each in offsets]
+        return [substitute(offset, {lane: each}) for each in range(self.width)]
+
+    def _lane_addresses(self, load: Load) -> list[Value]:
+        return [self.address(Load(load.tensor, (each,))) for each in self._lane_offsets(load)]
 
     def _addresses(self, load: Load) -> Value:
         return self.code.assemble(self._lane_addresses(load))

@@ -169,6 +169,14 @@ class Function:
     def assemble(self, lanes: Sequence[Value]) -> Value:
         if len(lanes) == 1:
             return lanes[0]
+        if 2 * len(distinct := list(dict.fromkeys(lanes))) < len(lanes):
+            # Blending a few broadcasts is cheaper than inserting every lane.
+            width = len(lanes)
+            vector = self.broadcast(distinct[0], width)
+            for value in distinct[1:]:
+                taken = [place + width * (lane == value) for place, lane in enumerate(lanes)]
+                vector = self._shuffle(vector, self.broadcast(value, width), taken)
+            return vector
         vector = Value(lanes[0].element, len(lanes), "poison")
         for place, lane in enumerate(lanes):
             vector = self.emit(

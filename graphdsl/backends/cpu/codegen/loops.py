@@ -7,6 +7,7 @@ once, for an unrolled loop or a remainder:
         emitter.store(kernel.stores)
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -112,10 +113,25 @@ def vectors(
 
 
 class Partition:
-    """Divides a loop nest into work items of about `_ITEM_CYCLES`, vectorised on its last axis."""
+    """Divides a loop nest into work items of about `_ITEM_CYCLES`, vectorised on its last axis.
 
-    def __init__(self, axes: Sequence[Variable], width: int, cycles_per_vector: int) -> None:
-        self._axes, self._width = axes, width
+    With `interleaved`, that axis is too short to fill a vector, as a picture's three colours are.
+    A vector then holds all of it for several steps of the axis before, which is `vector_axis`.
+    """
+
+    def __init__(
+        self,
+        axes: Sequence[Variable],
+        width: int,
+        cycles_per_vector: int,
+        interleaved: bool = False,
+    ) -> None:
+        self.interleaved, self._lanes = (axes[-1],) * interleaved, width
+        if interleaved:
+            axes, count = axes[:-1], estimate(axes[-1].extent)
+            cycles_per_vector *= count // math.gcd(width, count)
+            width //= math.gcd(width, count)
+        self._axes, self._width, self.vector_axis = axes, width, axes[-1]
         steps = [*extents(axes[:-1]), ceil_divide(as_extent(axes[-1].extent), width)]
         costs = [estimate(*steps[axis + 1 :]) * cycles_per_vector for axis in range(len(axes))]
         self._cut = next((i for i, cost in enumerate(costs) if cost <= _ITEM_CYCLES), len(axes) - 1)
@@ -127,6 +143,13 @@ class Partition:
 
     def visit(self, emitter: Emitter, stores: Sequence[Store] = ()) -> Iterator[None]:
         """Loop over this call's items, hoisting the lookups of `stores` out of the inner loop."""
+        for _ in self._vectors(emitter, stores):
+            if self.interleaved:
+                yield from emitter.interleaved(self.interleaved[0], self._lanes)
+            else:
+                yield
+
+    def _vectors(self, emitter: Emitter, stores: Sequence[Store]) -> Iterator[None]:
         cut, *inner = self._axes[self._cut :]
         start = self._run * self._length
         values = [store.value for store in stores if not store.where]

@@ -87,6 +87,8 @@ def _can_skip(problem: Problem, tile: CpuTile) -> bool:
     """Whether a direct tile's channels lie side by side in the input, in a number that is known."""
     if not isinstance(tile.depth, int) or tile.run > 1 or tile.span > 1:
         return False
+    if tile.strip > _MOST_POINTERS:  # So many pixels have few zeros in common.
+        return False
     if tile.winograd:
         is_short = _FEWEST_SKIPPED_DEPTH <= tile.depth <= 2 * PRODUCTS_IN_RUN
         return is_short and pieces(problem.form) == (1, 1)
@@ -105,8 +107,8 @@ class _Registers:
 
 def _register_tiles(problem: Problem, machine: Machine) -> Iterator[_Registers]:
     lanes, depth = machine.lanes, problem.form.depth
-    # One register holds an input. For Arm, LLVM loads several ahead, and would spill to do so.
-    free = machine.registers - (1 if machine.is_x86 else 6)
+    # One register holds an input. Given 32, LLVM loads several ahead, and would spill to do so.
+    free = machine.registers - (1 if machine.registers == 16 else 3 if machine.is_x86 else 6)
     needed = -(-problem.channels // lanes)
     for vectors in range(1, min(needed, 4) + 1):
         # Beside the sums, a step holds either the filter's vectors or the pixels' inputs.

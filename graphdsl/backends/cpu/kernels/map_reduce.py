@@ -18,9 +18,8 @@ _MISS_CYCLES, _LINE_ELEMENTS, _CACHED_ELEMENTS = 40, 8, 8192
 
 
 def map_code(kernel: MapKernel, machine: Machine) -> KernelCode:
-    partition = Partition(
-        kernel.axes, 1 if _only_gathers(kernel) else machine.lanes, _cycles(kernel)
-    )
+    width = 1 if _only_gathers(kernel) else machine.lanes
+    partition = Partition(kernel.axes, width, _cycles(kernel), _is_interleaved(kernel, width))
     return KernelCode(partial(_write_map, kernel, partition), partition.bands, partition.cycles)
 
 
@@ -33,14 +32,16 @@ def update_code(kernel: UpdateKernel, machine: Machine) -> KernelCode:
 
 def reduce_code(kernel: ReduceKernel, machine: Machine) -> KernelCode:
     """Return a reduction's code, from the window or two-pass template where one applies."""
-    if is_windowed(kernel):
+    is_plain = not kernel.along_reduction and not kernel.broadcast_stores
+    is_interleaved = is_plain and _is_interleaved(kernel, machine.lanes)
+    if is_windowed(kernel) and not is_interleaved:
         return window_code(kernel, machine)
     if suits_two_passes(kernel):
         return two_pass_code(kernel, machine, _cycles(kernel))
     outer, inner = (1, machine.lanes) if kernel.along_reduction else (machine.lanes, 1)
     steps = estimate(*extents(kernel.over)) // inner + 1
     waits = _MISS_CYCLES * machine.lanes * _far_apart_loads(kernel)
-    partition = Partition(kernel.axes, outer, steps * (_cycles(kernel) + waits))
+    partition = Partition(kernel.axes, outer, steps * (_cycles(kernel) + waits), is_interleaved)
     return KernelCode(
         partial(_write_reduce, kernel, partition, inner), partition.bands, partition.cycles
     )
@@ -48,7 +49,9 @@ def reduce_code(kernel: ReduceKernel, machine: Machine) -> KernelCode:
 
 def _write_map(kernel: MapKernel, partition: Partition) -> str:
     emitter = Emitter(kernel)
-    interior = Interior(kernel.values(), (), kernel.axes[-1], kernel.axes)
+    interior = Interior(
+        kernel.values(), (), partition.vector_axis, kernel.axes, partition.interleaved
+    )
     for _ in partition.visit(emitter, kernel.stores):
         for _ in interior.versions(emitter):
             emitter.store(kernel.stores)
@@ -66,7 +69,8 @@ def _write_update(kernel: UpdateKernel, partition: Partition) -> str:
 def _write_reduce(kernel: ReduceKernel, partition: Partition, inner: int) -> str:
     """Return the LLVM IR of a reduction. `inner` is the vector width along the reduced axis."""
     emitter = Emitter(kernel)
-    interior = Interior(kernel.operands, kernel.where, kernel.axes[-1], kernel.axes, kernel.over)
+    taps = (*partition.interleaved, *kernel.over)
+    interior = Interior(kernel.operands, kernel.where, partition.vector_axis, kernel.axes, taps)
     for _ in partition.visit(emitter):
         total = Accumulator(emitter, kernel.reducer, emitter.width)
         with emitter.hoisting_lookups(() if kernel.where else kernel.operands, *kernel.over):
@@ -101,6 +105,17 @@ def _reduce_along_lanes(
         with emitter.loop(axis, block.extent * width):
             run.step(kernel.operands, kernel.where)
     total.absorb(wide.state())
+
+
+def _is_interleaved(kernel: Kernel, lanes: int) -> bool:
+    """Whether the last axis is a few channels, which lie side by side in every access by pixel."""
+    *others, channel = kernel.axes
+    if not others or not isinstance(channel.extent, int) or not 1 < channel.extent < min(lanes, 5):
+        return False
+    nodes = list(walk(*kernel.targets(), *kernel.values()))
+    offsets = (x.indices[0] for x in nodes if isinstance(x, Load) and others[-1] in x.variables)
+    steps = {(likely_step(x, others[-1]), likely_step(x, channel)) for x in offsets}
+    return steps == {(channel.extent, 1)} and not any(isinstance(x, Lookup) for x in nodes)
 
 
 def _only_gathers(kernel: MapKernel) -> bool:

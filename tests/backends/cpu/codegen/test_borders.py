@@ -39,6 +39,19 @@ def test_every_width_agrees_with_the_reference(cpu, name):
     np.testing.assert_allclose(build(cpu, NETWORKS[name], x)(x), reference(x), atol=1e-5)
 
 
+@pytest.mark.parametrize(("vectors", "name"), in_turn(pytest.mark.slow, WIDTHS, list(NETWORKS)))
+def test_so_does_a_picture_whose_channels_are_interleaved(cpu, name):
+    def network(x):
+        scaled = (x - noise(3)) * noise(3, seed=1)
+        return NETWORKS[name](scaled.transpose(0, 3, 1, 2)).transpose(0, 2, 3, 1)
+
+    model, reference = (build(x, network, [1, "H", "W", 3]) for x in (cpu, "reference"))
+    for width in (3, 7, 8, 9, 17, 34, 51):
+        x = noise(1, 5, width, 3)
+        assert_close(model(x), reference(x))
+    np.testing.assert_allclose(build(cpu, network, x)(x), reference(x), atol=1e-5)
+
+
 @pytest.mark.parametrize(("name", "taps"), [("zeros", 5), ("reflection", 9)])
 def test_the_interior_of_a_filter_loads_whole_vectors(name, taps):
     source = build("cpu", NETWORKS[name], [1, 3, "H", "W"]).kernels[0].source

@@ -129,7 +129,7 @@ def test_a_pipeline_runs_only_where_a_threads_share_outgrows_its_cache(monkeypat
         "is_profitable",
         lambda *x: verdicts.append(is_profitable(*x)) or verdicts[-1],
     )
-    for threads, batch, expected in [(1, 8, True), (32, 8, False), (1, 1, False)]:
+    for threads, batch, expected in [(1, 8, True), (32, 8, False), (4, 1, False)]:
         model = build(dml.Device("cpu", threads=threads), bottleneck, ["N", 3, 56, 56])
         verdicts.clear()
         model(noise(batch, 3, 56, 56))

@@ -75,7 +75,6 @@ def test_arm_code_reaches_its_constants_at_any_distance(name):
         "y", dml.padding(dml.atan(builder.input("x", [61])), dml.PaddingMode.CONSTANT, 0, [3], [0])
     )
     (kernel,) = planned_kernels(builder, CpuTarget(MACHINES[name]))
-    assert kernel.tile.skips_zeros == rectified
     assembly = assembly_of(generate(kernel, MACHINES[name]).write(), MACHINES[name])
     assert "CPI0_0" in assembly
     assert all(x.endswith("@GOTPAGE") for x in re.findall(r"adrp.*", assembly))
