@@ -20,6 +20,7 @@ from graphdsl.ir.tensor import Tensor
 
 _MOST_UNROLLED = 768
 """The most tensor-core instructions that the main loop is unrolled into."""
+_MOST_UNROLLED_STEPS = 8
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,7 @@ def _describe_tiling(
     hooks.constants(PHASE_PITCH=staging.phase_pitch, ROW_PITCH=staging.row_pitch)
     hooks.constants(PLANE_PITCH=staging.plane_pitch, SUMS_PITCH=tile.sums_pitch)
     hooks.constants(PARTS=tile.parts, FILTER_ROWS=staging.filter_rows)
-    hooks.constants(UNROLLS_COLUMNS=_unrolls_columns(contract, tile))
+    _describe_unrolling(hooks, contract, tile)
     hooks.constants(RUN_STEPS=_steps_in_run(contract, tile))
     hooks.sizes(
         rows=rows,
@@ -113,12 +114,18 @@ def _describe_tiling(
     )
 
 
-def _unrolls_columns(contract: TiledContract, tile: CudaTile) -> bool:
-    """Whether a block of K's steps are unrolled, so that each knows its parts and its fetch."""
-    taps = estimate(*extents(contract.taps))
-    products = taps * tile.sums_per_thread // 4 * max(tile.packets // 2 // tile.slices, 1)
-    is_short = tile.operands != "float32" and products <= _MOST_UNROLLED
-    return is_short or tile.parts > 1
+def _describe_unrolling(hooks: Hooks, contract: TiledContract, tile: CudaTile) -> None:
+    """Say how far the main loop is unrolled: over the window's columns, and then over all of K.
+
+    An unrolled step knows which parts take it, what it fetches, and where its buffers lie.
+    """
+    rows, columns = map(estimate, extents(contract.taps))
+    products = rows * columns * tile.sums_per_thread // 4 * max(tile.packets // 2 // tile.slices, 1)
+    room = 0 if tile.operands == "float32" else _MOST_UNROLLED // products
+    blocks = tile.depth_blocks(contract.depth)
+    fits = isinstance(blocks, int) and blocks <= min(room, _MOST_UNROLLED_STEPS // columns)
+    hooks.constants(UNROLLED_BLOCKS=estimate(blocks) if fits else 1)
+    hooks.constants(UNROLLS_COLUMNS=room > 0 or tile.parts > 1)
 
 
 def _steps_in_run(contract: TiledContract, tile: CudaTile) -> int:

@@ -49,8 +49,9 @@ INLINE void multiply(const Staging<Hooks>& staging, Microkernel& microkernel) {
   }
   // If the steps above have started on every block of K, the loop needs no code to fetch an input.
   const bool has_more_input = depth_blocks > (LEAD + COLUMNS - 1) / COLUMNS;
-#pragma unroll 1
-  while (step.depth_block < depth_blocks) {
+  // A prologue may be long, so its code is not repeated.
+#pragma unroll(Hooks::TRANSFORMS ? 1 : Hooks::UNROLLED_BLOCKS)
+  for (typename Hooks::Index block = 0; block < depth_blocks; ++block) {
 #pragma unroll(Hooks::UNROLLS_COLUMNS ? COLUMNS : 1)
     for (int column = 0; column < COLUMNS; ++column) {
       wait_for_copies<Hooks::STAGES - 2>();
