@@ -36,7 +36,7 @@ FEATURES = {
     "LDS.128": r"LDS\..*128",
 }
 # The main loop is whatever runs under this call in contract.cuh, with the copies that prime it.
-_MAIN_LOOP = "contraction.multiply("
+_MAIN_LOOP = "multiply(staging, microkernel)"
 
 
 @dataclass(frozen=True)

@@ -333,6 +333,9 @@ class Partial(Reducer):
     def merge(self, a: State, b: State) -> State:
         return self.base.merge(a, b)
 
+    def merge_all(self, states: Sequence[State]) -> State:
+        return self.base.merge_all(states)
+
     def __str__(self) -> str:
         return f"partial {self.base}"
 

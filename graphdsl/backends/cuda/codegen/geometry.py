@@ -113,7 +113,9 @@ def stage(form: Form, tile: CudaTile, *, along_pixels: bool) -> Staging:
     phase = -(-columns // across.stride)
     if across.stride > 1:
         phase += (max(group // across.stride, 1) - phase) % group
-    plane = rows * across.stride * phase
+    # A last column is staged by itself, and a sparse load then serves two of its rows at once.
+    row = across.stride * phase + (across.stride > 1 and columns % group == 1)
+    plane = rows * row
     plane += (group - plane) % (2 * group)
 
     # A block of K is staged while up to `stages - 1` steps of earlier blocks are still to come.
@@ -127,7 +129,7 @@ def stage(form: Form, tile: CudaTile, *, along_pixels: bool) -> Staging:
     packets = tile.packets * (inputs * plane + filters * filter_rows * tile.channels)
     sums = 4 * tile.slices * tile.rows * tile.columns * tile.sums_pitch
     shared = max(PACKET_BYTES * packets, sums)
-    pitches = phase, across.stride * phase, plane
+    pitches = phase, row, plane
     return Staging(rows, columns, group, *pitches, inputs, filter_rows, shared)
 
 

@@ -1,4 +1,4 @@
-"""Generates the hooks through which contract.cuh stages its input in shared memory.
+"""Generates the hooks through which staging.cuh brings a contraction's input into shared memory.
 
 Where it can, the prologue is split into a plain load, which the skeleton does with `cp.async`, and
 the remaining arithmetic, which it applies in place once the copy has arrived.

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import graphdsl as dml
+from benchmarks.kernels import instructions
 from benchmarks.kernels.audit import plan_of
-from benchmarks.kernels.instructions import contractions, walk_kernels
 from tests.backends.cuda.codegen.test_contraction import BACKWARD, compare, force
 from tests.nvrtc import require_disassembler
 from tests.support import build, deferred, noise
@@ -68,7 +68,7 @@ def test_each_channel_has_a_block_to_merge_its_moments():
     builder = dml.GraphBuilder("reference")
     y = dml.convolution(builder.input("x", [1, 8, 200, 200]), noise(64, 8, 3, 3))
     builder.output("y", dml.instance_normalization(y))
-    (merge,) = walk_kernels(plan_of(builder, "float16"), [1])
+    (merge,) = instructions.walk_kernels(plan_of(builder, "float16"), [1])
     assert merge.blocks == 64
 
 
@@ -85,13 +85,16 @@ def test_tiles_beside_crops_and_padding_are_not_taken_for_interior(cuda_device, 
 
 @pytest.mark.parametrize("sides", [(100, 100), ("H", "W")])
 @pytest.mark.parametrize("options", [{}, {"direction": BACKWARD, "strides": [2, 2]}])
-def test_an_interior_tile_tests_no_bounds(sides, options):
+def test_only_a_tile_at_an_edge_tests_bounds(monkeypatch, sides, options):
     require_disassembler()
     builder = dml.GraphBuilder("reference")
     x = builder.input("x", [1, *sides, 32], "float16").transpose(0, 3, 1, 2)
     y = dml.convolution(x, noise(32, 32, 3, 3).astype("float16"), start_padding=[1, 1], **options)
     builder.output("y", y.transpose(0, 2, 3, 1))
     plan = plan_of(builder, "float16")
-    (one,) = contractions(walk_kernels(plan, sizes=dict.fromkeys(plan.kernels[0].symbols, 100)))
-    assert one.executed.count("epilogue", "ST") > 0
-    assert one.bounds_tests == 0
+    sizes = dict.fromkeys(plan.kernels[0].symbols, 100)
+    (middle,) = instructions.walk_kernels(plan, sizes=sizes)
+    monkeypatch.setattr(instructions, "_interior_blocks", lambda _, blocks, sizes: [blocks - 1])
+    (corner,) = instructions.walk_kernels(plan, sizes=sizes)
+    assert middle.executed.count("epilogue", "ST") > 0
+    assert middle.bounds_tests == 0 < corner.bounds_tests

@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
+from benchmarks.kernels.machine_code import inspect
 from tests.backends.cuda.launching import PTX, run
-from tests.nvrtc import compile_cubin
+from tests.nvrtc import compile_cubin, require_disassembler
 
 # One warp multiplies A [16, K] by the transpose of B [8, K], through two stages of shared memory.
 TILE = """
@@ -63,6 +64,12 @@ extern "C" __global__ void shuffle(double* out, const double* in) {
 }
 """
 
+ROUND = """
+extern "C" __global__ void round_all(unsigned* out, const unsigned* in) {
+  out[threadIdx.x] = round_to_tf32(in[threadIdx.x]);
+}
+"""
+
 FUNCTIONS = {
     **{name: getattr(np, name) for name in ("exp", "expm1", "log", "log1p", "sqrt", "fabs")},
     **{name: getattr(np, name) for name in ("sin", "cos", "tan", "asin", "acos", "atan")},
@@ -109,6 +116,24 @@ def test_narrowing_to_half_rounds_once_to_nearest_even(driver, dtype):
         np.testing.assert_array_equal(result, values.astype(np.float16))
     numbers = ~np.isnan(values)
     np.testing.assert_array_equal(np.signbit(result[numbers]), np.signbit(values[numbers]))
+
+
+def test_tf32_is_the_nearest_and_from_sm_90_a_tie_goes_to_even(driver):
+    if driver.card.architecture < 80:
+        pytest.skip("this card has no tf32")
+    one = 0x3F80_0000
+    bits = np.resize(one + np.array([0xFFF, 0x1000, 0x1001, 0x3000], np.uint32), 32)
+    result = run(driver, "round_all", ROUND, np.zeros_like(bits), bits)
+    tie = 0 if driver.card.architecture >= 90 else 0x2000
+    assert ((result[:4] & ~np.uint32(0x1FFF)) - one).tolist() == [0, tie, 0x2000, 0x4000]
+
+
+def test_from_sm_90_rounding_to_tf32_is_one_instruction():
+    require_disassembler()
+    source = PTX + ROUND
+    line = source[: source.index("out[threadIdx.x] = round")].count("\n") + 1
+    code = inspect(source, 90).instructions
+    assert len([x for x in code if x.lines[1:] == (line,)]) == 1
 
 
 def test_shuffles_move_values_of_every_width(driver):
