@@ -106,6 +106,8 @@ def tile_depthwise(graph: Graph, tiler: Tiler, model: FusionModel) -> Graph:
 
 
 class _Planner:
+    """Decides for one depthwise convolution after another. No contraction is fused twice."""
+
     def __init__(self, graph: Graph, tiler: Tiler, model: FusionModel) -> None:
         self._graph, self._tiler, self._model = graph, tiler, model
         self._neighbours, self._early = Neighbours(graph), early_tensors(graph)
@@ -149,6 +151,7 @@ class _Planner:
         )
 
     def _fuse_producer(self, depthwise: _Depthwise, producer: Contract, apart: float) -> None:
+        """Make `producer` a part of the input, or raise unless that takes under `apart` cycles."""
         form, maps = depthwise.form, self._path(producer, depthwise.original)
         input = _inlined(depthwise.input, maps)
         load = _only_load(input, producer)
@@ -163,14 +166,12 @@ class _Planner:
         tile = self._tiler.choose(depthwise.original.operator, ranking).tile
         assert isinstance(tile, DepthwiseTile) and tile.producer
         k = Variable("k", volume(extents((*producer.taps, producer.k))))
-        operand, filter = folded_operands(
-            producer, dict(zip(producer.axes, load.indices, strict=True)), k
-        )
+        element = dict(zip(producer.axes, load.indices, strict=True))
+        operand, filter = folded_operands(producer, element, k)
         *_, channels = shape = producer.output.shape
         matrix = Form(form.shape, (Window(), Window()), k.extent)
-        packing, packed = packed_filter(
-            producer, matrix, tile.producer, guard(inside([channel], [channels]), filter, 0)
-        )
+        filter = guard(inside([channel], [channels]), filter, 0)
+        packing, packed = packed_filter(producer, matrix, tile.producer, filter)
         # Unlike the load that it replaces, this is evaluated in the padding too.
         sums = InnerProduct(k, guard(inside(pixel, shape[:-1]), operand, 0), packed)
         fused = replace(depthwise, input=_replaced(input, load, sums))
@@ -179,6 +180,7 @@ class _Planner:
         self.replacements[depthwise.original] = [packing, *fused.tiled(tile, operators)]
 
     def _fuse_consumer(self, depthwise: _Depthwise, consumer: Contract, apart: float) -> None:
+        """Unroll the window into the input of `consumer`, or raise unless that beats `apart`."""
         old, taps = depthwise.original, estimate(*extents(depthwise.form.taps))
         if not consumer.is_pointwise:
             raise _CannotFuse("that is not pointwise")
@@ -213,8 +215,6 @@ class _Planner:
             raise _CannotFuse(f"the filter of {end.operator} needs the result of {start.operator}")
         if self._graph.loop_steps.get(start.output) != self._graph.loop_steps.get(end.output):
             raise _CannotFuse("only one of them is in a loop")
-        if any(x in self.replacements for x in maps):
-            raise _CannotFuse("what lies between them is in another kernel")
         return maps
 
 

@@ -3,13 +3,11 @@
 // The input under the tile, with its halo, is staged in shared memory as floats, and so is the filter.
 // A thread then sums a strip of results down one column, for one vector of channels. From one row of
 // taps to the next, the strip needs the same inputs but for the last, so those stay in registers.
+// For a strip of three, under a column of the halo that holds a, b, c, d and e:
 //
-//     halo, one plane for each vector of channels       a thread's strip of 3, under 3 rows of taps
-//       . . . . . . . .                                    a
-//       . . a . . . . .                                    b a
-//       . . b . . . . .                                    c b a      each column is one result
-//       . . c . . . . .                                      c b
-//       . . . . . . . .                                        c
+//     tap 0:  a b c        loads a, b and c
+//     tap 1:    b c d      loads d
+//     tap 2:      c d e    loads e
 
 template <class Hooks>
 struct Depthwise {
