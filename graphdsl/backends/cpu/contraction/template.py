@@ -8,7 +8,7 @@ that staged input.
 from abc import ABC, abstractmethod
 
 from graphdsl.backends.cpu.codegen.emitter import Emitter
-from graphdsl.backends.cpu.codegen.function import Value, integer, literal
+from graphdsl.backends.cpu.codegen.function import Value, integer
 from graphdsl.backends.cpu.codegen.loops import Bands, KernelCode, each_item
 from graphdsl.backends.cpu.contraction.epilogue import Epilogue, block_epilogues
 from graphdsl.backends.cpu.contraction.microkernel import SumLoops
@@ -19,7 +19,7 @@ from graphdsl.backends.cpu.runtime.machine import Machine
 from graphdsl.compiler.plan import ContractKernel, tile_counts
 from graphdsl.ir.index import Index, Variable, as_extent, minimum
 from graphdsl.ir.scalar import Load
-from graphdsl.ir.shapes import estimate, extents, volume
+from graphdsl.ir.shapes import estimate, extents, flatten, position, volume
 
 
 class Template(ABC):
@@ -55,7 +55,7 @@ class Template(ABC):
         template, tile = cls(kernel, machine), kernel.tile
         products = estimate(*extents(kernel.contract.taps), tile.depth) * tile.channels
         cycles = tile.rows * tile.columns * (products // (2 * machine.lanes) + 4)
-        scratch = 4 * template.scratch_floats
+        scratch = 4 * whole_lines(template.scratch_floats) + 8
         return KernelCode(lambda: cls(kernel, machine).write(), template.bands(), cycles, scratch)
 
     def bands(self) -> Bands:
@@ -80,12 +80,15 @@ class Template(ABC):
 
     def write(self) -> str:
         emitter, code = self.emitter, self.code
-        is_prepared = code.variable(literal(False, "i1"))
+        # A thread takes a few items at a time, and its last call may have prepared this tile.
+        prepared = self.scratch(whole_lines(self.scratch_floats))
+        with emitter.unless(code.binary("icmp ne", Value("i64", 1, "%resumes"), integer(0))):
+            code.store(integer(-1), prepared)
         for _ in each_item(emitter, self.axes):
-            same_tile = code.binary("icmp ne", emitter.index(self.block.index), integer(0))
-            with emitter.unless(code.binary("and", is_prepared.get(), same_tile)):
+            tile = emitter.index(flatten(position(self.axes[:-1]), extents(self.axes[:-1])))
+            with emitter.unless(code.binary("icmp eq", code.load(prepared, "i64"), tile)):
                 self.prepare_tile()
-            is_prepared.set(literal(True, "i1"))
+            code.store(tile, prepared)
             for epilogue in block_epilogues(emitter, self.kernel, self.lanes, self.block):
                 self.compute_block(epilogue)
                 epilogue.store_partials(self.tile_y * self.tile_x.extent + self.tile_x)

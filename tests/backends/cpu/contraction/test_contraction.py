@@ -171,3 +171,19 @@ def test_neighbouring_windows_share_their_loads(cpu, channels, stride, window, s
 
     model = compare(cpu, network, noise(2, 5, 11, 23), symbolic)
     assert sum("\ngroup." in kernel.source for kernel in model.kernels) >= 1
+
+
+@pytest.mark.parametrize("window", [1, 3])
+def test_a_tile_that_one_launch_prepared_is_not_taken_for_the_next_ones(window):
+    """Each layer is one tile with many blocks of channels, and all have the same code."""
+
+    def network(x):
+        for seed in range(3):
+            filter = noise(192, 192, window, window, seed=seed) / 16
+            x = dml.convolution(dml.activation_relu(x), filter, start_padding=[window - 1] * 2)
+        return x
+
+    alone, shared = (build(dml.Device("cpu", threads=n), network, [1, 192, 6, 6]) for n in (1, 3))
+    for seed in range(20):
+        x = noise(1, 192, 6, 6, seed=seed)
+        np.testing.assert_array_equal(shared(x), alone(x))
