@@ -66,6 +66,7 @@ def install_wheels() -> None:
     run(
         *[sys.executable, "-m", "pip", "install", "--only-binary=:all:", "--no-compile"],
         *[f"--platform=manylinux_2_{glibc}_aarch64" for glibc in range(17, 37)],
+        "--platform=manylinux2014_aarch64",
         f"--python-version={version}",
         f"--target={SYSTEM / 'usr/lib/python3/dist-packages'}",
         *project["dependencies"],
