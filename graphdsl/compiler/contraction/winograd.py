@@ -107,6 +107,7 @@ def channel_weights(original: Contract, form: Form, first: Load) -> tuple[list[R
     sums. They are all NaN, so that every patch fails the test, if the filter needs direct sums. It
     does if any output channel that is not all zeros
 
+    - holds an infinity or a NaN;
     - holds only multiples of 1/256, such as whole numbers, whose direct sums may be exact; or
     - has a tap far weaker than its others, or is a quarter zeros. Its windows are then in effect
       smaller than the test assumes.
@@ -150,7 +151,8 @@ def channel_weights(original: Contract, form: Form, first: Load) -> tuple[list[R
         is_sparse = nonzero <= 0.75 * estimate(rows, columns, form.depth)
         is_weak = Load(by_tap[2], (*group, block, y, x, n)) < strength * weakest
         is_unfit = call("or", fractional <= 0, call("or", is_sparse, is_weak))
-        needs_direct = call("and", nonzero > 0, is_unfit)
+        is_finite = strength < math.inf
+        needs_direct = select(is_finite, call("and", nonzero > 0, is_unfit), True)
         weight = Load(packed, (*group, block, 0, y, x, k // run, n, k % run))
         return [select(needs_direct, math.nan, abs(weight) + _LEAST_WEIGHT)]
 

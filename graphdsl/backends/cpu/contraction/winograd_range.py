@@ -143,7 +143,9 @@ class RangeTest:
         least = code.binary("fmul", least, least)
         needed = code.select(code.binary("fcmp ogt", least, needed), least, needed)
         if self._taps == self._reach:  # A patch of zeros gives zeros, and these sums show one.
-            is_empty = code.binary("fcmp oeq", code.pick(largest, [0]), literal(0, "float"))
+            # Padding is not weighed, so a filter that needs direct sums has to fail here too.
+            zero_or_nan = code.binary("fmul", self._weights(0, 1), literal(0, "float"))
+            is_empty = code.binary("fcmp oeq", code.pick(largest, [0]), zero_or_nan)
             needed = code.select(is_empty, literal(-1, "float"), needed)
         needed = code.broadcast(needed, width)
 

@@ -80,11 +80,13 @@ def test_a_zero_is_not_skipped_once_a_weight_is_not_finite(monkeypatch, winograd
     x, filter = patchy(1, 24, 12, 12), noise(16, 24, 3, 3)
     builder = dml.GraphBuilder("cpu")
     input = dml.activation_relu(builder.input("x", x.shape))
-    model = builder.build(outputs=[dml.convolution(input, builder.weight("w", filter))])
+    # Whole patches lie in the padding.
+    output = dml.convolution(input, builder.weight("w", filter), start_padding=[7, 7])
+    model = builder.build(outputs=[output])
     before = model(x)
     assert np.isfinite(before).all()
 
-    filter[5, 0, 1, 1] = weight  # It meets only zeros.
+    filter[5, 3, 1, 1] = weight  # It meets only zeros.
     model.bind({"w": filter})
     after = model(x)
     assert np.isnan(after[:, 5]).all()
