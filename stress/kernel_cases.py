@@ -91,7 +91,11 @@ class Case:
             lambda: dml.broadcast_to(x[:, :, :, :1], x.shape),
             lambda: dml.convolution(x, self._filter(channels, channels, 1, 1)),
         ]
-        return self._dice.choice(prologues)() if self._dice.random() < 0.45 else x
+        return self._rectified(self._dice.choice(prologues)() if self._dice.random() < 0.45 else x)
+
+    def _rectified(self, x: dml.Expression) -> dml.Expression:
+        """`x`, or at times a ReLU of it that gives zeros enough for whole strips to skip."""
+        return dml.activation_relu(x - 1) if self._dice.random() < 0.4 else x
 
     def _finish(self, y: dml.Expression) -> list[dml.Expression]:
         """An epilogue that stores the sums somewhere, and may reduce them too."""
@@ -101,6 +105,7 @@ class Case:
             lambda: [y, dml.reduce_l2(y, range(2, y.ndim))],
             lambda: [dml.activation_relu(y)[..., ::2], y[:, ::-1]],
             lambda: [dml.join([y, -y], 1)],
+            lambda: [y[..., y.shape[-2] // 2 :, : y.shape[-1] // 2]],
         ]
         return self._dice.choice(endings)()
 
@@ -174,6 +179,7 @@ class Case:
             left = self._input([batch, rows, depth])
         else:
             left = self._input([batch, depth, rows]).transpose(0, 2, 1)
+        left = self._rectified(left)
         if isinstance(depth, int) and isinstance(columns, int):
             return self._finish(left @ self._filter(depth, columns))
         return self._finish(left @ self._input([depth, columns]))

@@ -58,7 +58,10 @@ def _any_option(seed: int, *given: Any) -> list[Option]:
     """Each method and form is as likely as any other, however few tiles it has."""
     dice, kinds = random.Random(seed), dict[tuple[int, ...], list[Option]]()
     for option in _RANK(*given):
-        kinds.setdefault((option.form, option.tile.winograd, option.tile.run), []).append(option)
+        tile = option.tile
+        kinds.setdefault((option.form, tile.winograd, tile.run, tile.skips_zeros), []).append(
+            option
+        )
     return [dice.choice(dice.choice(list(kinds.values())))]
 
 

@@ -9,12 +9,13 @@ import graphdsl as dml
 CHANNELS = (1, 2, 3, 4, 8, 9, 16, 17, 24)
 
 
-def declare_random_network(builder, seed, *, symbolic=False, blocks=False):
+def declare_random_network(builder, seed, *, symbolic=False, blocks=False, wasteful=False):
     """Declare a network on `builder`, and return an input for it.
 
     With `blocks`, most steps are several contractions, which a GPU may fuse with one another.
+    With `wasteful`, most are contractions of a rectified input, or ones that are only partly read.
     """
-    return _Maker(builder, seed).declare(symbolic, blocks)
+    return _Maker(builder, seed).declare(symbolic, blocks, wasteful)
 
 
 class _Maker:
@@ -26,7 +27,7 @@ class _Maker:
         )
         self.values = []
 
-    def declare(self, symbolic, blocks):
+    def declare(self, symbolic, blocks, wasteful):
         dice = self.dice
         shape = [
             dice.randint(1, 3),
@@ -41,6 +42,7 @@ class _Maker:
         steps = [x for name, x in vars(_Maker).items() if name.startswith("step_")]
         steps += [_Maker.step_convolution] * 3
         steps += [x for name, x in vars(_Maker).items() if name.startswith("block_")] * 6 * blocks
+        steps += [_Maker.rectified, _Maker.partly_read] * 20 * wasteful
         for _ in range(dice.randint(3, 8)):
             source = self.values[-1] if dice.random() < 0.8 else dice.choice(self.values)
             if min(self.picture(source)) >= 5 and np.prod(self.known(source)) < 40_000:
@@ -130,6 +132,15 @@ class _Maker:
     def block_separable(self, x):
         filtered = self.follow(self.block_depthwise(x))
         return self.padded_convolution(filtered, self.dice.choice(CHANNELS), [1, 1])
+
+    def rectified(self, x):
+        wide = self.padded_convolution(x, self.dice.choice([24, 64, 70]), [1, 1])
+        window, outputs = self.dice.choice([[1, 1], [3, 3]]), self.dice.choice([17, 32])
+        return self.follow(self.padded_convolution(dml.activation_relu(wide), outputs, window))
+
+    def partly_read(self, x):
+        y = self.step_convolution(x)
+        return y[:, y.shape[1] // 3 :, 1:, : y.shape[3] * 3 // 4] if min(self.picture(y)) > 4 else y
 
     def step_matmul(self, x):
         y = x.transpose(0, 2, 3, 1) @ self.weight(x.shape[1], self.dice.choice(CHANNELS), scale=0.3)
