@@ -84,6 +84,8 @@ class _Registers:
 
     def __init__(self, threads: int, block: int, arguments: Sequence[int]) -> None:
         self._values: dict[str, Value] = {"SR_TID.X": np.arange(threads), "SR_CTAID.X": block}
+        # Predicates may be packed into bits of a register that has not been written.
+        self._values |= {f"R{number}": 0 for number in range(255)}
         self._values |= {"RZ": 0, "URZ": 0, "SRZ": 0, "PT": 1, "UPT": 1}
         for number, word in enumerate(np.array(arguments, np.int64).view(np.uint32)):
             self._values[f"c[0x0][{_FIRST_ARGUMENT + 4 * number:#x}]"] = int(word)
