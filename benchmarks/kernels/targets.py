@@ -17,6 +17,8 @@ from graphdsl.ir.shapes import estimate, extents
 from models import mobilenet
 
 _BATCHES = {"resnet50": 32}
+_MOMENTS = 514
+"""A third of what Welford's method takes, element by element and with merges in pairs."""
 
 
 @dataclass(frozen=True)
@@ -120,7 +122,7 @@ def _launches_of_features(network: str, precision: Precision) -> float:
 
 TARGETS = (
     Target("Bounds tests in an interior epilogue, the most", "style", "float16", _comparisons, 0),
-    Target("Instructions for moments", "style", "float16", _statistics, 514),
+    Target("Instructions for moments", "style", "float16", _statistics, _MOMENTS),
     Target(
         "Blocks that merge 64 channels' moments", "style", "float16", _merging_blocks, 64, False
     ),
