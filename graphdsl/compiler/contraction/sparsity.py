@@ -28,7 +28,7 @@ def mark_sparse_inputs(graph: Graph) -> Graph:
 
 
 def _keeps_zeros(primitive: Primitive) -> bool:
-    """Whether many zeros survive a primitive. Few do a pooling of more than 2x2."""
+    """Whether many zeros survive a primitive. Few survive a pooling larger than 2x2."""
     if isinstance(primitive, Reduce) and isinstance(primitive.reducer, Largest):
         return estimate(*extents(primitive.over)) <= 4
     return isinstance(primitive, Map | Concat)

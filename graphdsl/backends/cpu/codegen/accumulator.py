@@ -12,6 +12,7 @@ from graphdsl.ir.shapes import Conditions, estimate, extents, volume
 from graphdsl.ir.tensor import DType
 
 _FEW_STEPS = 8
+"""A loop that is likely to be this short gets a second version, with no runs."""
 
 
 class Accumulator:

@@ -115,8 +115,9 @@ def vectors(
 class Partition:
     """Divides a loop nest into work items of about `_ITEM_CYCLES`, vectorised on its last axis.
 
-    With `interleaved`, that axis is too short to fill a vector, as a picture's three colours are.
-    A vector then holds all of it for several steps of the axis before, which is `vector_axis`.
+    If `is_interleaved`, that axis is too short to fill a vector, as a picture's three colours are.
+    A vector then holds all of it for several steps of the axis before, which is `vector_axis`,
+    and it is listed in `inner_axes`.
     """
 
     def __init__(
@@ -124,10 +125,10 @@ class Partition:
         axes: Sequence[Variable],
         width: int,
         cycles_per_vector: int,
-        interleaved: bool = False,
+        is_interleaved: bool = False,
     ) -> None:
-        self.interleaved, self._lanes = (axes[-1],) * interleaved, width
-        if interleaved:
+        self.inner_axes, self._lanes = (axes[-1],) if is_interleaved else (), width
+        if is_interleaved:
             axes, count = axes[:-1], estimate(axes[-1].extent)
             cycles_per_vector *= count // math.gcd(width, count)
             width //= math.gcd(width, count)
@@ -144,8 +145,8 @@ class Partition:
     def visit(self, emitter: Emitter, stores: Sequence[Store] = ()) -> Iterator[None]:
         """Loop over this call's items, hoisting the lookups of `stores` out of the inner loop."""
         for _ in self._vectors(emitter, stores):
-            if self.interleaved:
-                yield from emitter.interleaved(self.interleaved[0], self._lanes)
+            if self.inner_axes:
+                yield from emitter.interleaved(self.inner_axes[0], self._lanes)
             else:
                 yield
 

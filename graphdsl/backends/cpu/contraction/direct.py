@@ -8,6 +8,7 @@ any other is staged.
 
 import contextlib
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from graphdsl.backends.cpu.codegen.function import Cell, Value, integer
 from graphdsl.backends.cpu.contraction.epilogue import Epilogue, Pixel, is_short_epilogue
@@ -44,13 +45,13 @@ class Direct(Template):
         staged = planar if self._is_planar else Strides(columns * self.depth, self.depth)
         self.strides = self._in_place or staged
         self._spans = ceil_divide(self.columns, tile.span)
-        if tile.is_by_rows:
+        if not tile.wraps:
             self._spans = ceil_divide(self.columns, tile.strip) * tile.strip
         self._pixels = self.rows * self._spans * tile.span
         self.most_strips = -(-tile.rows * tile.columns // tile.strip)
         # With a short sum, passing it through memory would be a fair share of the work.
         is_short = estimate(*extents(contract.taps), contract.depth) <= _SHORT_SUM
-        is_row = tile.is_by_rows and tile.run == 1
+        is_row = not tile.wraps and tile.run == 1
         self._finishes_in_registers = is_short and is_row and is_short_epilogue(kernel)
         # Scratch holds the table, one strip's sums, and the staged input.
         self._sums_at = whole_lines(2 * (tile.rows * tile.columns + tile.strip))
@@ -89,38 +90,52 @@ class Direct(Template):
         self, microkernel: Microkernel, epilogue: Epilogue
     ) -> Callable[[Variable, list[list[Value]]], None]:
         """Return a function that applies the epilogue to a strip's sums. Strips come in order."""
-        code, size = self.code, self.tile.strip
-        next_pixel = code.variable(integer(0)), code.variable(integer(0))
+        next_pixel = self.code.variable(integer(0)), self.code.variable(integer(0))
+        finish = self._finish_wrapping if self.tile.wraps else self._finish_in_row
+        return partial(finish, microkernel, epilogue, next_pixel)
 
-        def finish(strip: Variable, sums: list[list[Value]]) -> None:
-            code.comment("Apply the epilogue")
-            if self.tile.is_by_rows:
-                row, first = (
-                    (0, strip * size) if self.tile.rows == 1 else self._advance(*next_pixel, size)
-                )
-                y, x, count = self.origin[0] + row, self.origin[1] + first, self.columns - first
-            if self._finishes_in_registers:
-                columns = [x + minimum(i, count - 1) for i in range(size)]
-                epilogue.apply_to_registers(y, columns, sums)
-                return
-            for pixel, values in enumerate(sums):
-                for vector, value in enumerate(values):
-                    microkernel.store(value, self._sums(pixel), vector)
-            step, emitter = Variable("pixel", size), self.emitter
+    def _finish_in_row(
+        self,
+        microkernel: Microkernel,
+        epilogue: Epilogue,
+        next_pixel: tuple[Cell, Cell],
+        strip: Variable,
+        sums: list[list[Value]],
+    ) -> None:
+        """Finish a strip that lies in one row. Past the row's end, it repeats the last pixel."""
+        self.code.comment("Apply the epilogue")
+        size = self.tile.strip
+        row, first = (0, strip * size) if self.tile.rows == 1 else self._advance(*next_pixel, size)
+        y, x, count = self.origin[0] + row, self.origin[1] + first, self.columns - first
+        if self._finishes_in_registers:
+            epilogue.apply_to_registers(y, [x + minimum(i, count - 1) for i in range(size)], sums)
+            return
+        self._store(microkernel, sums)
+        with self.emitter.loop(step := Variable("pixel", size), 0, minimum(size, count)):
+            epilogue.apply(Pixel(y, x + step, self._sums(step)))
 
-            def in_row() -> Iterator[Pixel]:
-                with emitter.loop(step, 0, minimum(size, count)):
-                    yield Pixel(y, x + step, self._sums(step))
+    def _finish_wrapping(
+        self,
+        microkernel: Microkernel,
+        epilogue: Epilogue,
+        next_pixel: tuple[Cell, Cell],
+        strip: Variable,
+        sums: list[list[Value]],
+    ) -> None:
+        self.code.comment("Apply the epilogue")
+        emitter, size = self.emitter, self.tile.strip
+        self._store(microkernel, sums)
+        count = minimum(size, self._pixels - strip * size)
+        with emitter.loop(step := Variable("pixel", size), 0, count):
+            row, column = self._advance(*next_pixel, 1)
+            y, x = self.origin[0] + row, self.origin[1] + column
+            with emitter.where((self.columns - 1 - column,) if self.tile.span > 1 else ()):
+                epilogue.apply(Pixel(y, x, self._sums(step)))
 
-            def wrapping() -> Iterator[Pixel]:
-                with emitter.loop(step, 0, minimum(size, self._pixels - strip * size)):
-                    row, column = self._advance(*next_pixel, 1)
-                    with emitter.where((self.columns - 1 - column,) if self.tile.span > 1 else ()):
-                        yield Pixel(self.origin[0] + row, self.origin[1] + column, self._sums(step))
-
-            epilogue.apply(in_row if self.tile.is_by_rows else wrapping, 1)
-
-        return finish
+    def _store(self, microkernel: Microkernel, sums: list[list[Value]]) -> None:
+        for pixel, values in enumerate(sums):
+            for vector, value in enumerate(values):
+                microkernel.store(value, self._sums(pixel), vector)
 
     def _sums(self, pixel: Index) -> Value:
         return self.scratch(self._sums_at + pixel * self.tile.channels)
@@ -176,7 +191,7 @@ class Direct(Template):
             Variable("row", tile.rows),
             Variable("span", -(-tile.columns // tile.strip) * tile.strip),
         )
-        first = minimum(span, self.columns - 1) if tile.is_by_rows else span * tile.span
+        first = span * tile.span if tile.wraps else minimum(span, self.columns - 1)
         with emitter.loop(row, 0, self.rows), emitter.loop(span, 0, self._spans):
             if self._in_place:
                 y, x = contract.pixels
@@ -194,5 +209,5 @@ class Direct(Template):
             code.store(pointer, self.scratch(row * self._spans + span, "ptr"))
         # The last strip's spare spans repeat the last, so storing their results does no harm.
         last = code.load(self.scratch(self.rows * self._spans - 1, "ptr"), "ptr")
-        for spare in range(0 if tile.is_by_rows else tile.strip // tile.span - 1):
+        for spare in range(tile.strip // tile.span - 1 if tile.wraps else 0):
             code.store(last, self.scratch(self.rows * self._spans + spare, "ptr"))

@@ -46,18 +46,21 @@ class Epilogue:
         if _is_straight_line(kernel) and _has_maths(kernel):
             # LLVM interleaves the parts of a wide vector, which hides the polynomials' latency.
             lanes *= 4
-        self._runs = [(first, min(lanes, count - first)) for first in range(0, count, lanes)]
+        self._groups = [(first, min(lanes, count - first)) for first in range(0, count, lanes)]
         self._totals = [
             [Accumulator(emitter, side.reducer, width) for side in kernel.reductions]
-            for _, width in self._runs
+            for _, width in self._groups
         ]
 
-    def apply(self, pixels: Callable[[], Iterator[Pixel]], most: int) -> None:
+    def apply(self, pixel: Pixel) -> None:
+        for first, totals in self._vectors():
+            self._apply(pixel, first, totals)
+
+    def apply_to_patch(self, pixels: Callable[[], Iterator[Pixel]], most: int) -> None:
         """Emit the epilogue for up to `most` pixels, over which `pixels` emits a loop."""
         if not self._kernel.reductions or most < _FEWEST_IN_RUN:
             for pixel in pixels():
-                for first, totals in self._vectors():
-                    self._apply(pixel, first, totals)
+                self.apply(pixel)
             return
         # The tile's totals are too many for the registers, and those of one vector are not.
         for first, totals in self._vectors():
@@ -105,7 +108,7 @@ class Epilogue:
 
     def _vectors(self) -> Iterator[tuple[int, list[Accumulator]]]:
         emitter, n = self._emitter, self._kernel.contract.n
-        for (first, width), totals in zip(self._runs, self._totals, strict=True):
+        for (first, width), totals in zip(self._groups, self._totals, strict=True):
             channel = self.start + first + Variable("lane", width).index
             within = unproven([as_extent(n.extent) - 1 - channel] * self._masked)
             with emitter.lanes(n, self.start + first, width), emitter.where(within):

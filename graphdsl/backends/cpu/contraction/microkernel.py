@@ -120,7 +120,7 @@ class Microkernel:
         one. The loads are volatile, as sharing them with another step would spill the sums.
         """
         code, emitter, lanes = self._code, self._emitter, self._lanes
-        offset = emitter.index(input_offset)
+        offset, holds_inputs = emitter.index(input_offset), len(inputs) < self.vectors
 
         @functools.cache
         def input(pixel: int) -> Value:
@@ -135,7 +135,7 @@ class Microkernel:
             return code.load(place, "float", self._widths[vector], volatile=holds_inputs)
 
         pairs = list(itertools.product(range(len(inputs)), range(self.vectors)))
-        if holds_inputs := len(inputs) < self.vectors:
+        if holds_inputs:
             pairs.sort(key=lambda pair: pair[1])
         for number in range(min(len(inputs), self.vectors)):
             (input if holds_inputs else weights)(number)

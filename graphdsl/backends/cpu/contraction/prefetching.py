@@ -19,8 +19,8 @@ _STREAMED_TENSOR_BYTES = 6 * 1024 * 1024
 _LINE_FLOATS = 16
 
 
-def beyond_caches(access: Load) -> Index:
-    """Return an index that is negative unless a tensor is so large as to come from main memory."""
+def is_streamed(access: Load) -> Index:
+    """Return the condition that a tensor is so large as to come from main memory."""
     return 4 * volume(access.tensor.shape) - _STREAMED_TENSOR_BYTES - 1
 
 

@@ -161,7 +161,7 @@ class _Model:
         """Return the cycles to store one picture's results, and to add up a split K."""
         problem = self._problem
         adding = (tile.split_k - 1) * problem.channels / self._lanes * _VECTOR_CYCLES
-        each = 3 if tile.winograd or tile.is_by_rows else 5  # A strip that wraps counts its pixels.
+        each = 5 if tile.wraps and not tile.winograd else 3  # A strip that wraps counts its pixels.
         return problem.height * problem.width * (problem.blocks(tile) * each + adding)
 
     def _vectors(self, tile: CpuTile) -> int:
@@ -171,7 +171,7 @@ class _Model:
     def _strips(self, tile: CpuTile) -> int:
         """Return the number of strips in one picture, allowing for partial tiles at its edges."""
         problem, size = self._problem, tile.winograd or 1
-        is_by_rows = pieces(problem.form) != (1, 1) if tile.winograd else tile.is_by_rows
+        is_by_rows = pieces(problem.form) != (1, 1) if tile.winograd else not tile.wraps
         rows, columns = (
             ((step // size, length // step), (-(-(length % step) // size), 1))
             for length, step in ((problem.height, tile.rows), (problem.width, tile.columns))

@@ -32,12 +32,12 @@ class Sparse(Direct):
         super().__init__(kernel, machine)
         tile, self._loops = self.tile, self.sum_loops(self.strides)
         rows, columns = map(estimate, extents(self.contract.taps))
-        # A run is a stretch of the sum whose inputs lie end to end: a tap, or a whole row of taps.
+        # A stretch is the steps whose inputs lie end to end: a tap, or a whole row of taps.
         is_joined = self._loops.is_joined and self._loops.taps[1] == columns
-        self._run_steps = estimate(self.depth) * (columns if is_joined else 1)
-        self._grid = rows, 1 if is_joined else columns, -(-self._run_steps // SEGMENT_STEPS)
+        self._stretch = estimate(self.depth) * (columns if is_joined else 1)
+        self._grid = rows, 1 if is_joined else columns, -(-self._stretch // SEGMENT_STEPS)
         self._segments = estimate(*self._grid)
-        self._segment_bytes = 4 * tile.channels * self._run_steps // self._grid[2]
+        self._segment_bytes = 4 * tile.channels * self._stretch // self._grid[2]
         self._chunks = -(-self._segments // max(CHUNK_BYTES // self._segment_bytes, 1))
         self._chunk_segments = -(-self._segments // self._chunks)
 
@@ -53,7 +53,7 @@ class Sparse(Direct):
         self.code.comment("Mark the steps at which a strip has any input but 0")
         skippable = emitter.value(self.contract.filters[1])
         row, column = Variable("tap.y", self._grid[0]), Variable("tap.x", self._grid[1])
-        whole, rest = divmod(self._run_steps, SEGMENT_STEPS)
+        whole, rest = divmod(self._stretch, SEGMENT_STEPS)
         with self.each_strip() as strip:
             inputs = self.inputs(strip)
 

@@ -38,9 +38,9 @@ class CpuTile(Tile):
     """The number of neighbouring pixels of a strip that share one input pointer."""
 
     @property
-    def is_by_rows(self) -> bool:
-        """Whether a direct tile starts a new strip at each row, so that none wraps."""
-        return self.span == 1 and (self.rows == 1 or self.columns % self.strip == 0)
+    def wraps(self) -> bool:
+        """Whether a direct tile's strips may pass from the end of one row to the next."""
+        return self.span > 1 or (self.rows > 1 and self.columns % self.strip != 0)
 
     def __str__(self) -> str:
         return f"{super().__str__()}, in strips of {self.strip}"
@@ -84,10 +84,13 @@ def offer_tiles(problem: Problem, machine: Machine, is_sparse: bool) -> Iterator
 
 
 def _can_skip(problem: Problem, tile: CpuTile) -> bool:
-    """Whether a direct tile's channels lie side by side in the input, in a number that is known."""
-    if not isinstance(tile.depth, int) or tile.run > 1 or tile.span > 1:
-        return False
-    if tile.strip > _MOST_POINTERS:  # So many pixels have few zeros in common.
+    """Whether a tile has a version that skips zeros.
+
+    Masks need a known number of channels, one in each step. A strip must be short, as many pixels
+    have few zeros in common. So must the sum, which is not compensated.
+    """
+    is_plain = tile.run == tile.span == 1 and tile.strip <= _MOST_POINTERS
+    if not isinstance(tile.depth, int) or not is_plain:
         return False
     if tile.winograd:
         is_short = _FEWEST_SKIPPED_DEPTH <= tile.depth <= 2 * PRODUCTS_IN_RUN

@@ -194,7 +194,7 @@ class Winograd(Template):
         block = self.filter_block(transformed, point.extent * taps)
         first, pixels = row * self._input_columns, self._batch * self._size**2
         share = -(-pixels // estimate(point.extent, strip.extent))
-        saving = self._masks.saving(count) if self._masks else -1
+        skips = self._masks.is_worth_using(count) if self._masks else -1
         with emitter.loop(point):
             filter = code.offset(
                 block, "float", emitter.index(point * taps * self.depth * tile.channels)
@@ -213,10 +213,10 @@ class Winograd(Template):
                 target = (
                     point * self._products_pitch + strip * tile.strip * tile.channels * tile.run
                 )
-                with emitter.where((-1 - saving,)):
+                with emitter.where((-1 - skips,)):
                     self._keep(microkernel.multiply(inputs, filter, sum_loops, ahead), target)
                 if masks := self._masks:
-                    with emitter.where((saving,)):
+                    with emitter.where((skips,)):
                         self._keep(
                             masks.multiply(microkernel, strip, inputs, filter, ahead), target
                         )
@@ -272,7 +272,7 @@ class Winograd(Template):
                 sums = self.scratch((row * size + column) * self.tile.channels)
                 yield Pixel(self.origin[0] + y, self.origin[1] + x, sums)
 
-        epilogue.apply(pixels, size**2)
+        epilogue.apply_to_patch(pixels, size**2)
 
     def _sum_directly(self, microkernel: Microkernel, y: Index, x: Index, first: Index) -> None:
         """Recompute one row of a patch directly, into its results from number `first` on."""

@@ -58,8 +58,8 @@ class ChannelMasks:
                 mask = self._mask((first_patch + x) // self._tile.strip, segment)
                 code.store(code.binary("or", code.load(mask, "i64"), marks), mask)
 
-    def saving(self, patches: Index) -> Index:
-        """Return an index that is negative if a tile of `patches` has too little to skip."""
+    def is_worth_using(self, patches: Index) -> Index:
+        """Return the condition that a tile of `patches` has enough to skip."""
         code, emitter, total = self._code, self._emitter, self._code.variable(integer(0))
         with emitter.loop(word := Variable("word", self._words)):
             marked = code.intrinsic("ctpop", code.load(self._mask(0, word), "i64"))

@@ -50,7 +50,7 @@ def reduce_code(kernel: ReduceKernel, machine: Machine) -> KernelCode:
 def _write_map(kernel: MapKernel, partition: Partition) -> str:
     emitter = Emitter(kernel)
     interior = Interior(
-        kernel.values(), (), partition.vector_axis, kernel.axes, partition.interleaved
+        kernel.values(), (), partition.vector_axis, kernel.axes, partition.inner_axes
     )
     for _ in partition.visit(emitter, kernel.stores):
         for _ in interior.versions(emitter):
@@ -69,7 +69,7 @@ def _write_update(kernel: UpdateKernel, partition: Partition) -> str:
 def _write_reduce(kernel: ReduceKernel, partition: Partition, inner: int) -> str:
     """Return the LLVM IR of a reduction. `inner` is the vector width along the reduced axis."""
     emitter = Emitter(kernel)
-    taps = (*partition.interleaved, *kernel.over)
+    taps = (*partition.inner_axes, *kernel.over)
     interior = Interior(kernel.operands, kernel.where, partition.vector_axis, kernel.axes, taps)
     for _ in partition.visit(emitter):
         total = Accumulator(emitter, kernel.reducer, emitter.width)

@@ -11,7 +11,7 @@ from graphdsl.backends.cpu.codegen.accumulator import Accumulator
 from graphdsl.backends.cpu.codegen.borders import Interior
 from graphdsl.backends.cpu.codegen.emitter import Emitter
 from graphdsl.backends.cpu.codegen.loops import Bands, KernelCode, each_item, nested, vectors
-from graphdsl.backends.cpu.contraction.prefetching import beyond_caches
+from graphdsl.backends.cpu.contraction.prefetching import is_streamed
 from graphdsl.backends.cpu.runtime.machine import Machine
 from graphdsl.compiler.plan import ReduceKernel
 from graphdsl.ir.index import Index, Variable, as_extent, high, substitute, variables
@@ -119,12 +119,12 @@ def _prefetch_next_row(emitter: Emitter, kernel: ReduceKernel, columns: list[Ind
     every_tap = itertools.product(*(range(estimate(tap.extent)) for tap in kernel.over))
     places = [(x, *taps) for taps in every_tap for x in columns]
     for access in (*loads(*kernel.operands), *kernel.targets()):
-        if high(beyond_caches(access)) >= 0 and row in access.variables <= set(kernel.loops()):
+        if high(is_streamed(access)) >= 0 and row in access.variables <= set(kernel.loops()):
             here, below = (
                 dict.fromkeys(at(access, (row, column, *kernel.over), (y, *x)) for x in places)
                 for y in (row, row + 1)
             )
-            with emitter.where((beyond_caches(access),)):
+            with emitter.where((is_streamed(access),)):
                 for load in (x for x in below if isinstance(x, Load) and x not in here):
                     first = Load(load.tensor, (emitter.first_lane(load.indices[0]),))
                     emitter.code.prefetch(emitter.address(first))
