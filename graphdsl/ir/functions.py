@@ -64,11 +64,28 @@ COMPARISONS: dict[str, Callable[..., Array]] = {
     "less_equal": np.less_equal,
 }
 
+
+def converted(x: Array, dtype: DType) -> Array:
+    """Return `x` as `dtype`, with each NaN's bits carried between float16 and float32.
+
+    On Arm, NumPy's own conversion quiets a signalling NaN, which would spoil a bit cast.
+    """
+    result = np.asarray(x, dtype)
+    if {x.dtype.name, dtype.name} != {"float16", "float32"} or not (is_nan := np.isnan(x)).any():
+        return result
+    bits = x.view(f"u{x.itemsize}").astype(np.uint32)
+    if dtype.itemsize == 4:
+        nans = (bits & 0x8000) << 16 | 0x7F80_0000 | (bits & 0x3FF) << 13
+    else:
+        nans = bits >> 16 & 0x8000 | 0x7C00 | np.maximum(bits >> 13 & 0x3FF, 1)
+    return np.where(is_nan, nans.astype(f"u{dtype.itemsize}").view(dtype), result)
+
+
 CONVERSIONS: dict[str, Callable[[Array, DType], Array]] = {
     "cast": _cast,
     "bit_cast": lambda x, dtype: x.view(dtype),
-    "to_half_bits": lambda x, dtype: x.astype(np.float16).view(dtype),
-    "from_half_bits": lambda x, dtype: x.view(np.float16).astype(dtype),
+    "to_half_bits": lambda x, dtype: converted(x, np.dtype(np.float16)).view(dtype),
+    "from_half_bits": lambda x, dtype: converted(x.view(np.float16), dtype),
 }
 """Functions that are told the type of their result."""
 

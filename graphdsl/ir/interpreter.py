@@ -15,7 +15,7 @@ import numpy as np
 from graphdsl.errors import index_outside
 from graphdsl.ir import index as ix
 from graphdsl.ir.evaluation import Sizes, evaluate
-from graphdsl.ir.functions import CONVERSIONS, FUNCTIONS
+from graphdsl.ir.functions import CONVERSIONS, FUNCTIONS, converted
 from graphdsl.ir.index import Index, Symbolic, Variable
 from graphdsl.ir.primitives import (
     Concat,
@@ -74,7 +74,8 @@ def _loop(loop: Loop, body: Sequence[Primitive], arrays: dict[Tensor, Array], si
             arrays.update(zip(primitive.outputs, compute(primitive, arrays, now), strict=True))
         with np.errstate(all="ignore"):
             for output, value in zip(loop.outputs, loop.values, strict=True):
-                arrays[output][step] = _Grid(axes_over(output.shape[1:]), arrays, now).fill(value)
+                row = _Grid(axes_over(output.shape[1:]), arrays, now).fill(value)
+                arrays[output][step] = _stored(row, output)
 
 
 def _update(update: Update, arrays: Mapping[Tensor, Array], sizes: Sizes) -> Array:
@@ -108,7 +109,11 @@ def compute(primitive: Primitive, arrays: Mapping[Tensor, Array], sizes: Sizes) 
             case _:
                 assert_never(primitive)
         pairs = zip(results, primitive.outputs, strict=True)
-        return [np.array(result, tensor.dtype, order="C") for result, tensor in pairs]
+        return [np.array(_stored(result, tensor), order="C") for result, tensor in pairs]
+
+
+def _stored(values: Array, tensor: Tensor) -> Array:
+    return converted(np.asarray(values), tensor.dtype)
 
 
 def _contract(contract: Contract, arrays: Mapping[Tensor, Array], sizes: Sizes) -> Array:
@@ -186,7 +191,8 @@ class _Grid:
             places = [
                 np.broadcast_to(self.index(x), self.shape)[chosen] for x in node.target.indices
             ]
-            self._arrays[node.target.tensor][tuple(places)] = self.fill(node.value)[chosen]
+            target = node.target.tensor
+            self._arrays[target][tuple(places)] = _stored(self.fill(node.value)[chosen], target)
         else:  # A guard that is never true has been simplified to its other side.
             assert isinstance(node, Constant), node
 
@@ -220,9 +226,8 @@ class _Grid:
                 # Both sides of a guard are evaluated here, so the one not taken is kept in bounds.
                 array = self._arrays[node.tensor]
                 pairs = zip(indices, array.shape, strict=True)
-                return (
-                    array[tuple(np.clip(x, 0, size - 1) for x, size in pairs)] if array.size else 0
-                )
+                at = (np.clip(x, 0, size - 1) for x, size in pairs)
+                return converted(np.asarray(array[tuple(at)]), node.dtype) if array.size else 0
             case Guard():
                 return np.where(self._holds(node), *operands)
             case Call() if node.function in CONVERSIONS:

@@ -105,6 +105,13 @@ def test_a_bit_cast_keeps_the_bits_of_a_half_nan(device, old, new):
     assert_same(result.view(np.uint16), bits)
 
 
+def test_folding_keeps_the_bits_of_every_half():
+    """On Arm, NumPy would quiet the signalling NaNs."""
+    bits, builder = np.arange(2**16, dtype=np.uint16), dml.GraphBuilder("cpu")
+    halves = dml.reinterpret(builder.constant(bits), "float16", [2**16], None)
+    assert_same(halves[::-1].eval().view(np.uint16), bits[::-1])
+
+
 def test_a_symbolic_view_cannot_step_backwards():
     x = declare(["N"])
     with refused(dml.ShapeError, "reinterpret", "negative", "N = 2"):
