@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from graphdsl.compiler.plan import ContractKernel, Kernel, MapKernel, ReduceKernel
 from graphdsl.ir.index import variables
 from graphdsl.ir.primitives import DepthwiseTile
-from graphdsl.ir.reducers import Moments, Total
+from graphdsl.ir.reducers import FirstLargest, Largest, Moments, Total
 from graphdsl.ir.scalar import Call, Guard, Load, Scalar, loads
 from graphdsl.ir.shapes import estimate, extents
 from graphdsl.ir.tensor import FLOAT16, Tensor
@@ -36,7 +36,13 @@ def unsafe_in_half(kernel: Kernel) -> Iterator[Tensor]:
 
 
 def slides(kernel: ReduceKernel, load: Load) -> bool:
-    """Whether `load` is a sliding window, as in pooling, so that the result is no statistic."""
+    """Whether `load` is a sliding window, as in pooling, so that the result is no statistic.
+
+    A group of channels and a run of a long reduction are indexed like windows too. Their reducers
+    tell them apart.
+    """
+    if not isinstance(kernel.reducer, Total | Largest | FirstLargest):
+        return False
     used = [variables(index) for index in load.indices]
     return any(not x.isdisjoint(kernel.axes) and not x.isdisjoint(kernel.over) for x in used)
 

@@ -82,3 +82,22 @@ def test_probabilities_that_a_logarithm_reads_too_keep_their_smallest_values(cud
     x = noise(8, 16)
     results = run(cuda_device, network, x, precision="float16")
     assert_close(results[1], run("reference", network, x)[1], 1e-4)
+
+
+def test_moments_of_groups_of_channels_are_not_taken_for_pooling():
+    builder = dml.GraphBuilder("reference")
+    y = dml.convolution(builder.input("x", [1, 8, 8, 8]), noise(16, 8, 1, 1))
+    builder.output("y", dml.group_normalization(dml.max_pooling(y, [2, 2], [2, 2]).values, 4))
+    plan = compile_graph(graph_of(builder), CudaTarget(SIMULATED_CARD, "float16")).running
+    pooling, moments = (kernel for kernel in plan.kernels if kernel.kind == "reduce")
+    assert {x.dtype.name for x in pooling.reads} == {"float16"}
+    assert {x.dtype.name for x in moments.buffers} == {"float32"}
+
+
+def test_a_long_row_of_masked_scores_may_pass_the_range_of_half(cuda_device):
+    def network(x):
+        return dml.activation_soft_max(linear(x, 16384, 0) - 1e5)
+
+    x = noise(1, 8)
+    results = run(cuda_device, network, x, precision="float16")
+    assert_close(results, run("reference", network, x), 1e-2)
