@@ -96,6 +96,7 @@ class Rates:
 
 
 Release = Callable[[int, Callable[[], Array]], None]
+"""Is called with a packed weight's index among the weights, and a function that unpacks it."""
 
 
 class Program(Protocol):

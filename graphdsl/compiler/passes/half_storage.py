@@ -54,7 +54,9 @@ class _Uses:
     is_operand: bool = False
     """Whether all of it is rounded to half somewhere, so that it has to fit in any case."""
     in_epilogues: bool = False
+    """Whether the epilogue of a contraction or a reduction reads it."""
     elsewhere: bool = False
+    """Whether it is read in any other way that does not round it to half at once."""
 
 
 def half_operands(kernels: Sequence[Kernel], root_of: Callable[[Tensor], Tensor]) -> set[Tensor]:

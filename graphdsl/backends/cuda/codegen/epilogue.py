@@ -15,6 +15,7 @@ from graphdsl.ir.shapes import estimate, extents
 from graphdsl.ir.tensor import FLOAT32
 
 _MOST_STATE_BYTES = 49 * 1024
+"""The shared memory for merging side reductions. Vectors are narrowed until their states fit."""
 _MOST_UNROLLED = 1500
 """About the most instructions that a thread's share of the epilogue may be unrolled into."""
 _LIBRARY_CALL = 20

@@ -73,6 +73,8 @@ def _first_taps(
     if 0 in used:
         return (0,) * len(used)
     windows, axes = contract.windows, contract.positions
+    # The widest part has `spare` taps more. Try each placing of this part's taps among them, and
+    # compare the two inputs over the positions that this part reaches.
     spare = [estimate(window.size) - estimate(x) for window, x in zip(windows, used, strict=True)]
     reached = [
         Variable(axis.name, axis.extent - taps * window.dilation).index

@@ -57,7 +57,10 @@ def describe_prologue(
 
 
 def _describe_distance(hooks: Hooks, offset: Index, axes: tuple[Variable, ...]) -> None:
-    """Add the hook that says how far a source moves with those of `axes` that it is linear in."""
+    """Add the hook that says how far a source moves with those of `axes` that it is linear in.
+
+    The offset is linear in an axis if each term that has the axis is the axis times a size.
+    """
     terms, linear = split_terms(offset)[0], set(axes)
     for term in terms:
         moving = [x for x in factors(term) if x.variables & set(axes)]
