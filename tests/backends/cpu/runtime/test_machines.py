@@ -109,11 +109,11 @@ def test_no_multiplying_loop_spills_a_vector(name, channels, depth, window, stri
     assembly = assembly_of(generate(kernel, machine).write(), machine)
     # Such a loop is a block that branches to itself, and has multiply-adds but no transform's adds.
     blocks = re.findall(r"^(\.LBB\w+):((?:\n(?!\.LBB).*)*)", assembly, re.MULTILINE)
+    bodies = (re.match(rf"(?s).*{label}\b", body) for label, body in blocks)
     loops = [
-        body
-        for label, body in blocks
-        if re.search(rf"{label}\b", body) and re.search("fmadd|fmla", body)
-        if not re.search("vaddps|fadd", body)
+        body[0]
+        for body in bodies
+        if body and re.search("fmadd|fmla", body[0]) and not re.search("vaddps|fadd", body[0])
     ]
     assert loops
     assert not re.findall(r".*(?:%[xyz]mm.*%rsp|%rsp.*%[xyz]mm|\bq\d+, .*\[sp).*", "".join(loops))
