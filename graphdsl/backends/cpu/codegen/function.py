@@ -191,6 +191,11 @@ class Function:
             "bitcast", functools.reduce(functools.partial(self.binary, "or"), bits), "float"
         )
 
+    def marks(self, floats: Sequence[Value], skippable: Value) -> Value:
+        """Return a mask of the lanes in which the `union` of `floats` is not `skippable`."""
+        union = self.union(floats)
+        return self.bitmask(self.binary("fcmp une", union, self.broadcast(skippable, union.width)))
+
     def bitmask(self, conditions: Value) -> Value:
         """Return an `i64` with a bit for each lane of `conditions`, and lane 0 in the lowest."""
         element = f"i{conditions.width}"

@@ -126,8 +126,7 @@ class Sparse(Direct):
         """Return the mask for `steps` inputs from `offset` on."""
         code = self.code
         places = (code.offset(x, "float", self.emitter.index(offset)) for x in inputs)
-        union = code.union([code.load(place, "float", steps) for place in places])
-        return code.bitmask(code.binary("fcmp une", union, code.broadcast(skippable, steps)))
+        return code.marks([code.load(place, "float", steps) for place in places], skippable)
 
     def _mask(self, strip: Index, segment: Index) -> Value:
         return self.scratch(self._masks_at // 2 + strip * self._segments + segment, "i64")

@@ -53,8 +53,8 @@ class ChannelMasks:
             for segment, first in enumerate(range(0, pitch, SEGMENT_STEPS)):
                 steps = min(SEGMENT_STEPS, pitch - first)
                 places = (emitter.scratch(column + first) for column in columns)
-                union = code.union([code.load(place, "float", steps) for place in places])
-                marks = code.bitmask(code.binary("fcmp une", union, literal(0, "float", steps)))
+                unions = [code.load(place, "float", steps) for place in places]
+                marks = code.marks(unions, literal(0, "float"))
                 mask = self._mask((first_patch + x) // self._tile.strip, segment)
                 code.store(code.binary("or", code.load(mask, "i64"), marks), mask)
 
