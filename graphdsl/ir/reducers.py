@@ -29,6 +29,8 @@ One long float32 sum would lose the low bits of its terms, and in the end whole 
 """
 _MOST_SHIFTED = 32
 """The longest run whose moments are taken by `ShiftedSums`."""
+_SHRINK = 1 / 8
+"""Its square is under `1 / _MOST_SHIFTED`. As a power of two, it rounds nothing."""
 
 
 @dataclass(frozen=True)
@@ -236,11 +238,12 @@ class Moments(TwoPassReducer):
 
 
 class ShiftedSums(Reducer):
-    """Finishes as a state of `Moments`, at three operations for each element and no division.
+    """Finishes as a state of `Moments`, at four operations for each element and no division.
 
     The state is the count, the first value, and the sums of the distances from that and of their
     squares. The first value may be an outlier, but it is part of the variance: so cancellation
-    multiplies the rounding error by no more than the count, which must be small.
+    multiplies the rounding error by no more than the count, which must be small. Values are
+    scaled by `_SHRINK`, so that the squares overflow no sooner than the moments themselves.
     """
 
     def start(self) -> State:
@@ -248,8 +251,8 @@ class ShiftedSums(Reducer):
 
     def step(self, state: State, values: State) -> State:
         count, pivot, total, squares = state
-        pivot = select(count > 0, pivot, values[0])
-        x = values[0] - pivot
+        pivot = select(count > 0, pivot, values[0] * _SHRINK)
+        x = values[0] * _SHRINK + -pivot
         return [count + 1, pivot, total + x, squares + x * x]
 
     def merge(self, a: State, b: State) -> State:
@@ -261,7 +264,8 @@ class ShiftedSums(Reducer):
     def finish(self, state: State) -> State:
         count, pivot, total, squares = state
         offset = total * (1 / select(count > 0, count, 1))
-        return [count, pivot, offset, call("maximum", squares + -total * offset, 0)]
+        squares, grow = call("maximum", squares + -total * offset, 0), 1 / _SHRINK
+        return [count, pivot * grow, offset * grow, squares * grow**2]
 
 
 class LesserExponentials(Reducer):

@@ -187,3 +187,16 @@ def test_a_tile_that_one_launch_prepared_is_not_taken_for_the_next_ones(window):
     for seed in range(20):
         x = noise(1, 192, 6, 6, seed=seed)
         np.testing.assert_array_equal(shared(x), alone(x))
+
+
+def test_moments_stay_finite_when_a_patch_starts_with_a_huge_outlier(monkeypatch):
+    """Its square fits float32, but the sum of 15 squared distances from it does not."""
+    force(monkeypatch, lambda tile: tile.winograd == 4)
+    x, spike = noise(1, 8, 18, 18), np.zeros((1, 1, 16, 16), np.float32)
+    spike[..., 4, 4] = 1e19
+
+    def network(x, spike):
+        return dml.instance_normalization(dml.convolution(x, noise(8, 8, 3, 3)) + spike)
+
+    result, expected = (build(y, network, x, spike)(x, spike) for y in ("cpu", "reference"))
+    assert_close(result, expected)
