@@ -1,6 +1,7 @@
 """GraphBuilder, on which a user declares a graph and then compiles it."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NoReturn, cast, get_args
 from weakref import WeakValueDictionary
 
@@ -15,13 +16,14 @@ from graphdsl.graph.arguments import (
     as_list,
     as_member,
     as_name,
+    as_scope,
 )
 from graphdsl.graph.descriptions import TensorDesc
 from graphdsl.graph.enums import ExecutionFlags, TensorFlags
 from graphdsl.graph.operator_graph import OperatorGraph, declare_source
 from graphdsl.graph.records import Operator, Role
 from graphdsl.ir.primitives import Precision
-from graphdsl.ir.shapes import symbols_in
+from graphdsl.ir.shapes import describe, symbols_in
 from graphdsl.ir.tensor import Array, Tensor
 from graphdsl.ops.core.expression import Expression, scope_of, tensor_of
 from graphdsl.ops.core.lowering import BuilderBase
@@ -48,16 +50,36 @@ class GraphBuilder(BuilderBase):
     def device(self) -> Device:
         return self._scope.device
 
+    def scope(self, name: str | int) -> AbstractContextManager[None]:
+        """Group what a `with` block declares, and put `name` and a dot before each name in it.
+
+        Scopes nest, and `scope("layer1.0")` is `scope(0)` inside `scope("layer1")`. So weights get
+        the names that a state dict gives them. Drawings and summaries follow the scopes.
+        """
+        return self._scope.graph.scoped(as_scope(name))
+
     def input(self, name: str, shape: Sequence[Any], dtype: Any = "float32") -> Expression:
         """A run-time input. Each size is an integer, a symbol like "N" or a formula like "12*N"."""
-        return self._scope.declare(as_name(name), "input", TensorDesc(dtype, shape))
+        return self._scope.declare(self._qualified(name), "input", TensorDesc(dtype, shape))
 
-    def weight(self, name: str, array: Any, dtype: Any = None) -> Expression:
-        """A copy of `array` that `model.bind` can replace. Work on it alone is done at binding.
+    def weight(
+        self, name: str, array: Any = None, dtype: Any = None, *, shape: Sequence[int] | None = None
+    ) -> Expression:
+        """A tensor that `model.bind` can replace. Work on it alone is done at binding.
 
-        Declaring a name again with the same values gives the same weight, as tied layers need.
+        It starts as a copy of `array`. With `shape` instead it has no value until it is bound, and
+        is float32 by default. Declaring a name again with the same values, or the same shape and no
+        values, gives the same weight, as tied layers need.
         """
-        return self._stored(as_name(name), "weight", array, dtype)
+        name = self._qualified(name)
+        if (array is None) == (shape is None):
+            raise ArgumentTypeError(f"the weight {name!r} needs either an array or shape=")
+        if shape is None:
+            return self._stored(name, "weight", array, dtype)
+        desc = TensorDesc("float32" if dtype is None else dtype, shape)
+        if symbols_in(desc.sizes):
+            raise ShapeError(f"the weight {name!r} needs known sizes, not {describe(desc.sizes)}")
+        return self._weight(name, desc, None)
 
     def constant(self, array: Any, dtype: Any = None) -> Expression:
         """A copy of `array` that never changes."""
@@ -66,7 +88,7 @@ class GraphBuilder(BuilderBase):
     def output(self, name: str, expression: Expression) -> Expression:
         """Mark a result, and return it."""
         tensor_of(expression, self._scope)
-        self._outputs[as_name(name)] = expression
+        self._outputs[self._qualified(name)] = expression
         return expression
 
     @property
@@ -86,7 +108,7 @@ class GraphBuilder(BuilderBase):
         return list(self._scope.graph.operators())
 
     def tensor(self, name: str) -> Expression:
-        """The input, weight, operator's result or output of this name."""
+        """The input, weight, operator's result or output of this full name, in any scope."""
         if tensor := self._scope.graph.find(as_name(name)):
             return self._scope.expression(tensor)
         if name not in self._outputs:
@@ -150,13 +172,22 @@ class GraphBuilder(BuilderBase):
             named[name] = item
         return named
 
+    def _qualified(self, name: Any) -> str:
+        return self._scope.graph.qualified(as_name(name))
+
     def _stored(self, name: str, role: Role, data: Any, dtype: Any) -> Expression:
         array = as_array(
             data, f"the {role} {name!r}", None if dtype is None else as_dtype(dtype), copy="weight"
         )
-        if role == "weight" and (tensor := self._scope.graph.find_weight(name, array)):
+        desc = TensorDesc(array.dtype, array.shape)
+        if role == "weight":
+            return self._weight(name, desc, array)
+        return self._scope.declare(name, role, desc, array)
+
+    def _weight(self, name: str, desc: TensorDesc, array: Array | None) -> Expression:
+        if tensor := self._scope.graph.find_weight(name, desc, array):
             return self._scope.expression(tensor)
-        return self._scope.declare(name, role, TensorDesc(array.dtype, array.shape), array)
+        return self._scope.declare(name, "weight", desc, array)
 
 
 def graph_of(builder: GraphBuilder) -> OperatorGraph:
@@ -208,7 +239,8 @@ class _Scope:
     def declare(
         self, name: str, role: Role, desc: TensorDesc, array: Array | None = None
     ) -> Expression:
-        declaration = declare_source(name, role, desc, array if role == "constant" else None)
+        constant = array if role == "constant" else None
+        declaration = declare_source(name, role, desc, constant, self.graph.scope)
         self.graph.add(declaration, array if role == "weight" else None)
         return self.expression(declaration.results[name])
 

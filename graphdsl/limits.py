@@ -23,6 +23,8 @@ FORMULA = 50_000
 """Parts of a symbolic size when it is written out, which may double with each operator."""
 FORMULA_DEPTH = 128
 """Levels of nesting in a symbolic size, which is printed and evaluated by recursion."""
+SCOPE_DEPTH = 64
+"""Levels of nesting of scopes. Those of a file are cut off at this depth."""
 PROFILES = 64
 """Optimisation profiles of one model."""
 FOLDING = 2**24

@@ -204,6 +204,15 @@ def as_choice(value: Any, choices: Collection[str], what: str) -> str:
     return value
 
 
+def as_scope(value: Any) -> tuple[str, ...]:
+    """Split a scope's name at its dots. An integer will do, as for a layer in a list."""
+    is_number = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    parts = tuple((str(value) if is_number else as_name(value)).split("."))
+    if not all(parts):
+        raise ArgumentError(f"the scope {value!r} needs a name on each side of every dot")
+    return parts
+
+
 def as_name(value: Any) -> str:
     if not isinstance(value, str) or not value:
         raise ArgumentTypeError(f"a name must be a string that is not empty, not {value!r}")

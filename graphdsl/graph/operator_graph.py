@@ -1,7 +1,7 @@
 """The graph of sources and operators that one builder has recorded."""
 
 from collections.abc import Container, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from copy import copy
 from dataclasses import dataclass, replace
 
@@ -10,13 +10,22 @@ import numpy as np
 from graphdsl.errors import ArgumentError
 from graphdsl.graph.arguments import as_dtype
 from graphdsl.graph.descriptions import TensorDesc, packed_strides, storage_size
-from graphdsl.graph.records import Declaration, Operator, Requirement, Role, Source
+from graphdsl.graph.records import (
+    Declaration,
+    Operator,
+    Requirement,
+    Role,
+    ScopePath,
+    Source,
+    name_prefix,
+)
 from graphdsl.ir.index import as_extent, total
 from graphdsl.ir.primitives import Graph, Map
 from graphdsl.ir.scalar import Load
 from graphdsl.ir.shapes import axes_over, position
 from graphdsl.ir.size_limits import expect_shape_in_limits
 from graphdsl.ir.tensor import Array, Tensor
+from graphdsl.limits import SCOPE_DEPTH
 
 
 @dataclass(frozen=True)
@@ -41,6 +50,16 @@ class Network:
         return own + [requirement for _, requirement in self.further_requirements]
 
 
+@dataclass(frozen=True)
+class _Naming:
+    """Where new declarations go, and how they are named."""
+
+    scope: ScopePath = ()
+    prefix: str = ""
+    stem: str = ""
+    reserved: Container[str] = ()
+
+
 class OperatorGraph:
     """A builder's declarations, in order, with their tensors' names.
 
@@ -59,8 +78,16 @@ class OperatorGraph:
         self._further: dict[Tensor, tuple[Requirement, ...]] = {}
         self._weight_values: dict[Tensor, Array] = {}
         """Not in the sources, which a model shares, so that the model need not keep them."""
-        self._stem = ""
-        self._reserved: Container[str] = ()
+        self._naming = _Naming()
+
+    @property
+    def scope(self) -> ScopePath:
+        """The scope that new declarations belong to."""
+        return self._naming.scope
+
+    def qualified(self, name: str) -> str:
+        """Return the full name of what is declared as `name` in the current scope."""
+        return self._naming.prefix + name
 
     def add(self, declaration: Declaration, weight_value: Array | None = None) -> None:
         earlier = self._current.get(declaration.subject.name)
@@ -79,22 +106,29 @@ class OperatorGraph:
     def fresh_name(self, kind: str, taken: Container[str] = ()) -> str:
         """Return an unused name like `convolution_3`. Operators and sources are numbered apart."""
         number = self._counts[kind != "constant"]
-        name = f"{self._stem}/{kind}" if self._stem else f"{kind}_{number}"
-        base = name if self._stem else kind
-        while name in self._current or name in taken or name in self._reserved:
+        stem, reserved = self._naming.stem, self._naming.reserved
+        base = f"{stem}/{kind}" if stem else self.qualified(kind)
+        name = base if stem else f"{base}_{number}"
+        while name in self._current or name in taken or name in reserved:
             number += 1
             name = f"{base}_{number}"
         return name
 
-    @contextmanager
-    def naming(self, stem: str, reserved: Container[str]) -> Iterator[None]:
-        """Within the block, make fresh names like `stem/convolution`, and avoid `reserved`."""
-        before = self._stem, self._reserved
-        self._stem, self._reserved = stem, reserved
-        try:
-            yield
-        finally:
-            self._stem, self._reserved = before
+    def scoped(self, inner: ScopePath) -> AbstractContextManager[None]:
+        """Within the block, declare in a scope inside the current one, which prefixes names."""
+        scope = self.scope + inner
+        if len(scope) > SCOPE_DEPTH:
+            raise ArgumentError(f"scopes are nested more than {SCOPE_DEPTH} deep")
+        return self._using(replace(self._naming, scope=scope, prefix=name_prefix(scope)))
+
+    def naming(
+        self, stem: str, reserved: Container[str], inner: ScopePath = ()
+    ) -> AbstractContextManager[None]:
+        """Within the block, make fresh names like `stem/convolution`, and avoid `reserved`.
+
+        Declarations go in the scope `inner`, but names come from a file and so get no prefix.
+        """
+        return self._using(_Naming((self.scope + inner)[:SCOPE_DEPTH], "", stem, reserved))
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
@@ -143,14 +177,17 @@ class OperatorGraph:
         """Return the array that a weight or a constant was declared with, if there was one."""
         return self._weight_values.get(source.buffer, source.array)
 
-    def find_weight(self, name: str, array: Array) -> Tensor | None:
-        """Return the weight of this name if it has the array's type, shape and bits."""
+    def find_weight(self, name: str, desc: TensorDesc, array: Array | None) -> Tensor | None:
+        """Return the weight of this name if it has this description and these bits, or no value."""
         tensor = self.find(name)
         source = self.source_of(tensor) if tensor else None
         if not source or (source.name, source.role) != (name, "weight"):
             return None
-        if (value := self.value_of(source)) is None or value.dtype != array.dtype:
+        own = source.desc
+        if (own.data_type, own.sizes, own.strides) != (desc.data_type, desc.sizes, None):
             return None
+        if (value := self.value_of(source)) is None or array is None:
+            return tensor if value is array else None
         bits = f"u{array.itemsize}"  # NaN then equals itself, and -0.0 differs from 0.0.
         return tensor if np.array_equal(value.view(bits), array.view(bits)) else None
 
@@ -192,6 +229,14 @@ class OperatorGraph:
             graph, inputs, weights, dict(outputs), declarations, further, tuple(self.operators())
         )
 
+    @contextmanager
+    def _using(self, naming: _Naming) -> Iterator[None]:
+        before, self._naming = self._naming, naming
+        try:
+            yield
+        finally:
+            self._naming = before
+
     def _is_current(self, declaration: Declaration) -> bool:
         return self._current[declaration.subject.name] is declaration
 
@@ -214,7 +259,9 @@ class OperatorGraph:
         return found
 
 
-def declare_source(name: str, role: Role, desc: TensorDesc, array: Array | None) -> Declaration:
+def declare_source(
+    name: str, role: Role, desc: TensorDesc, array: Array | None, scope: ScopePath
+) -> Declaration:
     """Declare an input, a weight or a constant. A strided one is a view of a flat buffer."""
     shape, strides, dtype = tuple(desc.sizes), desc.strides, as_dtype(desc.data_type)
     expect_shape_in_limits(shape)
@@ -226,5 +273,5 @@ def declare_source(name: str, role: Role, desc: TensorDesc, array: Array | None)
         indices = position(axes_over(shape))
         offset = total(i * as_extent(stride) for i, stride in zip(indices, strides, strict=True))
         primitives = (Map("", (tensor,), (Load(buffer, (offset,)),)),)
-    source = Source(name, role, desc, buffer, array)
+    source = Source(name, role, desc, buffer, array, scope)
     return Declaration(source, {name: tensor}, {}, primitives, views={tensor: (buffer, desc)})

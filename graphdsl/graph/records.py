@@ -11,6 +11,13 @@ from graphdsl.ir.shapes import Conditions
 from graphdsl.ir.tensor import Array, DType, Tensor
 
 Role = Literal["input", "weight", "constant"]
+ScopePath = tuple[str, ...]
+"""The scopes around a declaration, outermost first, as in ("layer1", "0"). None holds a dot."""
+
+
+def name_prefix(scope: ScopePath) -> str:
+    """Return what a scope puts before names: "layer1.0.", or "" at the top level."""
+    return "".join(f"{part}." for part in scope)
 
 
 @dataclass(frozen=True)
@@ -27,6 +34,7 @@ class Operator:
     outputs: tuple[str, ...]
     location: str
     """The user's file and line."""
+    scope: ScopePath = ()
 
     def __str__(self) -> str:
         return f"{self.kind} {self.name!r} ({self.location})"
@@ -51,6 +59,7 @@ class Source:
     """The data as it is bound: flat if `desc` has strides."""
     array: Array | None = None
     """The value of a constant."""
+    scope: ScopePath = ()
 
 
 @dataclass(frozen=True)

@@ -78,7 +78,9 @@ def _as_expression(value: Any, beside: list[Expression]) -> Expression:
     what, scope = "an operand of elementwise", scope_of(beside[0])
     dtype = operand_type(value, as_array(value, what), [x.dtype for x in beside])
     array, name = as_array(value, what, dtype, copy=True), scope.graph.fresh_name("constant")
-    source = declare_source(name, "constant", TensorDesc(dtype, array.shape), array)
+    source = declare_source(
+        name, "constant", TensorDesc(dtype, array.shape), array, scope.graph.scope
+    )
     scope.graph.add(source)
     return scope.expression(source.results[name])
 

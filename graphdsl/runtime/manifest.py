@@ -8,17 +8,25 @@ from typing import Any, get_args
 from graphdsl.compiler.target import Choices
 from graphdsl.errors import ArgumentError, UnsupportedError
 from graphdsl.garbage import collecting_rarely
-from graphdsl.graph.arguments import as_choice, as_dtype, as_integer, as_name, as_size
+from graphdsl.graph.arguments import as_choice, as_dtype, as_integer, as_name, as_scope, as_size
 from graphdsl.graph.attributes import from_json, to_json
 from graphdsl.graph.descriptions import TensorDesc
 from graphdsl.graph.operator_graph import Network, OperatorGraph, declare_source
-from graphdsl.graph.records import Declaration, Operand, Operator, Requirement, Role, Source
+from graphdsl.graph.records import (
+    Declaration,
+    Operand,
+    Operator,
+    Requirement,
+    Role,
+    ScopePath,
+    Source,
+)
 from graphdsl.ir.evaluation import Sizes
 from graphdsl.ir.index import Shape, Symbol
 from graphdsl.ir.primitives import Precision
 from graphdsl.ir.shapes import symbols_in
 from graphdsl.ir.tensor import Array, Tensor
-from graphdsl.limits import DECLARATIONS
+from graphdsl.limits import DECLARATIONS, SCOPE_DEPTH
 from graphdsl.ops.core.recording import Invocation, each_operand, record
 from graphdsl.ops.library import OPERATORS
 from graphdsl.runtime.profiles import Range, Ranges
@@ -119,7 +127,9 @@ class Replay:
         if "builder" in inspect.signature(OPERATORS[kind]).parameters:
             attributes["builder"] = None
         arguments = each_operand(entry["inputs"], self.operand)
-        call = Invocation(kind, name, str(entry["location"]), arguments, attributes)
+        call = Invocation(
+            kind, name, str(entry["location"]), arguments, attributes, _restore_scope(entry)
+        )
         first = len(self.values)
         self.values += record(self.graph, call)[1].results.values()
         return list(range(first, len(self.values)))
@@ -153,6 +163,7 @@ def _describe_source(source: Source, weights: Mapping[Source, Array], arrays: li
         "role": source.role,
         "type": desc.data_type.value,
         "sizes": to_json(desc.sizes),
+        **_describe_scope(source.scope),
     }
     if desc.strides is not None:
         entry["strides"] = desc.strides
@@ -181,11 +192,13 @@ def _restore_source(
     )
     if graph.find(name) or (role != "input" and symbols_in(desc.sizes)):
         raise ArgumentError(f"{name!r} is declared twice, or is stored but has symbolic sizes")
-    declaration = declare_source(name, role, desc, None)
+    scope = _restore_scope(entry)
+    declaration = declare_source(name, role, desc, None, scope)
     source = declaration.subject
     assert isinstance(source, Source)
     if read_array and role == "constant":
-        declaration = declare_source(name, role, desc, read_array(entry["array"], source.buffer))
+        array = read_array(entry["array"], source.buffer)
+        declaration = declare_source(name, role, desc, array, scope)
     elif read_array and role == "weight" and "array" in entry:
         weights[source] = read_array(entry["array"], source.buffer)
     graph.add(declaration)
@@ -208,7 +221,16 @@ def _describe_operator(
         "inputs": each_operand(declaration.arguments, reference),
         "attributes": operator.attributes,
         "location": operator.location,
+        **_describe_scope(operator.scope),
     }
+
+
+def _describe_scope(scope: ScopePath) -> Json:
+    return {"scope": ".".join(scope)} if scope else {}
+
+
+def _restore_scope(entry: Json) -> ScopePath:
+    return as_scope(entry["scope"])[:SCOPE_DEPTH] if "scope" in entry else ()
 
 
 def _value(values: list[Tensor], number: Any) -> Tensor:

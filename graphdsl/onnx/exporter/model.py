@@ -17,6 +17,7 @@ from graphdsl.ir.tensor import Tensor
 from graphdsl.onnx.exporter.graph import Inexpressible, OnnxGraph, Value, element_type
 from graphdsl.onnx.exporter.registry import WRITERS, Result
 from graphdsl.onnx.exporter.writers.activations import activate
+from graphdsl.onnx.scopes import PRODUCER, mark
 from graphdsl.ops.core.expression import tensor_of
 from graphdsl.ops.core.recording import each_operand
 from graphdsl.ops.core.registry import OPERATORS
@@ -50,12 +51,14 @@ class Exporter:
         inputs, outputs = (
             [_describe(x) for x in xs] for xs in (written.inputs, self._name_outputs())
         )
+        for info, source in zip(inputs, self._inputs, strict=True):
+            mark(info, source.scope)
         graph = helper.make_graph(written.nodes, "graphdsl", inputs, outputs, written.initializers)
         opsets = [helper.make_opsetid("", written.opset)]
         # Engines refuse a newer format than they know, and onnx would write its own newest.
         version = helper.find_min_ir_version_for(opsets)
         return helper.make_model(
-            graph, opset_imports=opsets, ir_version=version, producer_name="graphdsl"
+            graph, opset_imports=opsets, ir_version=version, producer_name=PRODUCER
         )
 
     def _declare_input(self, source: Source) -> None:
@@ -68,7 +71,7 @@ class Exporter:
 
     def _write(self, operator: Operator, declaration: Declaration) -> None:
         self._onnx.stem = operator.name
-        tensors = list(declaration.results.values())
+        tensors, earlier = list(declaration.results.values()), len(self._onnx.nodes)
         try:
             values = self._call_writer(operator, declaration.arguments, tensors[0])
             values = [x.astype(tensor.dtype) for x, tensor in zip(values, tensors, strict=True)]
@@ -76,6 +79,8 @@ class Exporter:
             self._refusals.append(f"{operator}: {reason}")
             # Stand-ins let the walk go on, to find every other refusal.
             values = [Value(self._onnx, operator.name, x.dtype) for x in tensors]
+        for node in self._onnx.nodes[earlier:]:
+            mark(node, operator.scope)
         for value, tensor in zip(values, tensors, strict=True):
             self._values[tensor] = replace(value, shape=tensor.shape)
 
@@ -100,6 +105,7 @@ class Exporter:
             array = self._graph.value_of(source) if source else None
             assert source and array is not None
             self._values[tensor] = self._onnx.store(array, source.name)
+            mark(self._onnx.initializers[-1], source.scope)
         return self._values[tensor]
 
     def _name_outputs(self) -> list[Value]:

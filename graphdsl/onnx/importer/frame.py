@@ -43,11 +43,14 @@ class Frame:
     """How many times the loops around this frame will run it."""
 
     def declare_initializers(self, graph: GraphProto) -> None:
+        translation = self.translation
         dense = [(x.name, x) for x in graph.initializer]
         for name, tensor in dense + [(x.values.name, x) for x in graph.sparse_initializer]:
             if name not in self.values.maps[0]:
+                scope = () if self.callers else translation.scopes.of_initializer(name, tensor)
                 try:
-                    self.values[name] = self.translation.initializer(name, tensor)
+                    with translation.graph.naming("", translation.names, scope):
+                        self.values[name] = translation.initializer(name, tensor)
                 except GraphDSLError as error:
                     self.values[name] = REFUSED
                     self._refuse(f"the initializer {name!r}", error)
@@ -63,7 +66,8 @@ class Frame:
                 if self.callers:
                     results = self._convert(proto)
                 else:
-                    with translation.graph.naming(translation.prefix + first, translation.names):
+                    stem, scope = translation.prefix + first, translation.scopes.of_node(proto)
+                    with translation.graph.naming(stem, translation.names, scope):
                         results = self._convert(proto)
             except BlockedError:
                 pass

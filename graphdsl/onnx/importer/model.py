@@ -16,6 +16,7 @@ from graphdsl.onnx.importer.functions import versions
 from graphdsl.onnx.importer.reading import element_type, read_model
 from graphdsl.onnx.importer.topological_sort import in_order
 from graphdsl.onnx.importer.translation import Translation
+from graphdsl.onnx.scopes import marked_scope
 from graphdsl.ops.core.expression import Expression, scope_of, tensor_of
 
 # Exporters write these where they have no name, so two of them need not be one size.
@@ -38,7 +39,8 @@ def import_model(source: Any, builder: GraphBuilder, shapes: Any, values: Any) -
             else:
                 dtype = _input_type(info)
                 shape = shapes[info.name] if info.name in shapes else symbols.shape_of(info)
-                value = builder.input(info.name, shape, dtype)
+                with frame.translation.graph.naming("", (), marked_scope(info)):
+                    value = builder.input(info.name, shape, dtype)
         except UnsupportedError as error:
             value = REFUSED
             frame.translation.refuse(f"the input {info.name!r}", error)
@@ -100,8 +102,7 @@ def _translate(graph: GraphProto, frame: Frame) -> dict[str, Expression]:
     for info in graph.input:
         if isinstance(given := frame.values.get(info.name), Expression):
             translation.batches.note(info, given)
-    with translation.graph.naming("", translation.names):
-        frame.declare_initializers(graph)
+    frame.declare_initializers(graph)
     frame.run(in_order(graph.node, frame.values))
     outputs = {}
     for name in (info.name for info in graph.output):

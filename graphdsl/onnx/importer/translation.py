@@ -14,6 +14,7 @@ from graphdsl.onnx.importer.budget import Budget, expect_few_nodes, expect_small
 from graphdsl.onnx.importer.folding import ConstantFolder
 from graphdsl.onnx.importer.reading import read_tensor
 from graphdsl.onnx.importer.refusals import Refusal, RefusedModelError
+from graphdsl.onnx.scopes import FileScopes
 from graphdsl.ops.core.expression import Expression, tensor_of
 
 
@@ -28,8 +29,9 @@ class Translation:
     ) -> None:
         expect_few_nodes(len(model.graph.node))
         validation.expect_text(model)
-        self.builder, self.origin, self.prefix = builder, origin, prefix
-        self.graph = graph_of(builder)
+        self.builder, self.origin, self.graph = builder, origin, graph_of(builder)
+        self.prefix = prefix = self.graph.qualified(prefix)
+        self.scopes = FileScopes(model.graph, model.producer_name)
         self.folder = ConstantFolder(self.graph)
         self.batches = BatchSizes(self.folder)
         self.functions = {(functions.domain_of(x), x.name, x.overload): x for x in model.functions}

@@ -8,7 +8,13 @@ from onnx.defs import OpSchema
 
 from graphdsl.errors import ArgumentError
 
-_NEVER_READ = {"doc_string", "metadata_props", "producer_name", "producer_version", "value_info"}
+_NEED_NOT_BE_TEXT = {
+    "doc_string",
+    "metadata_props",
+    "producer_name",
+    "producer_version",
+    "value_info",
+}
 
 
 def check_against(schema: OpSchema, node: NodeProto) -> None:
@@ -61,5 +67,5 @@ def _fields(descriptor: Any) -> list[tuple[str, bool]]:
     return [
         (x.name, x.type == x.TYPE_MESSAGE)
         for x in descriptor.fields
-        if x.type in (x.TYPE_STRING, x.TYPE_MESSAGE) and x.name not in _NEVER_READ
+        if x.type in (x.TYPE_STRING, x.TYPE_MESSAGE) and x.name not in _NEED_NOT_BE_TEXT
     ]

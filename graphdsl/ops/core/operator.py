@@ -107,14 +107,17 @@ class _Call:
             )
         scope: Scope = builder._scope if builder else scope_of(given[0])
         graph = scope.graph
-        self._name = graph.fresh_name(self._kind) if self._name is None else as_name(self._name)
+        if self._name is None:
+            self._name = graph.fresh_name(self._kind)
+        else:
+            self._name = graph.qualified(as_name(self._name))
         beside = [x.dtype for x in given if not _is_stored_double(x)] or [FLOAT64]
         operands: dict[str, Operand | list[Operand]] = {}
         for parameter, values in tensors.items():
             settled = [self._operand(scope, parameter, value, beside) for value in values]
             several = self._signature.parameters[parameter].annotation == Sequence[Tensor]
             operands[parameter] = settled if several else settled[0]
-        call = Invocation(self._kind, self._name, self._location, operands, attributes)
+        call = Invocation(self._kind, self._name, self._location, operands, attributes, graph.scope)
         result, _ = record(graph, call, self._constants)
         if isinstance(result, Tensor):
             return scope.expression(result)
@@ -163,7 +166,7 @@ class _Call:
         array = as_array(array, parameter, operand_type(value, array, beside), copy=True)
         name = scope.graph.fresh_name("constant", [x.subject.name for x in self._constants])
         desc = TensorDesc(array.dtype, array.shape)
-        self._constants.append(declare_source(name, "constant", desc, array))
+        self._constants.append(declare_source(name, "constant", desc, array, scope.graph.scope))
         return Operand(self._constants[-1].results[name], array.dtype)
 
 

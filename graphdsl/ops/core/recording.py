@@ -7,7 +7,7 @@ from typing import Any
 
 from graphdsl.graph.attributes import to_json
 from graphdsl.graph.operator_graph import OperatorGraph
-from graphdsl.graph.records import Declaration, Operand, Operator, Requirement
+from graphdsl.graph.records import Declaration, Operand, Operator, Requirement, ScopePath
 from graphdsl.ir.scalar import cast, number
 from graphdsl.ir.size_limits import expect_indices_to_fit, expect_loops_in_limits
 from graphdsl.ir.tensor import Tensor
@@ -24,6 +24,7 @@ class Invocation:
     location: str
     arguments: Mapping[str, Operand | list[Operand]]
     attributes: Mapping[str, Any]
+    scope: ScopePath = ()
 
 
 def record(
@@ -48,7 +49,9 @@ def record(
         graph.add(constant)
     results = _named_results(call.name, result)
     inputs = each_operand(call.arguments, lambda x: _name(x, graph))
-    subject = Operator(call.name, call.kind, inputs, attributes, tuple(results), call.location)
+    subject = Operator(
+        call.name, call.kind, inputs, attributes, tuple(results), call.location, call.scope
+    )
     requirements = tuple(
         Requirement(x.conditions, f"{subject}: {x.message}") for x in lowering.requirements
     )

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 
 from graphdsl.graph.descriptions import TensorDesc
 from graphdsl.graph.operator_graph import Network
-from graphdsl.graph.records import Source
+from graphdsl.graph.records import ScopePath, Source, name_prefix
 from graphdsl.ir.index import Symbol, Symbolic
 from graphdsl.ir.tensor import Array, Tensor
-from graphdsl.tools.script.layout import Brackets, Code, call, prefixed, statement
+from graphdsl.tools.script.layout import INDENT, Brackets, Code, call, fits, prefixed, statement
 from graphdsl.tools.script.literals import elements, formula, literal, quoted
 from graphdsl.tools.script.names import Names, is_automatic, is_key
 
@@ -34,9 +34,22 @@ class Body:
         self._sizes: dict[Symbolic, str] = {}
         self._uses = Counter(x for each in network.declarations for x in each.operands)
         self._uses.update(network.outputs.values())
+        self._used_in = {x: y.subject.scope for y in network.declarations for x in y.operands}
+        self._scope: ScopePath = ()
+
+    def enter(self, scope: ScopePath) -> None:
+        """Put the next statements in this scope. Blocks are not nested: Python allows only 20."""
+        if scope and scope != self._scope:
+            self.lines += statement(
+                Brackets("with builder.scope(", [quoted(".".join(scope))], "):")
+            )
+        self._scope = scope
 
     def add(self, code: Code, comment: str = "") -> None:
-        self.lines += statement(code, comment)
+        self.lines += statement(code, comment, self._indent)
+
+    def fits(self, code: Code) -> bool:
+        return fits(code, self._indent)
 
     def new_variable(self, name: str) -> str:
         return self._variables.like(name)
@@ -62,28 +75,39 @@ class Body:
     def declare(self, source: Source, tensor: Tensor) -> None:
         """Declare an input, a weight or a constant: in a statement, or inline where it is used."""
         array = self._weights.get(source, source.array)
-        code, is_inline = (
-            (_input(source), False) if array is None else self._stored_source(source, array)
-        )
+        scope = _declaring_scope(source)
+        name = source.name.removeprefix(name_prefix(scope))
+        if array is None:
+            code, is_repeatable = _without_value(source, name), False
+        else:
+            code, is_repeatable = self._stored_source(source, name, array)
         if array is not None and source.desc.strides is None:
             self.stored[tensor] = array
             if source.role == "constant" and array.ndim == 0 and array.dtype.kind != "b":
                 self.scalars.add(tensor)
-        if not self._uses[tensor]:
-            self.add(code)
-        elif is_inline or (self._uses[tensor] == 1 and self._may_inline(source, array)):
+        uses, is_local = self._uses[tensor], self._used_in.get(tensor, ()) == scope
+        if uses and (is_repeatable or (uses == 1 and is_local and self._may_inline(source))):
             self.values[tensor] = code
-        else:
+            return
+        self.enter(scope)
+        if uses:
             self.values[tensor] = self.assign(source.name, code)
+        else:
+            self.add(code)
 
-    def _may_inline(self, source: Source, array: Array | None) -> bool:
+    @property
+    def _indent(self) -> str:
+        return INDENT * (2 if self._scope else 1)
+
+    def _may_inline(self, source: Source) -> bool:
         """Return whether a source may be declared at its use, and so after earlier operators.
 
         A weight named like `add_0` may not, as it would replace the operator of that name.
         """
-        return array is not None and (source.role == "constant" or not is_automatic(source.name))
+        has_value = source in self._weights and not is_automatic(source.name)
+        return has_value or source.role == "constant"
 
-    def _stored_source(self, source: Source, array: Array) -> tuple[Code, bool]:
+    def _stored_source(self, source: Source, name: str, array: Array) -> tuple[Code, bool]:
         """Return the code for a weight or a constant, and whether each use may repeat that code."""
         is_weight, dtype = source.role == "weight", quoted(array.dtype.name)
         if not is_weight and 0 < array.size <= _MOST_INLINE_ELEMENTS and array.ndim <= 4:
@@ -91,11 +115,11 @@ class Body:
         is_own_key = is_weight and is_key(source.name)
         key = source.name if is_own_key else self._keys.like(source.name)
         self.arrays[key] = array
-        if is_own_key:
+        if is_own_key and name == key:
             self.helpers.add("weight")
             code = call("weight", quoted(key))
         elif is_weight:
-            code = call("builder.weight", quoted(source.name), f"arrays[{quoted(key)}]")
+            code = call("builder.weight", quoted(name), f"arrays[{quoted(key)}]")
         else:
             code = call("builder.constant", f"arrays[{quoted(key)}]")
         if (desc := source.desc).strides is not None:
@@ -103,7 +127,15 @@ class Body:
         return code, False
 
 
-def _input(source: Source) -> Brackets:
+def _declaring_scope(source: Source) -> ScopePath:
+    """Return as much of a source's scope as its name starts with. An imported name may not."""
+    scope = source.scope
+    while source.role != "constant" and not source.name[:-1].startswith(name_prefix(scope)):
+        scope = scope[:-1]
+    return scope
+
+
+def _without_value(source: Source, name: str) -> Code:
     """Return the call that declares an input, or a weight that has no value.
 
     Strides and a padded size in bytes need `input_tensor`, as `builder.input` takes neither.
@@ -111,9 +143,10 @@ def _input(source: Source) -> Brackets:
     desc, dtype = source.desc, source.desc.data_type.value
     plain = TensorDesc(desc.data_type, desc.sizes, desc.strides)
     is_padded = desc.total_tensor_size_in_bytes != plain.total_tensor_size_in_bytes
-    if source.role == "input" and desc.strides is None and not is_padded:
-        types = [] if dtype == "float32" else [quoted(dtype)]
-        return call("builder.input", quoted(source.name), literal(desc.sizes), *types)
+    if desc.strides is None and not is_padded:
+        types = [] if dtype == "float32" else [f"dtype={quoted(dtype)}"]
+        shape = prefixed("shape=" * (source.role == "weight"), literal(desc.sizes))
+        return call(f"builder.{source.role}", quoted(name), shape, *types)
     flags = ["dml.TensorFlags.OWNED_BY_DML"] if source.role == "weight" else []
     layout = [] if desc.strides is None else [prefixed("strides=", literal(desc.strides))]
     if is_padded:

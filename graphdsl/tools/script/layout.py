@@ -36,17 +36,17 @@ def prefixed(prefix: str, code: Code) -> Code:
     return prefix + code if isinstance(code, str) else replace(code, opening=prefix + code.opening)
 
 
-def fits(code: Code) -> bool:
-    """Return whether a statement in a function's body fits on one line."""
-    return len(f"{INDENT}{code}") <= WIDTH
+def fits(code: Code, indent: str) -> bool:
+    """Return whether a statement fits on one line."""
+    return len(f"{indent}{code}") <= WIDTH
 
 
-def statement(code: Code, comment: str = "") -> list[str]:
+def statement(code: Code, comment: str = "", indent: str = INDENT) -> list[str]:
     """Return the lines of a statement in a function's body, with the comment if it fits."""
     ending = f"  # {comment}" if comment else ""
-    if not fits(f"{code.closing if isinstance(code, Brackets) else code}{ending}"):
+    if not fits(f"{code.closing if isinstance(code, Brackets) else code}{ending}", indent):
         ending = ""
-    return _lines(code, INDENT, ending)
+    return _lines(code, indent, ending)
 
 
 def _lines(code: Code, indent: str, ending: str) -> list[str]:

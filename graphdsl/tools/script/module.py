@@ -50,6 +50,7 @@ def _write_body(network: Network, weights: Mapping[Source, Array]) -> Body:
             body.declare(subject, *declaration.results.values())
         else:
             write_operator(subject, declaration, body)
+    body.enter(())
     for _, requirement in network.further_requirements:
         # The public interface has no way to state a condition, so the reader is told of it.
         for condition in requirement.conditions:

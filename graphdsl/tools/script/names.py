@@ -11,7 +11,7 @@ _LONGEST = 24
 _OF_THE_SCRIPT = ["np", "dml", "builder", "device", "arrays", "weight", "size", "declare", "build"]
 _RESERVED = {*keyword.kwlist, *keyword.softkwlist, *dir(builtins), *_OF_THE_SCRIPT, "l", "file"}
 _KINDS = "|".join([*OPERATORS, "constant"])
-_AUTOMATIC = re.compile(rf"(?P<stem>.*)/(?:{_KINDS})(?:_\d+)?|(?:{_KINDS})_\d+", re.DOTALL)
+_AUTOMATIC = re.compile(rf"(?P<stem>.*)/(?:{_KINDS})(?:_\d+)?|(?:.*\.)?(?:{_KINDS})_\d+", re.DOTALL)
 
 
 class Names:

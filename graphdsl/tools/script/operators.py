@@ -7,14 +7,14 @@ from typing import Any
 
 from graphdsl.graph.attributes import from_json, to_json
 from graphdsl.graph.operator_graph import OperatorGraph
-from graphdsl.graph.records import Declaration, Operator
+from graphdsl.graph.records import Declaration, Operator, name_prefix
 from graphdsl.ir.index import Symbolic
 from graphdsl.ir.shapes import describe
 from graphdsl.ir.tensor import FLOAT32, FLOAT64, Tensor
 from graphdsl.ops.core.recording import Invocation, record
 from graphdsl.ops.library import OPERATORS
 from graphdsl.tools.script.body import Body
-from graphdsl.tools.script.layout import Brackets, Code, call, fits, prefixed
+from graphdsl.tools.script.layout import Brackets, Code, call, prefixed
 from graphdsl.tools.script.literals import escaped, literal, quoted, shortest
 from graphdsl.tools.script.names import is_automatic
 from graphdsl.tools.script.operands import write_operands
@@ -45,6 +45,7 @@ _NUMBER = re.compile(r"-?[\d.]+(e-?\d+)?")
 
 
 def write_operator(operator: Operator, declaration: Declaration, body: Body) -> None:
+    body.enter(operator.scope)
     parameters = inspect.signature(OPERATORS[operator.kind]).parameters
     operands = write_operands(declaration, body)
     attributes = _needed_attributes(operator, declaration, parameters)
@@ -55,10 +56,10 @@ def write_operator(operator: Operator, declaration: Declaration, body: Body) -> 
     else:
         arguments = operands | {key: literal(x, body.size) for key, x in attributes.items()}
         if not is_automatic(operator.name):
-            arguments["name"] = quoted(operator.name)
+            arguments["name"] = quoted(operator.name.removeprefix(name_prefix(operator.scope)))
         code = _function_call(operator.kind, parameters, arguments, attributes)
         short = _shorthand(operator.kind, declaration, arguments)
-        if short and fits(f"{variable} = {short}"):
+        if short and body.fits(f"{variable} = {short}"):
             code = short
     result = next(iter(declaration.results.values()), None)
     is_spelled_out = result and attributes.get("shape") == list(result.shape)
@@ -151,7 +152,7 @@ def _subscript(input: Code, key: list[Any], variable: str, body: Body) -> Code:
     if not isinstance(input, str):
         input = body.assign("whole", input)
     items = [item(x) for x in key] or ["..."]
-    if len(items) == 1 and fits(f"{variable} = {input}[{items[0]}]"):
+    if len(items) == 1 and body.fits(f"{variable} = {input}[{items[0]}]"):
         return f"{input}[{items[0]}]"
     # Formatters ignore the trailing comma of a single index, so a second one is added.
     return Brackets(f"{input}[", items if len(items) > 1 else [*items, "..."], "]")
