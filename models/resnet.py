@@ -14,8 +14,8 @@ from models.weights import Weights, declarer, from_safetensors
 class Layers:
     """Declares layers whose weights are named as in timm and torchvision."""
 
-    def __init__(self, builder: dml.GraphBuilder, weights: Weights) -> None:
-        self.weight = declarer(builder, weights)
+    def __init__(self, builder: dml.GraphBuilder, weights: Weights, scope: str = "") -> None:
+        self.weight = declarer(builder, weights, scope)
 
     def convolve(
         self, x: dml.Expression, name: str, channels: int, window: int, stride: int = 1
@@ -63,7 +63,8 @@ def declare(
     for stage, count in enumerate(counts):
         for number in range(count):
             convolutions = block(64 * 2**stage, 2 if stage > 0 and number == 0 else 1)
-            x = residual_block(x, layers, f"layer{stage + 1}.{number}", convolutions)
+            with builder.scope(name := f"layer{stage + 1}.{number}"):
+                x = residual_block(x, Layers(builder, weights, name), convolutions)
     x = dml.average_pooling(x, [1, 1], [7, 7], [0, 0], [0, 0], include_padding=False)
     x = x.reshape(x.shape[0], x.shape[1])
     scores = x @ layers.weight("fc.weight", CLASSES, x.shape[1]).transpose()
@@ -71,28 +72,28 @@ def declare(
 
 
 def residual_block(
-    x: dml.Expression, layers: Layers, name: str, convolutions: list[tuple[int, int, int]]
+    x: dml.Expression, layers: Layers, convolutions: list[tuple[int, int, int]]
 ) -> dml.Expression:
     change = x
     for number, convolution in enumerate(convolutions, 1):
-        change = layers.convolve(change, f"{name}.conv{number}", *convolution)
-        change = layers.normalize(change, f"{name}.bn{number}")
+        change = layers.convolve(change, f"conv{number}", *convolution)
+        change = layers.normalize(change, f"bn{number}")
         if number < len(convolutions):
             change = dml.activation_relu(change)
     if change.shape != x.shape:
         channels, _, strides = zip(*convolutions, strict=True)
-        x = layers.convolve(x, f"{name}.downsample.0", channels[-1], 1, max(strides))
-        x = layers.normalize(x, f"{name}.downsample.1")
+        x = layers.convolve(x, "downsample.0", channels[-1], 1, max(strides))
+        x = layers.normalize(x, "downsample.1")
     return dml.activation_relu(x + change)
 
 
 def published_weights(depth: int = 18) -> Weights:
-    remedy = "If you have the file, name it with --weights."
+    remedy = "Check the network, or copy that file from elsewhere and name it with --weights."
     return from_safetensors(hub.fetch(f"timm/resnet{depth}.a1_in1k", "model.safetensors", remedy))
 
 
 def published_labels() -> list[str]:
-    remedy = "If you have a list of the classes, name it with --labels."
+    remedy = "Check the network, or name a text file of the 1,000 classes with --labels."
     config = json.loads(hub.fetch("microsoft/resnet-50", "config.json", remedy).read_bytes())
     return [config["id2label"][str(index)] for index in range(CLASSES)]
 

@@ -16,6 +16,7 @@ from models.extras import from_extra
 
 Array = NDArray[np.float32]
 Weights = Callable[[str, tuple[int, ...]], Array]
+Declarer = Callable[..., dml.Expression]
 
 _HEADER_BYTES = 128
 
@@ -65,10 +66,13 @@ def from_safetensors(path: Path) -> Weights:
         raise dml.ArgumentError(f"{path} cannot be read as safetensors: {error}") from error
 
 
-def declarer(builder: dml.GraphBuilder, weights: Weights) -> Callable[..., dml.Expression]:
-    """Return a function `weight(name, *shape)` that declares one of `weights` on `builder`."""
+def declarer(builder: dml.GraphBuilder, weights: Weights, scope: str = "") -> Declarer:
+    """Return a function `weight(name, *shape)` that declares one of `weights` on `builder`.
+
+    For use inside `builder.scope(scope)`, give `scope` here too: `weights` knows only full names.
+    """
 
     def weight(name: str, *shape: int) -> dml.Expression:
-        return builder.weight(name, weights(name, shape))
+        return builder.weight(name, weights(f"{scope}.{name}" if scope else name, shape))
 
     return weight
