@@ -29,7 +29,11 @@ def to_tensor(picture: Picture, name: str, desc: TensorDesc, options: PictureOpt
         picture = resize(picture, sides[0], sides[1], crop=options.crop)
     dtype = np.dtype(desc.data_type.value)
     pixels = picture @ np.array(_LUMA)[:, None] if channels == 1 else picture
-    white, mean, std = _scaling(options, channels, dtype)
+    white, mean, std = _scaling(options, dtype)
+    if max(len(mean), len(std)) > channels:
+        raise ArgumentError(
+            f"{what} is grey, so give --mean and --std one number each, and no --imagenet"
+        )
     values = (pixels * (white / 255) - mean) / std
     values = values[..., ::-1] if options.bgr else values
     if dtype.kind in "iu":
@@ -54,7 +58,10 @@ def to_picture(array: Array, name: str, options: PictureOptions) -> Picture:
     values = array.reshape(array.shape[-3:] if array.ndim > 2 else (1, *array.shape))
     values = (values if is_last else values.transpose(1, 2, 0)).astype(np.float64)
     values = values[..., ::-1] if options.bgr else values
-    white, mean, std = _scaling(options, channels, array.dtype)
+    white, mean, std = _scaling(options, array.dtype)
+    if max(len(mean), len(std)) > channels:
+        # One channel made from three is a mask or a depth map, which has no colours to restore.
+        mean, std = np.zeros(1), np.ones(1)
     levels = (values * std + mean) * (255 / white)
     if np.isnan(levels).any():
         raise ArgumentError(f"{what} has NaN, which a picture cannot hold; write it to a .npy file")
@@ -85,19 +92,14 @@ def _layout(sizes: Sequence[Index], what: str) -> tuple[int, Index, Index, bool]
     )
 
 
-def _scaling(options: PictureOptions, channels: int, dtype: np.dtype) -> tuple[float, Array, Array]:
-    # Integers from 0 to 1 could not hold a picture.
+def _scaling(options: PictureOptions, dtype: np.dtype) -> tuple[float, Array, Array]:
     """Return the value of white, and the mean and deviation of each channel."""
+    # Integers from 0 to 1 could not hold a picture.
     white = 255 if dtype.kind in "iu" and options.white == 1 else options.white
     mean, std = np.array([0.0]), np.array([1.0])
     if options.imagenet:
         mean, std = np.array(_IMAGENET_MEAN) * white, np.array(_IMAGENET_STD) * white
     mean, std = np.array(options.mean or mean), np.array(options.std or std)
-    if max(len(mean), len(std)) > channels:
-        raise ArgumentError(
-            "the network's pictures are grey, so give --mean and --std one number each, and no "
-            "--imagenet"
-        )
     if not std.all():
         raise ArgumentError("--std must not be 0")
     return white, mean, std

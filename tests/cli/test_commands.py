@@ -118,6 +118,31 @@ def test_a_picture_comes_back_as_it_went_in(shape, dtype, options):
             np.testing.assert_array_equal(written, expected)
 
 
+@pytest.mark.parametrize("shape", [[1, 1, 6, 8], [1, 6, 8], [6, 8]])
+@pytest.mark.parametrize(
+    ("options", "white"),
+    [
+        (["--imagenet"], 1),
+        (["--imagenet", "--white", 20], 20),
+        (["--mean", "1,2,3", "--std", 2], 1),
+    ],
+)
+def test_one_channel_made_from_three_is_written_without_their_normalisation(shape, options, white):
+    levels = np.float32(PICTURE[..., 0] / 255 * white).reshape(shape)
+    save("mask.gdsl", lambda x: {"y": dml.reduce_sum(x) * 0 + levels}, x=[1, 3, 6, 8])
+    invoke("run", "mask.gdsl", "picture.png", *options, "-o", "y.png")
+    np.testing.assert_array_equal(dml.read_picture("y.png"), PICTURE[..., [0, 0, 0]])
+
+
+def test_a_grey_input_takes_one_mean_which_its_result_gets_back():
+    save("grey.gdsl", lambda x: {"y": x + 0}, x=[1, 1, 6, 8])
+    Image.fromarray(PICTURE[..., 0]).save("grey.png")
+    command = ["run", "grey.gdsl", "grey.png", "-o", "y.png"]
+    assert "the input 'x' is grey" in invoke(*command, "--imagenet", status=1).stderr
+    invoke(*command, "--mean", 0.5, "--std", 0.25)
+    np.testing.assert_array_equal(dml.read_picture("y.png"), PICTURE[..., [0, 0, 0]])
+
+
 def test_a_picture_is_not_clipped_to_fit_an_integer_input():
     save("signed.gdsl", lambda x: {"y": x + 0}, "int8", x=[6, 8, 3])
     command = ["run", "signed.gdsl", "picture.png", "-o", "y.npy"]
