@@ -10,11 +10,16 @@ def fetch(repository: str, name: str, remedy: str) -> Path:
     """Return the path of the local copy of a file. `remedy` ends the error if there is none."""
     with from_extra("samples"):
         import huggingface_hub
+    if isinstance(kept := huggingface_hub.try_to_load_from_cache(repository, name), str):
+        return Path(kept)
+    address = huggingface_hub.hf_hub_url(repository, name)
     try:
+        # With no network this fails at once, where the download would retry for half a minute.
+        huggingface_hub.get_hf_file_metadata(address)
         return Path(huggingface_hub.hf_hub_download(repository, name))
     # The client passes on the errors of whichever HTTP library it uses, which share no base.
     except Exception as error:
         reason = str(error).strip().partition("\n")[0]
         raise PublishedFileError(
-            f"{name} of {repository} could not be downloaded from Hugging Face. {reason}\n{remedy}"
+            f"{address} could not be downloaded: {reason}\n{remedy}"
         ) from error

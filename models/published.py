@@ -13,6 +13,7 @@ from models.extras import from_extra
 COMMIT = "a9614e82c9226b09826d18c5e63926a774ca5ab5"
 ADDRESS = f"https://raw.githubusercontent.com/microsoft/DirectML/{COMMIT}/Python/samples/"
 REGISTRY = Path(__file__).with_suffix(".sha256")
+CONNECT_SECONDS, READ_SECONDS = 5, 30
 
 
 class PublishedFileError(dml.GraphDSLError):
@@ -65,10 +66,12 @@ def _download(checksums: Mapping[str, str | None], root: Path) -> None:
     # One bar for all the files takes the place of pooch's line for each.
     pooch.get_logger().setLevel("WARNING")
     store = pooch.create(root, ADDRESS, registry=checksums)
+    # A network that drops packets is given up on sooner than a server that is merely slow.
+    downloader = pooch.HTTPDownloader(timeout=(CONNECT_SECONDS, READ_SECONDS))
     with tqdm(checksums, desc="Downloading", unit="file", leave=False) as names:
         for name in names:
             try:
-                store.fetch(name)
+                store.fetch(name, downloader=downloader)
             except (OSError, ValueError) as error:
                 raise PublishedFileError(
                     f"{name} could not be downloaded: {_reason(error)}.\n"

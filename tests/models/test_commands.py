@@ -4,8 +4,10 @@ import itertools
 import os
 import re
 import shutil
+import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +16,16 @@ import pytest
 from PIL import Image
 
 from graphdsl.tools.images import read_picture, resize, write_picture
-from models import imagenet, mnist, mobilenet, resnet, squeezenet, style_transfer, super_resolution
+from models import (
+    hub,
+    imagenet,
+    mnist,
+    mobilenet,
+    resnet,
+    squeezenet,
+    style_transfer,
+    super_resolution,
+)
 from models.command_line import DATA
 from tests.models.networks import random_weights, run_onnx
 from tests.support import deferred, onnx_folder, published_folder, relative_error
@@ -135,14 +146,36 @@ def test_resnet_knows_a_labrador_and_a_cat(depth, succeed):
     assert " cat (class" in cat
 
 
-def test_resnet_says_how_to_do_without_the_hub(fail, monkeypatch):
-    def unreachable(repository, name):
-        raise ConnectionError("No route.\nA long trace")
+@pytest.fixture
+def unreachable_hub(tmp_path, monkeypatch):
+    """Points the Hub's client at a closed port and an empty cache, and gives that cache."""
+    from huggingface_hub import constants
 
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", unreachable)
-    assert re.search(r"microsoft/resnet-50 .* No route.\n.*--labels", fail(resnet))
+    monkeypatch.setattr(time, "sleep", lambda seconds: pytest.fail("the client waits to retry"))
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        address = f"http://127.0.0.1:{deaf.getsockname()[1]}"
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "ENDPOINT", address)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+        yield tmp_path / "hub"
+
+
+def test_with_no_network_resnet_says_at_once_how_to_do_without(fail, unreachable_hub):
+    assert re.fullmatch(r"error: http.*/config.json could not be .*\n.*--labels.*\n", fail(resnet))
     Path("labels").write_text("thing\n" * 1000)
-    assert re.search(r"timm/resnet18.*\n.*--weights", fail(resnet, "--labels", "labels"))
+    message = fail(resnet, "--labels", "labels")
+    assert re.fullmatch(r"error: http.*/timm/resnet18.*\n.*--weights.*\n", message)
+
+
+def test_a_file_from_the_hub_needs_no_network_the_second_time(unreachable_hub):
+    folder, commit = unreachable_hub / "models--someone--network", "0" * 40
+    kept = folder / "snapshots" / commit / "weights"
+    for path, text in [(folder / "refs" / "main", commit), (kept, "1 2 3")]:
+        path.parent.mkdir(parents=True)
+        path.write_text(text)
+    assert hub.fetch("someone/network", "weights", "") == kept
 
 
 def test_resnet_refuses_files_that_do_not_fit(fail):
