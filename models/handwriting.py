@@ -28,9 +28,13 @@ def read_digit(path: Path) -> Array:
     for background in ("white", "black"):
         ink = _find_ink(dml.read_picture(path, background).mean(axis=2, dtype=np.float32))
         if ink is not None:
-            digit = _fit(_thicken(_fit(_trim(ink), BOX * DETAIL)), BOX)
-            return _centre(digit).reshape(1, 1, SIDE, SIDE)
+            return frame(ink).reshape(1, 1, SIDE, SIDE)
     raise dml.ArgumentError(f"{path} is blank: there is no digit to read")
+
+
+def frame(ink: Array) -> Array:
+    """Trim, scale and centre a digit's ink, from 0 to 1, to make it 28x28."""
+    return _centre(_fit(_thicken(_fit(_trim(ink), BOX * DETAIL)), BOX))
 
 
 def _find_ink(grey: Array) -> Array | None:

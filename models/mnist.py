@@ -1,6 +1,8 @@
-"""Read a handwritten digit."""
+"""Read handwritten or printed digits, one to a picture."""
 
 import sys
+
+import numpy as np
 
 import graphdsl as dml
 from models import published
@@ -41,7 +43,7 @@ def published_weights() -> Weights:
 
 @command
 def main(argv: Arguments) -> None:
-    parser = make_parser("mnist", __doc__, picture="digits/7.png")
+    parser = make_parser("mnist", __doc__, picture="digits/7.png", several=True)
     parser.add_argument(
         "--weights",
         choices=["bundled", "published"],
@@ -50,11 +52,14 @@ def main(argv: Arguments) -> None:
     )
     options = parser.parse_args(argv)
 
-    digit = read_digit(options.picture)
+    batch = np.concatenate([read_digit(path) for path in options.pictures])
     builder = dml.GraphBuilder(options.device)
-    declare(builder, published_weights() if options.weights == "published" else bundled_weights())
-    (probabilities,) = run_timed(builder, options.precision, digit)
-    print(f"Digit: {probabilities.argmax()} ({probabilities.max():.1%})")
+    weights = published_weights() if options.weights == "published" else bundled_weights()
+    declare(builder, weights, len(batch))
+    probabilities = run_timed(builder, options.precision, batch)
+    for path, row in zip(options.pictures, probabilities, strict=True):
+        heading = f"{path}: " if len(batch) > 1 else ""
+        print(f"{heading}Digit: {row.argmax()} ({row.max():.1%})")
 
 
 if __name__ == "__main__":

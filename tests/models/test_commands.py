@@ -91,6 +91,13 @@ def test_the_device_and_the_time_are_printed(device, precision, succeed):
     assert ("not a GPU's time" in printed) == (device.name == "cuda-sim")
 
 
+def test_mnist_answers_for_each_of_several_pictures(succeed):
+    pictures = [DATA / "digits" / f"{digit}.png" for digit in (4, 1, 9)]
+    lines = succeed(mnist, *pictures, "--device", "reference").splitlines()[-3:]
+    for line, picture in zip(lines, pictures, strict=True):
+        assert line.startswith(f"{picture}: Digit: {picture.stem} (")
+
+
 @pytest.mark.parametrize("weights", ["bundled", "published"])
 def test_mnist_reads_the_published_picture(weights, succeed):
     picture = published_folder() / "mnist_image1.png"

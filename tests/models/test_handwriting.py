@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from PIL import Image, ImageDraw, ImageOps
+from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 import graphdsl as dml
 from models import mnist
@@ -98,6 +98,22 @@ def test_a_drawing_is_read_whatever_the_pen(digit, pen, model, tmp_path):
     ImageDraw.Draw(page).line(points, "black", pen, joint="curve")
     page.save(tmp_path / "drawing.png")
     assert model(read_digit(tmp_path / "drawing.png")).argmax() == digit
+
+
+@pytest.mark.parametrize("size", [14, 40, 150])
+@pytest.mark.parametrize("boldness", [0, 0.03], ids=["regular", "bold"])
+@pytest.mark.parametrize("slant", [0, 0.2], ids=["upright", "italic"])
+def test_printed_digits_are_read(size, boldness, slant, model, tmp_path):
+    """Pillow's own font is not among those of training, and its 1 has a flag but no foot."""
+    font, answers = ImageFont.load_default(size), []
+    for digit in "0123456789":
+        page = Image.new("L", (2 * size, 2 * size))
+        ImageDraw.Draw(page).text((size, 0), digit, 255, font, stroke_width=boldness * size)
+        shear = (1, slant, 0, 0, 1, 0)
+        page = page.transform(page.size, Image.Transform.AFFINE, shear, Image.Resampling.BICUBIC)
+        ImageOps.invert(page).save(tmp_path / "digit.png")
+        answers.append(model(read_digit(tmp_path / "digit.png")).argmax())
+    assert answers == list(range(10))
 
 
 @pytest.mark.parametrize("size", [(3, 3), (500, 1), (1, 500)])
