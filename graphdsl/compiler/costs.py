@@ -1,6 +1,8 @@
 """Counts the arithmetic and the memory traffic of primitives and kernels."""
 
 import math
+from collections import defaultdict
+from collections.abc import Callable
 from typing import assert_never
 
 from graphdsl.compiler.contraction.winograd import PIECE, pieces
@@ -8,9 +10,10 @@ from graphdsl.compiler.passes.arena import byte_size
 from graphdsl.compiler.plan import ContractKernel, Kernel, MapKernel, ReduceKernel, UpdateKernel
 from graphdsl.ir.evaluation import Sizes, evaluate
 from graphdsl.ir.index import Index, product, substitute, total, variables
-from graphdsl.ir.primitives import Contraction, Primitive, Reduce, TiledDepthwise
+from graphdsl.ir.primitives import Contract, Contraction, Graph, Primitive, Reduce, TiledDepthwise
 from graphdsl.ir.scalar import Call, InnerProduct, Scalar, loads, walk
 from graphdsl.ir.shapes import estimate, extents
+from graphdsl.ir.tensor import Tensor
 
 _TRANSFORM_OPERATIONS = 7
 """The operations for each point of a Winograd transform: about five, a load and a store."""
@@ -34,6 +37,33 @@ def other_operations(primitive: Primitive) -> Index:
         return 0
     each = _operations(*primitive.values) + isinstance(primitive, Reduce)
     return each * product(extents(primitive.loops()))
+
+
+def varying_tensors(graph: Graph) -> set[Tensor]:
+    """Return the tensors that depend on an input or a symbolic size, and so on each run.
+
+    The rest depend only on weights and constants, and are computed when weights are bound.
+    """
+    varying = set(graph.inputs)
+    for primitive in graph.primitives:
+        if primitive.is_symbolic or not varying.isdisjoint(primitive.inputs):
+            varying.update(primitive.outputs)
+    return varying
+
+
+def by_operator(graph: Graph, count: Callable[[Primitive], Index]) -> dict[str, Index]:
+    """Add up a count, such as `declared_flops`, over what each operator computes in one run."""
+    varying, parts = varying_tensors(graph), defaultdict(list)
+    for primitive in graph.primitives:
+        if primitive.outputs[0] in varying:
+            step = graph.loop_steps.get(primitive.outputs[0])
+            parts[primitive.operator].append((step.count if step else 1) * count(primitive))
+    return {name: total(counts) for name, counts in parts.items()}
+
+
+def declared_flops(primitive: Primitive) -> Index:
+    """Return the FLOPs of a contraction that no pass has changed, or 0 for any other primitive."""
+    return products(primitive) if isinstance(primitive, Contract) else 0
 
 
 def flops(kernel: Kernel) -> Index:

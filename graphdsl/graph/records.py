@@ -81,6 +81,8 @@ class Declaration:
     requirements: tuple[Requirement, ...] = ()
     views: Mapping[Tensor, tuple[Tensor, TensorDesc]] = field(default_factory=dict)
     """For a result that is a strided view: the buffer under it, and how it lies there."""
+    source_line: str = ""
+    """The text of the user's line, for the interactive view. It is not saved with a model."""
 
     @property
     def operands(self) -> list[Tensor]:

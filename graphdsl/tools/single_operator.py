@@ -14,18 +14,6 @@ from graphdsl.runtime.device import backend_of
 from graphdsl.runtime.engine import Engine
 
 
-def varying_tensors(graph: Graph) -> set[Tensor]:
-    """Return the tensors that depend on an input or a symbolic size, and so on each run.
-
-    The rest depend only on weights and constants, and are computed when weights are bound.
-    """
-    varying = set(graph.inputs)
-    for primitive in graph.primitives:
-        if primitive.is_symbolic or not varying.isdisjoint(primitive.inputs):
-            varying.update(primitive.outputs)
-    return varying
-
-
 class SingleOperator:
     """One operator, compiled for `engine`'s device at fixed `sizes`, and run once into `results`.
 

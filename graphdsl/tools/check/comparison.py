@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from graphdsl.builder import GraphBuilder
+from graphdsl.compiler.costs import varying_tensors
 from graphdsl.errors import ArgumentError
 from graphdsl.graph.arguments import as_number
 from graphdsl.graph.records import Operator
@@ -15,7 +16,7 @@ from graphdsl.ir.tensor import FLOAT16, Array, Tensor
 from graphdsl.runtime.accuracy import default_tolerance, relative_error
 from graphdsl.runtime.model import Model
 from graphdsl.tools.check.report import CheckReport, KernelCheck
-from graphdsl.tools.single_operator import SingleOperator, varying_tensors
+from graphdsl.tools.single_operator import SingleOperator
 from graphdsl.tools.workload import Workload, as_model, prepare_workload
 
 _LARGEST_HALF = float(np.finfo(np.float16).max)

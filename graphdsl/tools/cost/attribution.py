@@ -4,17 +4,15 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
 from graphdsl.backends.interface import KernelInfo
-from graphdsl.compiler.costs import bytes_moved, other_operations, products
+from graphdsl.compiler.costs import by_operator, bytes_moved, declared_flops, other_operations
 from graphdsl.compiler.passes.arena import byte_size, place_buffers
 from graphdsl.compiler.plan import Kernel, Plan
 from graphdsl.graph.operator_graph import Network
 from graphdsl.ir.evaluation import Sizes, evaluate
 from graphdsl.ir.index import product
-from graphdsl.ir.primitives import Contract
 from graphdsl.ir.shapes import extents
 from graphdsl.ir.tensor import Tensor
 from graphdsl.tools.cost.data import KernelCost, OperatorCost
-from graphdsl.tools.single_operator import varying_tensors
 
 
 class Attribution:
@@ -25,17 +23,12 @@ class Attribution:
 
     def __init__(self, network: Network, sizes: Sizes) -> None:
         self._network = network
-        self.flops: Counter[str] = Counter()
-        self._other_operations: Counter[str] = Counter()
-        graph, varying = network.graph, varying_tensors(network.graph)
-        for primitive in graph.primitives:
-            if primitive.outputs[0] in varying:
-                step = graph.loop_steps.get(primitive.outputs[0])
-                rounds = step.count if step else 1
-                if isinstance(primitive, Contract):
-                    self.flops[primitive.operator] += evaluate(rounds * products(primitive), sizes)
-                others = rounds * other_operations(primitive)
-                self._other_operations[primitive.operator] += evaluate(others, sizes)
+        self.flops, self._other_operations = (
+            Counter(
+                {name: evaluate(x, sizes) for name, x in by_operator(network.graph, count).items()}
+            )
+            for count in (declared_flops, other_operations)
+        )
 
     def operators(self, milliseconds: Mapping[str, float]) -> list[OperatorCost]:
         return [

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from graphdsl.backends.interface import Probe, Rates
 from graphdsl.builder import GraphBuilder
-from graphdsl.compiler.costs import bytes_moved, executed_flops
+from graphdsl.compiler.costs import bytes_moved, executed_flops, varying_tensors
 from graphdsl.compiler.plan import Plan
 from graphdsl.display.markup import counted
 from graphdsl.graph.arguments import as_bool, as_choice, as_integer, as_list
@@ -21,7 +21,7 @@ from graphdsl.runtime.engine import Engine
 from graphdsl.runtime.model import Model, engine_of
 from graphdsl.tools.cost.attribution import Attribution, memory_of
 from graphdsl.tools.cost.data import CostData, KernelCost
-from graphdsl.tools.single_operator import SingleOperator, varying_tensors
+from graphdsl.tools.single_operator import SingleOperator
 from graphdsl.tools.workload import Workload, as_model, prepare_workload
 
 T = TypeVar("T")
