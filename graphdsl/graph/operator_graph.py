@@ -1,6 +1,6 @@
 """The graph of sources and operators that one builder has recorded."""
 
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from copy import copy
 from dataclasses import dataclass, replace
@@ -206,9 +206,13 @@ class OperatorGraph:
         subjects = (x.subject for x in self._history if self._is_current(x))
         return (subject for subject in subjects if isinstance(subject, Operator))
 
+    def in_order(self, declarations: Iterable[Declaration]) -> list[Declaration]:
+        """Sort declarations into the order in which they were made, which is a topological one."""
+        return sorted(declarations, key=self._history.__getitem__)
+
     def extract(self, outputs: Mapping[str, Tensor]) -> Network:
         """Return the network that computes these named outputs, without unused operators."""
-        needed = sorted(self._ancestors(outputs), key=self._history.__getitem__)
+        needed = self.in_order(self._ancestors(outputs))
         used = {x.subject for x in needed if isinstance(x.subject, Source)}
         inputs, weights = tuple(self.sources("input")), tuple(self.sources("weight"))
         graph = Graph(

@@ -10,11 +10,13 @@ It is exported as `graphdsl.<function's name>`, unless that name starts with an 
 import contextlib
 import functools
 import inspect
+import linecache
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from os import PathLike
 from pathlib import Path
+from types import FrameType
 from typing import Any, overload
 
 from graphdsl.errors import ArgumentTypeError, GraphDSLError
@@ -83,6 +85,7 @@ class _Call:
     def __init__(self, kind: str, signature: inspect.Signature, name: str | None) -> None:
         self._kind, self._signature, self._name = kind, signature, name
         self._location = _file.get() or users_line()
+        self._source_line = "" if _file.get() else _users_code()
         self._constants: list[Declaration] = []
 
     def __str__(self) -> str:
@@ -117,7 +120,15 @@ class _Call:
             settled = [self._operand(scope, parameter, value, beside) for value in values]
             several = self._signature.parameters[parameter].annotation == Sequence[Tensor]
             operands[parameter] = settled if several else settled[0]
-        call = Invocation(self._kind, self._name, self._location, operands, attributes, graph.scope)
+        call = Invocation(
+            self._kind,
+            self._name,
+            self._location,
+            operands,
+            attributes,
+            graph.scope,
+            self._source_line,
+        )
         result, _ = record(graph, call, self._constants)
         if isinstance(result, Tensor):
             return scope.expression(result)
@@ -182,10 +193,22 @@ def _is_stored_double(expression: Expression) -> bool:
 
 def users_line() -> str:
     """Return the file and line of the innermost call from outside this package."""
+    frame = _users_frame()
+    return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
+
+
+def _users_code() -> str:
+    """Return the text of `users_line`, or "" if Python does not have its file."""
+    frame = _users_frame()
+    linecache.checkcache(frame.f_code.co_filename)  # The module may have been edited and reloaded.
+    return linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0).strip()
+
+
+def _users_frame() -> FrameType:
     frame = sys._getframe(1)
     while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
         frame = frame.f_back
-    return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
+    return frame
 
 
 def _public_signature(signature: inspect.Signature) -> inspect.Signature:

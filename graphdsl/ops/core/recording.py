@@ -25,6 +25,7 @@ class Invocation:
     arguments: Mapping[str, Operand | list[Operand]]
     attributes: Mapping[str, Any]
     scope: ScopePath = ()
+    source_line: str = ""
 
 
 def record(
@@ -57,7 +58,7 @@ def record(
     )
     primitives = tuple(lowering.primitives)
     declaration = Declaration(
-        subject, results, call.arguments, primitives, requirements, lowering.views
+        subject, results, call.arguments, primitives, requirements, lowering.views, call.source_line
     )
     graph.add(declaration)
     return result, declaration

@@ -23,11 +23,11 @@ class Attribution:
 
     def __init__(self, network: Network, sizes: Sizes) -> None:
         self._network = network
+        flops = by_operator(network.graph, declared_flops)
+        others = by_operator(network.graph, other_operations)
         self.flops, self._other_operations = (
-            Counter(
-                {name: evaluate(x, sizes) for name, x in by_operator(network.graph, count).items()}
-            )
-            for count in (declared_flops, other_operations)
+            Counter({name: evaluate(count, sizes) for name, count in counts.items()})
+            for counts in (flops, others)
         )
 
     def operators(self, milliseconds: Mapping[str, float]) -> list[OperatorCost]:
