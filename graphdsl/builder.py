@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 from typing import Any, NoReturn, cast, get_args
 from weakref import WeakValueDictionary
 
+import graphdsl.numpy_api as numpy_api
 from graphdsl.display.markup import counted
 from graphdsl.display.pages import builder_page, expression_page
 from graphdsl.errors import ArgumentError, ArgumentTypeError, ShapeError
@@ -226,6 +227,8 @@ def input_tensor(scope: GraphBuilder, input_index: int, tensor_desc: TensorDesc)
 
 class _Scope:
     """A builder's graph and device. Expressions hold this, as they cannot import `GraphBuilder`."""
+
+    numpy = numpy_api
 
     def __init__(self, device: Device) -> None:
         self.device, self.graph = device, OperatorGraph()

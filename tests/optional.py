@@ -19,7 +19,7 @@ from tests.support import missing
 EXTRAS = {
     "notebook": ["fast_sugiyama", "pygments"],
     "samples": ["pooch", "requests", "tqdm", "huggingface_hub", "safetensors"],
-    "test": ["hypothesis", "onnxruntime", "xdist"],
+    "test": ["einops", "hypothesis", "onnxruntime", "xdist"],
     "peers": ["torch", "openvino"],
     "ray": ["ray"],
     "dev": ["cupy", "nbclient", "nbformat", "ipykernel"],

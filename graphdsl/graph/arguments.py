@@ -24,12 +24,18 @@ from graphdsl.ir.tensor import Array, DType
 E = TypeVar("E", bound=Enum)
 
 _DTYPES = {np.dtype(kind.value) for kind in TensorDataType if kind is not TensorDataType.UNKNOWN}
-_NOT_LISTS = (str, bytes, set, frozenset, Mapping)
 
 Copy: TypeAlias = bool | Literal["weight"]
 """Whether to copy an array. The copy of a weight goes back to the system when it is freed."""
 
 _FEWEST_MAPPED_BYTES = 1 << 17
+
+
+class ExpressionBase:
+    """The base class of `Expression`, which can be iterated but is never taken for a list."""
+
+
+_NOT_LISTS = (str, bytes, set, frozenset, Mapping, ExpressionBase)
 
 
 def as_dtype(value: Any) -> DType:

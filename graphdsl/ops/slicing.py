@@ -5,18 +5,10 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias, assert_never
 
-from graphdsl.errors import ArgumentError, ArgumentTypeError, ShapeError
-from graphdsl.graph.arguments import (
-    as_array,
-    as_axis,
-    as_integer,
-    as_list,
-    as_member,
-    as_number,
-    as_size,
-)
+from graphdsl.errors import ShapeError
+from graphdsl.graph.arguments import as_array, as_axis, as_list, as_member, as_number, as_size
 from graphdsl.graph.enums import PaddingMode
-from graphdsl.ir.index import Index, Shape, ceil_divide, high, maximum, minimum, total
+from graphdsl.ir.index import Index, ceil_divide, high, maximum, minimum, total
 from graphdsl.ir.scalar import Load, Scalar, guard
 from graphdsl.ir.shapes import describe
 from graphdsl.ir.tensor import Tensor
@@ -34,6 +26,7 @@ from graphdsl.ops.core.lowering import (
 from graphdsl.ops.core.operator import operator
 from graphdsl.ops.core.promotion import common_type
 from graphdsl.ops.core.sliding import read_padded
+from graphdsl.ops.core.subscripts import as_step, expand_ellipsis, from_start, resolve_slice
 
 _CopyingMode: TypeAlias = Literal[
     PaddingMode.EDGE, PaddingMode.REFLECTION, PaddingMode.SYMMETRIC, PaddingMode.WRAP
@@ -50,7 +43,7 @@ def slice(
     """Every `stride`-th element of a window. A negative stride starts from the window's end."""
     offsets = _each_axis(input, as_sizes(input_window_offsets, "offsets"), "input_window_offsets")
     sizes = _each_axis(input, as_sizes(input_window_sizes, "sizes"), "input_window_sizes")
-    strides = [_as_step(x) for x in _each_axis(input, input_window_strides, "input_window_strides")]
+    strides = [as_step(x) for x in _each_axis(input, input_window_strides, "input_window_strides")]
     windows = list(zip(offsets, sizes, strides, strict=True))
     require(
         f"a window of {describe(sizes)} at {describe(offsets)} reaches outside the input "
@@ -71,10 +64,7 @@ def slice(
 
 @operator
 def _subscript(input: Tensor, key: Any) -> Tensor:
-    """`input[key]`: NumPy's integers, slices, `None` and `...`.
-
-    Bounds on a symbolic axis are not clipped: they must lie inside it when the model runs.
-    """
+    """`input[key]`: NumPy's integers, slices, `None` and `...`. Slices clip, as Python's do."""
     shape: list[Index] = []
     picks: list[tuple[Index, int, int]] = []  # For each input axis: start, step and result axis.
     for item in expand_ellipsis(key, input.shape):
@@ -82,13 +72,13 @@ def _subscript(input: Tensor, key: Any) -> Tensor:
             shape.append(1)
             continue
         size = input.shape[len(picks)]
-        message = f"{item!r} reaches outside axis {len(picks)} of {describe(input.shape)}"
         if isinstance(item, builtins.slice):
-            start, step, count = _resolve(item, size, message)
+            start, step, count = resolve_slice(item, size)
             picks.append((start, step, len(shape)))
             shape.append(count)
         else:
             index = from_start(item, size)
+            message = f"{item!r} reaches outside axis {len(picks)} of {describe(input.shape)}"
             require(message, index, size - 1 - index)
             picks.append((index, 0, 0))
 
@@ -216,47 +206,6 @@ def _each_axis(input: Tensor, values: Any, what: str) -> list[Any]:
     if len(given) != len(input.shape):
         raise ShapeError(f"{what} {given} needs a value for each axis of {describe(input.shape)}")
     return given
-
-
-def _as_step(value: Any) -> int:
-    if as_integer(value, "a stride") == 0:
-        raise ArgumentError("a stride cannot be 0")
-    return int(value)
-
-
-def expand_ellipsis(key: Any, shape: Shape) -> list[Any]:
-    """Return a subscript's items, with a whole slice for each axis that it does not mention."""
-    items = list(key) if isinstance(key, tuple | list) else [key]
-    spare = len(shape) - sum(item is not None and item is not ... for item in items)
-    dots = [place for place, item in enumerate(items) if item is ...] or [len(items)]
-    if spare < 0 or len(dots) > 1:
-        raise ShapeError(f"{key!r} has too many indices for the input {describe(shape)}")
-    items[dots[0] : dots[0] + 1] = [builtins.slice(None)] * spare
-    return items
-
-
-def from_start(value: Any, size: Index) -> Index:
-    """Return an index of a subscript, with `size` added to it if it is negative."""
-    if isinstance(value, str | bool | list):
-        raise ArgumentTypeError(f"an index is an integer, a slice, None or ..., not {value!r}")
-    index = as_size(value, "an index")
-    return index + size if high(index) < 0 else index
-
-
-def _resolve(item: "builtins.slice", size: Index, message: str) -> tuple[Index, int, Index]:
-    """Return the first index, the step and the length of a slice of an axis of `size`."""
-    step = 1 if item.step is None else _as_step(item.step)
-    sign = 1 if step > 0 else -1
-    first, last = (0, size) if step > 0 else (size - 1, -1)
-    start = first if item.start is None else from_start(item.start, size)
-    stop = last if item.stop is None else from_start(item.stop, size)
-    least, most = (first, last) if step > 0 else (last, first)
-    if isinstance(size, int) and isinstance(start, int) and isinstance(stop, int):
-        start, stop = (maximum(least, minimum(x, most)) for x in (start, stop))
-        return start, step, maximum(ceil_divide(sign * (stop - start), abs(step)), 0)
-    length = sign * (stop - start)
-    require(message, start - least, most - start, stop - least, most - stop, length)
-    return start, step, ceil_divide(length, abs(step))
 
 
 def uncropped(size: Index, before: Index, after: Index) -> tuple[Index, Index]:

@@ -1,6 +1,6 @@
 """Element-wise functions that users write themselves."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import islice, zip_longest
 from typing import Any
 
@@ -13,6 +13,7 @@ from graphdsl.ir.index import low
 from graphdsl.ir.primitives import Map
 from graphdsl.ir.scalar import Load, loads
 from graphdsl.ir.shapes import position
+from graphdsl.ir.tensor import DType
 from graphdsl.ops.arithmetic import where
 from graphdsl.ops.core.expression import Expression, scope_of
 from graphdsl.ops.core.lowering import read
@@ -42,8 +43,8 @@ def elementwise(fn: Callable[..., Any], *tensors: Any, name: str | None = None) 
     graph = scope_of(given[0]).graph
     earlier = len(list(graph.operators()))
     with graph.transaction():
-        operands = [_as_expression(x, given) for x in tensors]
-        result = _as_expression(_trace(fn, operands), given)
+        operands = [as_expression(x, given) for x in tensors]
+        result = as_expression(_trace(fn, operands), given)
         for step in islice(graph.operators(), earlier, None):
             if not _is_elementwise(step, graph):
                 raise ArgumentError(f"elementwise: fn calls {step}, which is not element-wise")
@@ -63,7 +64,7 @@ def _trace(fn: Callable[..., Any], operands: list[Expression]) -> Any:
     except TypeError as error:
         raise ArgumentTypeError(
             f"elementwise: fn failed on {len(operands)} expressions ({error}). It must use "
-            "graphdsl's functions, such as dml.exp, and not those of math or NumPy."
+            "graphdsl's or NumPy's functions, such as dml.exp, and not those of math."
         ) from error
     expect_not_outputs(result)
     if result is None or (not isinstance(result, Expression) and is_list(result)):
@@ -71,12 +72,15 @@ def _trace(fn: Callable[..., Any], operands: list[Expression]) -> Any:
     return result
 
 
-def _as_expression(value: Any, beside: list[Expression]) -> Expression:
-    """Declare a number or an array as a constant, in the type that it has as an operand."""
+def as_expression(
+    value: Any, beside: Sequence[Expression], dtype: DType | None = None
+) -> Expression:
+    """Declare a number or an array as a constant, by default in its type as an operand."""
     if isinstance(value, Expression):
         return value
-    what, scope = "an operand of elementwise", scope_of(beside[0])
-    dtype = operand_type(value, as_array(value, what), [x.dtype for x in beside])
+    what, scope = "an operand", scope_of(beside[0])
+    if dtype is None:
+        dtype = operand_type(value, as_array(value, what), [x.dtype for x in beside])
     array, name = as_array(value, what, dtype, copy=True), scope.graph.fresh_name("constant")
     source = declare_source(
         name, "constant", TensorDesc(dtype, array.shape), array, scope.graph.scope

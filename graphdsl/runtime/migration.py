@@ -11,9 +11,12 @@ from typing import Any
 from graphdsl.graph.arguments import as_integer
 from graphdsl.graph.attributes import from_json, to_json
 from graphdsl.graph.enums import ReduceFunction
+from graphdsl.ir.index import Index
+from graphdsl.ir.shapes import symbols_in
 from graphdsl.ir.tensor import BOOL
 from graphdsl.ops.core.promotion import number_type
 from graphdsl.ops.core.recording import each_operand
+from graphdsl.ops.core.subscripts import as_step, expand_ellipsis, from_start
 from graphdsl.runtime.manifest import Json, Replay
 
 
@@ -113,6 +116,40 @@ def _permit_any_index(how: str) -> Callable[[_Rewriter, Json], list[int]]:
     )
 
 
+def _unclipped_subscript(rewriter: _Rewriter, entry: Json) -> list[int]:
+    """A slice with a symbolic bound or axis had to lie inside that axis, as a window must.
+
+    So `x[:3]` had the known size 3, on which later operators may depend.
+    """
+    shape = rewriter.shape(entry["inputs"]["input"])
+    key = expand_ellipsis(from_json(entry["attributes"]["key"]), shape)
+    offsets: list[Index] = [0] * len(shape)
+    sizes = list(shape)
+    for axis, place in enumerate(place for place, item in enumerate(key) if item is not None):
+        item, size = key[place], shape[axis]
+        if isinstance(item, slice) and (item.start, item.stop) != (None, None):
+            shift = int(as_step(item.step or 1) < 0)
+            lower, upper = (item.stop, item.start) if shift else (item.start, item.stop)
+            begin = 0 if lower is None else from_start(lower, size) + shift
+            end = size if upper is None else from_start(upper, size) + shift
+            if symbols_in([size, begin, end]):
+                offsets[axis], sizes[axis] = begin, end - begin
+                key[place] = slice(None, None, item.step)
+    if tuple(sizes) == shape:
+        return rewriter.declare(entry)
+    window = rewriter.insert(
+        entry,
+        "slice",
+        entry["inputs"],
+        input_window_offsets=offsets,
+        input_window_sizes=sizes,
+        input_window_strides=[1] * len(shape),
+    )
+    return rewriter.declare(
+        entry | {"inputs": {"input": window}, "attributes": {"key": to_json(key)}}
+    )
+
+
 _TOTALS = (
     ReduceFunction.L1,
     ReduceFunction.MULTIPLY,
@@ -129,6 +166,7 @@ _RULES: dict[int, dict[str, Callable[[_Rewriter, Json], list[int]]]] = {
         "reduce_product": _narrow_total,
         "reduce_sum": _narrow_total,
         "reduce_sum_square": _narrow_total,
+        "subscript": _unclipped_subscript,
         **dict.fromkeys(
             ["take", "gather", "gather_elements", "gather_nd", "roi_align"],
             _permit_any_index("clamp"),

@@ -41,10 +41,10 @@ def test_subscripts_follow_a_symbolic_axis(device):
         return x[1:-1, ::-2] * x[-1, : (x.shape[1] + 1) // 2]
 
     model = build(device, network, ["H", "W"])
-    for x in (noise(2, 1), noise(3, 4), noise(6, 7)):
+    for x in (noise(1, 3), noise(2, 1), noise(3, 4), noise(6, 7)):
         assert_same(model(x), network(x))
-    with refused(dml.ShapeError, "subscript", "test_slicing.py", "[H, W]", "H = 1"):
-        model(noise(1, 3))
+    with refused(dml.ShapeError, "subscript", "test_slicing.py", "[H, W]", "H = 0"):
+        model(noise(0, 3))
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -123,9 +123,7 @@ def test_join_adds_symbolic_sizes(device):
         (lambda x: x[:, -4], "outside axis 1 of [2, 3]"),
         (lambda x: x[0, 0, 0], "too many indices"),
         (lambda x: x[..., 0, ...], "too many indices"),
-        (lambda x: x[[0, 1]], "an index is"),
-        (lambda x: x[True], "an index is"),
-        (lambda x: x[x > 0], "an index must be an integer"),
+        (lambda x: x["N"], "an index is"),
         (lambda x: x[:1.5], "an index must be an integer"),
         (lambda x: dml.padding(x, dml.EDGE, 0, [0, -4], [0, 2]), "crops more than the input"),
         (lambda x: dml.padding(x, dml.CONSTANT, 0, [0, -2], [0, -2]), "crops more than the input"),

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn, Protocol
 
 from graphdsl.errors import ArgumentError, ArgumentTypeError
-from graphdsl.graph.arguments import is_list
+from graphdsl.graph.arguments import ExpressionBase, is_list
 from graphdsl.graph.descriptions import TensorDesc
 from graphdsl.graph.operator_graph import OperatorGraph
-from graphdsl.ir.index import Shape
+from graphdsl.ir.index import Index, Shape, product
 from graphdsl.ir.shapes import describe
 from graphdsl.ir.tensor import DType, Tensor
 from graphdsl.ops.core.outputs import expect_not_outputs
@@ -21,6 +21,10 @@ class Scope(Protocol):
 
     @property
     def graph(self) -> OperatorGraph: ...
+
+    @property
+    def numpy(self) -> Any:
+        """The package `graphdsl.numpy_api`, which is written with the operators."""
 
     def expression(self, tensor: Tensor) -> Expression: ...
 
@@ -36,10 +40,19 @@ def _method(kind: str, *, reflected: bool = False) -> Callable[[Expression, Any]
     return method
 
 
-class Expression:
-    """A tensor in a graph. Python's operators on it add to the graph, by NumPy's rules."""
+def _array_method(function: str) -> Callable[..., Expression]:
+    """Return a method that calls NumPy's function of this name, with the expression first."""
 
-    __array_ufunc__ = None  # `array * expression` then reaches `__rmul__`.
+    def method(self: Expression, *arguments: Any, **keywords: Any) -> Expression:
+        result: Expression = self._scope.numpy.call(function, self, (self, *arguments), keywords)
+        return result
+
+    method.__doc__ = f"See `numpy.{function}`."
+    return method
+
+
+class Expression(ExpressionBase):
+    """A tensor in a graph. Python's operators and NumPy's functions on it add to the graph."""
 
     def __init__(self, scope: Scope, tensor: Tensor) -> None:
         self._scope, self._tensor = scope, tensor
@@ -61,6 +74,36 @@ class Expression:
     def dtype(self) -> DType:
         return self._tensor.dtype
 
+    @property
+    def size(self) -> Index:
+        return product(self.shape)
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> Index:
+        return self.size * self.itemsize
+
+    @property
+    def T(self) -> Expression:
+        """The axes in reverse order."""
+        return self.transpose()
+
+    @property
+    def mT(self) -> Expression:
+        """The last two axes swapped."""
+        return _array_method("matrix_transpose")(self)
+
+    @property
+    def real(self) -> Expression:
+        return self
+
+    @property
+    def imag(self) -> Expression:
+        return _array_method("imag")(self)
+
     def get_output_desc(self) -> TensorDesc:
         return self._scope.graph.view_of(self._tensor)[1]
 
@@ -77,8 +120,56 @@ class Expression:
     def astype(self, dtype: Any) -> Expression:
         return _declare("cast", self, dtype)
 
+    all, any = _array_method("all"), _array_method("any")
+    argmax, argmin = _array_method("argmax"), _array_method("argmin")
+    choose, take = _array_method("choose"), _array_method("take")
+    clip, round = _array_method("clip"), _array_method("round")
+    conj = conjugate = copy = _array_method("copy")
+    cumprod, cumsum = _array_method("cumprod"), _array_method("cumsum")
+    diagonal, trace = _array_method("diagonal"), _array_method("trace")
+    dot, searchsorted = _array_method("dot"), _array_method("searchsorted")
+    flatten = ravel = _array_method("ravel")
+    max, min = _array_method("max"), _array_method("min")
+    mean, std, var = _array_method("mean"), _array_method("std"), _array_method("var")
+    prod, sum = _array_method("prod"), _array_method("sum")
+    repeat, view = _array_method("repeat"), _array_method("ndarray.view")
+    squeeze, swapaxes = _array_method("squeeze"), _array_method("swapaxes")
+
+    def __array_function__(self, function: Any, types: Any, arguments: Any, keywords: Any) -> Any:
+        return self._scope.numpy.call_function(function, self, arguments, keywords)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **keywords: Any) -> Any:
+        return self._scope.numpy.call_ufunc(ufunc, method, self, inputs, keywords)
+
+    def __array_namespace__(self, *, api_version: str | None = None) -> Any:
+        return self._scope.numpy.namespace
+
     def __getitem__(self, key: Any) -> Expression:
-        return _declare("subscript", self, key if isinstance(key, tuple) else (key,))
+        items = key if isinstance(key, tuple) else (key,)
+        result: Expression = self._scope.numpy.subscript(self, items)
+        return result
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise ArgumentTypeError(f"{self!r} is a scalar, and has no length")
+        if not isinstance(length := self.shape[0], int):
+            raise ArgumentTypeError(
+                f"the length of {self!r} is not known until the model runs. For its size, write "
+                ".shape[0]; to take it apart, index it."
+            )
+        return length
+
+    def __iter__(self) -> Iterator[Expression]:
+        return (self[place] for place in range(len(self)))
+
+    def __pos__(self) -> Expression:
+        return self
+
+    def __divmod__(self, other: Any) -> tuple[Expression, Expression]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> tuple[Expression, Expression]:
+        return self.__rfloordiv__(other), self.__rmod__(other)
 
     def __neg__(self) -> Expression:
         return _declare("negate", self)
@@ -121,13 +212,11 @@ class Expression:
             "dml.where, and compare expressions themselves with `is`."
         )
 
-    def __iter__(self) -> Iterator[Expression]:
-        raise ArgumentTypeError(f"{self!r} is not a list; to take it apart, index it")
-
     def __array__(self, *_: Any, **__: Any) -> NoReturn:
         raise ArgumentTypeError(
             f"{self!r} has no values until the model runs. Use operators like dml.exp on it, or "
-            "get an array with .eval(inputs)."
+            "get an array with .eval(inputs). To index an array with it, make that array a "
+            "builder.constant; to gather several in one, use np.stack."
         )
 
     __float__ = __int__ = __array__

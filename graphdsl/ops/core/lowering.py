@@ -19,7 +19,7 @@ from graphdsl.graph.arguments import as_shape
 from graphdsl.graph.descriptions import TensorDesc
 from graphdsl.graph.operator_graph import OperatorGraph
 from graphdsl.graph.records import Requirement
-from graphdsl.ir.index import Index, Shape, Step, Symbolic, Variable, expand, high, product
+from graphdsl.ir.index import Index, Maximum, Minimum, Shape, Step, Variable, expand, high, product
 from graphdsl.ir.primitives import (
     Concat,
     Contract,
@@ -252,8 +252,12 @@ def loop(
 def read(tensor: Tensor, indices: Sequence[Index], dtype: DType | None = None) -> Scalar:
     """Load an element, with NumPy's broadcasting, and convert it to `dtype` if one is given."""
     trailing = indices[len(indices) - len(tensor.shape) :]
-    pairs = zip(trailing, tensor.shape, strict=True)
-    value = Load(tensor, tuple(0 if size == 1 else index for index, size in pairs))
+    place, conditions = list(trailing), []
+    for axis, (index, size) in enumerate(zip(trailing, tensor.shape, strict=True)):
+        if size == 1 or (broadcasts(size) and high(index) > 0):
+            place[axis] = 0
+            conditions.append(size - 1)  # A symbolic axis that is stretched may also be empty.
+    value = guard(conditions, Load(tensor, tuple(place)), 0)
     return value if dtype is None else cast(value, computed_as(dtype))
 
 
@@ -283,9 +287,20 @@ def as_sizes(values: Any, what: str) -> Shape:
 
 
 def same_size(a: Index, b: Index, message: str) -> Index:
-    """Require `a == b`, and return that size: as an integer, if either is one."""
+    """Require `a == b`, and return that size: as an integer if either is one, else unclipped.
+
+    A crop has a size like `max(H - 4, 0)`. Added to a convolution's `H - 4`, it takes that size, so
+    that the sum can be the convolution's epilogue.
+    """
     require(message, a - b, b - a)
-    return b if isinstance(a, Symbolic) and isinstance(b, int) else a
+    return a if a == b else min(a, b, key=_clips)
+
+
+def _clips(size: Index) -> int:
+    """Return how many minima and maxima a size has, or -1 if it is known."""
+    if isinstance(size, int):
+        return -1
+    return isinstance(size, Minimum | Maximum) + sum(max(_clips(x), 0) for x in size.operands)
 
 
 def same_shape(a: Sequence[Index], b: Sequence[Index], message: str) -> None:
@@ -294,14 +309,31 @@ def same_shape(a: Sequence[Index], b: Sequence[Index], message: str) -> None:
         same_size(size, other, message)
 
 
+def broadcasts(size: Index) -> bool:
+    """Whether an axis of this size can be stretched: it is 1, or like `min(1, N)` of `x[:1]`."""
+    return high(size) == 1
+
+
+def _stretch(size: Index, target: Index, message: str) -> Index:
+    """Require that an axis of `size` broadcasts to one of `target`, and return the joint size."""
+    if size == 1:
+        return target
+    if not broadcasts(size) or broadcasts(target):
+        return same_size(target, size, message)
+    require(message, (size - 1) * target)
+    return target
+
+
 def broadcast(*shapes: Shape) -> Shape:
-    """Broadcast shapes as NumPy does, except that a symbolic size is never taken for a 1."""
+    """Broadcast shapes as NumPy does, except that a size that may exceed 1 is never stretched."""
     message = f"the shapes {' and '.join(map(describe, shapes))} do not broadcast"
     result: list[Index] = [1] * max(map(len, shapes))
     for shape in shapes:
         for axis, size in enumerate(shape, len(result) - len(shape)):
-            if size != 1:
-                result[axis] = size if result[axis] == 1 else same_size(result[axis], size, message)
+            known = result[axis]
+            if known == 1 or (broadcasts(known) and not broadcasts(size)):
+                known, size = size, known
+            result[axis] = _stretch(size, known, message)
     return tuple(result)
 
 
@@ -309,8 +341,7 @@ def expect_to_broadcast(tensor: Tensor, shape: Shape, what: str) -> None:
     message = f"the {what} {describe(tensor.shape)} does not broadcast to {describe(shape)}"
     require(message, len(shape) - len(tensor.shape))
     for size, target in zip(reversed(tensor.shape), reversed(shape), strict=False):
-        if size != 1:
-            same_size(size, target, message)
+        _stretch(size, target, message)
 
 
 def per_channel(parameter: Tensor, shape: Shape, what: str) -> Tensor:

@@ -23,17 +23,19 @@ from graphdsl.errors import ArgumentTypeError, GraphDSLError
 from graphdsl.graph.arguments import as_array, as_bool, as_list, as_name
 from graphdsl.graph.descriptions import TensorDesc
 from graphdsl.graph.operator_graph import declare_source
-from graphdsl.graph.records import Declaration, Operand
+from graphdsl.graph.records import Declaration, Operand, Operator
 from graphdsl.ir.index import Symbolic
 from graphdsl.ir.tensor import FLOAT64, DType, Tensor
 from graphdsl.ops.core.expression import Expression, Scope, scope_of, tensor_of
 from graphdsl.ops.core.lowering import BuilderBase
 from graphdsl.ops.core.outputs import expect_not_outputs
-from graphdsl.ops.core.promotion import float_beside, operand_type, size_type, types_beside
+from graphdsl.ops.core.promotion import VIEWS, float_beside, operand_type, size_type, types_beside
 from graphdsl.ops.core.recording import Invocation, record
 from graphdsl.ops.core.registry import OPERATORS, public
 
 _PACKAGE = str(Path(__file__).parents[2] / "_")[:-1]
+_INTERMEDIARIES = ("numpy", "einops", "contextlib")
+"""Libraries whose frames come between a user's line and this package."""
 _file: ContextVar[str | None] = ContextVar("file", default=None)
 _SHOWN_AS = {
     Tensor: Expression,
@@ -114,7 +116,7 @@ class _Call:
             self._name = graph.fresh_name(self._kind)
         else:
             self._name = graph.qualified(as_name(self._name))
-        beside = [x.dtype for x in given if not _is_stored_double(x)] or [FLOAT64]
+        beside = [x.dtype for x in given if not is_stored_double(x)] or [FLOAT64]
         operands: dict[str, Operand | list[Operand]] = {}
         for parameter, values in tensors.items():
             settled = [self._operand(scope, parameter, value, beside) for value in values]
@@ -171,7 +173,7 @@ class _Call:
         if isinstance(value, Expression):
             tensor = tensor_of(value, scope)
             return Operand(
-                tensor, float_beside(beside) if _is_stored_double(value) else tensor.dtype
+                tensor, float_beside(beside) if is_stored_double(value) else tensor.dtype
             )
         array = as_array(value, parameter)
         array = as_array(array, parameter, operand_type(value, array, beside), copy=True)
@@ -181,18 +183,24 @@ class _Call:
         return Operand(self._constants[-1].results[name], array.dtype)
 
 
-def _is_stored_double(expression: Expression) -> bool:
-    """Whether this is a float64 weight or constant.
+def is_stored_double(expression: Expression) -> bool:
+    """Whether this is a float64 weight or constant, or a view of one such as `weight.T`.
 
     NumPy makes float64 by default, so it takes the other operands' type, as an array does.
     """
+    if expression.dtype != FLOAT64:
+        return False
     graph = scope_of(expression).graph
-    source = graph.source_of(tensor_of(expression))
-    return expression.dtype == FLOAT64 and source is not None and graph.value_of(source) is not None
+    declaration = graph.declaration_of(tensor_of(expression))
+    while isinstance(subject := declaration.subject, Operator):
+        if subject.kind not in VIEWS or not declaration.operands:
+            return False
+        declaration = graph.declaration_of(declaration.operands[0])
+    return graph.value_of(subject) is not None
 
 
 def users_line() -> str:
-    """Return the file and line of the innermost call from outside this package."""
+    """Return the file and line of the innermost call that is the user's own."""
     frame = _users_frame()
     return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
 
@@ -206,7 +214,10 @@ def _users_code() -> str:
 
 def _users_frame() -> FrameType:
     frame = sys._getframe(1)
-    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame.f_back and (
+        frame.f_code.co_filename.startswith(_PACKAGE)
+        or str(frame.f_globals.get("__name__")).partition(".")[0] in _INTERMEDIARIES
+    ):
         frame = frame.f_back
     return frame
 

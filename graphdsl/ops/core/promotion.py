@@ -10,6 +10,9 @@ import numpy as np
 from graphdsl.errors import ArgumentTypeError
 from graphdsl.ir.tensor import BOOL, FLOAT32, INT32, INT64, Array, DType
 
+VIEWS = frozenset(["broadcast_to", "reshape", "slice", "split", "subscript", "transpose"])
+"""The operators after which a float64 weight still takes the type of the operands beside it."""
+
 
 def common_type(*dtypes: DType) -> DType:
     """Promote as NumPy does, except that an integer with a float gives float32, not float64."""

@@ -27,6 +27,8 @@ class Body:
         self.values: dict[Tensor, Code] = {}
         """The variable or expression that stands for each tensor."""
         self.stored: dict[Tensor, Array] = {}
+        self.views: set[Tensor] = set()
+        """Views of stored tensors, which are promoted as those are."""
         self.scalars: set[Tensor] = set()
         """Constants that might be written as plain numbers."""
         self._weights = weights

@@ -72,4 +72,6 @@ class _Operands:
         return float_beside(beside) if self._is_stored_double(value) else value.dtype
 
     def _is_stored_double(self, tensor: Tensor) -> bool:
-        return tensor.dtype == FLOAT64 and tensor in self._body.stored
+        return tensor.dtype == FLOAT64 and (
+            tensor in self._body.stored or tensor in self._body.views
+        )

@@ -11,6 +11,7 @@ from graphdsl.graph.records import Declaration, Operator, name_prefix
 from graphdsl.ir.index import Symbolic
 from graphdsl.ir.shapes import describe
 from graphdsl.ir.tensor import FLOAT32, FLOAT64, Tensor
+from graphdsl.ops.core.promotion import VIEWS
 from graphdsl.ops.core.recording import Invocation, record
 from graphdsl.ops.library import OPERATORS
 from graphdsl.tools.script.body import Body
@@ -68,6 +69,9 @@ def write_operator(operator: Operator, declaration: Declaration, body: Body) -> 
         declaration.results.values(), _result_accessors(declaration), strict=True
     ):
         body.values[tensor] = variable + path
+    viewed = declaration.operands if operator.kind in VIEWS else []
+    if any(x in body.stored or x in body.views for x in viewed):
+        body.views.update(declaration.results.values())
 
 
 def _needed_attributes(

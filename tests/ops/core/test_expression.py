@@ -24,7 +24,7 @@ def test_symbolic_sizes_simplify():
     x = declare(["N", 3, "H"])
     n, _, h = x.shape
     assert dml.join([x, x], 2).reshape(n, -1).shape == (n, 6 * h)
-    assert repr(x[:, 0, 1:]) == "<Expression 'subscript_2' float32[N, H - 1]>"
+    assert repr(x[:, 0, 1:]) == "<Expression 'subscript_2' float32[N, max(H - 1, 0)]>"
 
 
 def test_eval_needs_only_the_inputs_that_the_value_depends_on():

@@ -8,11 +8,12 @@ from typing import Any
 from graphdsl.graph.arguments import as_shape, as_size
 from graphdsl.graph.descriptions import packed_strides
 from graphdsl.graph.enums import DepthSpaceOrder, PaddingMode
-from graphdsl.ir.index import Index, maximum, minimum, product
+from graphdsl.ir.index import Index, maximum, product
 from graphdsl.ir.tensor import INT64
 from graphdsl.onnx.exporter.graph import Inexpressible, Value
 from graphdsl.onnx.exporter.registry import Result, writer
-from graphdsl.ops.slicing import expand_ellipsis, from_start, uncropped
+from graphdsl.ops.core.subscripts import expand_ellipsis, from_start, resolve_slice
+from graphdsl.ops.slicing import uncropped
 
 _PADDING_MODES = {
     PaddingMode.CONSTANT: "constant",
@@ -82,19 +83,13 @@ def slice(
 
 @writer
 def subscript(result: Result, input: Value, key: Any) -> Value:
-    counts, runs = iter(result.shape), list[tuple[Index, int, Index]]()
-    for item in expand_ellipsis(key, input.shape):
-        if item is None:
-            next(counts)
-        elif isinstance(item, builtins.slice):
-            size, step = input.shape[len(runs)], item.step or 1
-            first, least, most = (0, 0, size) if step > 0 else (size - 1, 0, size - 1)
-            start = first if item.start is None else from_start(item.start, size)
-            if isinstance(start, int) and isinstance(size, int):
-                start = maximum(least, minimum(start, most))
-            runs.append((start, step, next(counts)))
-        else:
-            runs.append((from_start(item, input.shape[len(runs)]), 1, 1))
+    items = (item for item in expand_ellipsis(key, input.shape) if item is not None)
+    runs = [
+        resolve_slice(item, size)
+        if isinstance(item, builtins.slice)
+        else (from_start(item, size), 1, 1)
+        for item, size in zip(items, input.shape, strict=True)
+    ]
     cut = _slice(input, runs)
     return cut if tuple(count for *_, count in runs) == result.shape else cut.reshape(result.shape)
 

@@ -1,0 +1,228 @@
+"""NumPy's functions that join, split, repeat and pad."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from graphdsl.errors import ArgumentError, ArgumentTypeError, ShapeError
+from graphdsl.graph.arguments import as_array, as_axis, as_choice, as_integer, as_size, is_list
+from graphdsl.graph.enums import PaddingMode
+from graphdsl.ir.index import Index, maximum
+from graphdsl.numpy_api.dispatch import implements
+from graphdsl.numpy_api.operands import along, as_type, axes_of, listed, requiring, sliced, window
+from graphdsl.numpy_api.views import as_volume, expand_dims, with_leading_ones
+from graphdsl.ops import library as ops
+from graphdsl.ops.core.expression import Expression
+from graphdsl.ops.core.lowering import replace_axis
+
+_COPYING_MODES = {
+    "edge": PaddingMode.EDGE,
+    "reflect": PaddingMode.REFLECTION,
+    "symmetric": PaddingMode.SYMMETRIC,
+    "wrap": PaddingMode.WRAP,
+}
+_STATISTIC_MODES = {"maximum": Expression.max, "minimum": Expression.min, "mean": Expression.mean}
+
+
+@implements("concatenate")
+def _concatenate(
+    arrays: Sequence[Expression], axis: Any = 0, out: None = None, *, dtype: Any = None
+) -> Expression:
+    parts = [as_type(x.ravel() if axis is None else x, dtype) for x in arrays]
+    return ops.join(parts, 0 if axis is None else axis)
+
+
+@implements("append")
+def _append(arr: Expression, values: Expression, axis: Any = None) -> Expression:
+    return _concatenate([arr, values], axis)
+
+
+@implements("stack")
+def _stack(
+    arrays: Sequence[Expression], axis: int = 0, out: None = None, *, dtype: Any = None
+) -> Expression:
+    return _concatenate([expand_dims(x, axis) for x in arrays], axis, dtype=dtype)
+
+
+@implements("vstack")
+def _vstack(tup: Sequence[Expression], *, dtype: Any = None) -> Expression:
+    return _concatenate([with_leading_ones(x, 2) for x in tup], 0, dtype=dtype)
+
+
+@implements("hstack")
+def _hstack(tup: Sequence[Expression], *, dtype: Any = None) -> Expression:
+    return _concatenate([with_leading_ones(x, 1) for x in tup], int(tup[0].ndim > 1), dtype=dtype)
+
+
+@implements("dstack")
+def _dstack(tup: Sequence[Expression]) -> Expression:
+    return _concatenate([as_volume(x) for x in tup], 2)
+
+
+@implements("column_stack")
+def _column_stack(tup: Sequence[Expression]) -> Expression:
+    return _concatenate([x if x.ndim > 1 else x.reshape(x.size, 1) for x in tup], 1)
+
+
+@implements("array_split")
+def _array_split(ary: Expression, indices_or_sections: Any, axis: int = 0) -> list[Expression]:
+    axis = as_axis(axis, ary.ndim)
+    if is_list(indices_or_sections):
+        starts, stops = [None, *indices_or_sections], [*indices_or_sections, None]
+        return [sliced(ary, axis, *bounds) for bounds in zip(starts, stops, strict=True)]
+    count = as_integer(indices_or_sections, "the number of sections", 1)
+    return ops.split(ary, axis, [(ary.shape[axis] + i) // count for i in reversed(range(count))])
+
+
+@implements("split")
+def _split(ary: Expression, indices_or_sections: Any, axis: int = 0) -> list[Expression]:
+    if is_list(indices_or_sections):
+        return _array_split(ary, indices_or_sections, axis)
+    count = as_integer(indices_or_sections, "the number of sections", 1)
+    return ops.split(ary, axis, [ary.shape[as_axis(axis, ary.ndim)] // count] * count)
+
+
+@implements("vsplit")
+def _vsplit(ary: Expression, indices_or_sections: Any) -> list[Expression]:
+    return _split(ary, indices_or_sections, 0)
+
+
+@implements("hsplit")
+def _hsplit(ary: Expression, indices_or_sections: Any) -> list[Expression]:
+    return _split(ary, indices_or_sections, int(ary.ndim > 1))
+
+
+@implements("dsplit")
+def _dsplit(ary: Expression, indices_or_sections: Any) -> list[Expression]:
+    return _split(ary, indices_or_sections, 2)
+
+
+@implements("unstack")
+def _unstack(x: Expression, *, axis: int = 0) -> tuple[Expression, ...]:
+    before = [slice(None)] * as_axis(axis, x.ndim)
+    return tuple(x[(*before, place)] for place in range(_known_size(x, len(before))))
+
+
+@implements("delete")
+def _delete(arr: Expression, obj: Any, axis: Any = None) -> Expression:
+    x, axis = along(arr, axis)
+    try:
+        kept = np.delete(np.arange(_known_size(x, axis)), _known(obj, "obj"))
+    except (IndexError, ValueError) as error:
+        raise ArgumentError(str(error)) from None
+    return ops.take(x, kept, axis)
+
+
+@implements("tile")
+def _tile(A: Expression, reps: Any) -> Expression:
+    counts = listed(reps)
+    return ops.tile(with_leading_ones(A, len(counts)), [1] * (A.ndim - len(counts)) + counts)
+
+
+@implements("repeat")
+def _repeat(a: Expression, repeats: Any, axis: Any = None) -> Expression:
+    x, axis = along(a, axis)
+    counts = listed(_known(repeats, "repeats"))
+    if len(counts) != 1:
+        counts = [as_integer(count, "each of repeats", 0) for count in counts]
+        if len(counts) != _known_size(x, axis):
+            raise ShapeError(f"there are {len(counts)} repeats for {x.shape[axis]} elements")
+        return ops.take(x, np.repeat(np.arange(len(counts)), counts), axis)
+    count, single = as_size(counts[0], "repeats"), expand_dims(x, axis + 1)
+    copies = ops.broadcast_to(single, replace_axis(single.shape, axis + 1, count))
+    return copies.reshape(replace_axis(x.shape, axis, x.shape[axis] * count))
+
+
+@implements("roll")
+def _roll(a: Expression, shift: Any, axis: Any = None) -> Expression:
+    if axis is None:
+        return _roll(a.ravel(), shift, 0).reshape(a.shape)
+    shifts = listed(_known(shift, "shift"))
+    count = max(len(shifts), len(listed(axis)))
+    for amount, each in zip(_spread(shifts, count), _spread(listed(axis), count), strict=True):
+        rolled = as_axis(each, a.ndim)
+        size = a.shape[rolled]
+        if (moved := as_size(amount, "shift") % maximum(size, 1)) != 0:
+            parts = [window(a, rolled, size - moved, moved), window(a, rolled, 0, size - moved)]
+            a = ops.join(parts, rolled)
+    return a
+
+
+@implements("pad")
+def _pad(
+    array: Expression, pad_width: Any, mode: str = "constant", *, constant_values: Any = None
+) -> Expression:
+    if isinstance(pad_width, Mapping):
+        named = dict(zip(axes_of(list(pad_width), array.ndim), pad_width.values(), strict=True))
+        pad_width = [_spread(listed(named.get(axis, 0)), 2) for axis in range(array.ndim)]
+    pairs = _pairs(pad_width, array.ndim, "pad_width")
+    before, after = ([as_size(x, "pad_width") for x in pairs[:, side]] for side in (0, 1))
+    mode = as_choice(mode, ["constant", *_COPYING_MODES, *_STATISTIC_MODES], "mode")
+    if mode == "constant":
+        values = _pairs(0 if constant_values is None else constant_values, array.ndim, "the values")
+        result = _pad_with_values(array, before, after, values)
+    elif constant_values is not None:
+        raise ArgumentError(f"constant_values= does not apply to the mode {mode!r}")
+    elif mode in _COPYING_MODES:
+        result = ops.padding(array, _COPYING_MODES[mode], 0, before, after)
+    else:
+        pad_axis = functools.partial(_pad_with_statistic, mode, before, after)
+        result = functools.reduce(pad_axis, range(array.ndim), array)
+    return requiring(result, "pad_width must not be negative", *before, *after)
+
+
+def _pad_with_values(
+    x: Expression, before: list[Index], after: list[Index], values: Any
+) -> Expression:
+    """Pad each end of each axis with its own value. In a corner, the later axis wins."""
+    with np.errstate(invalid="ignore"):
+        fills = as_array(values.tolist(), "constant_values").astype(x.dtype).reshape(-1).tolist()
+    if len(set(map(repr, fills))) == 1:
+        return ops.padding(x, PaddingMode.CONSTANT, fills[0], before, after)
+    nothing = [0] * x.ndim
+    for axis in range(x.ndim):
+        start, end = (replace_axis(nothing, axis, side[axis]) for side in (before, after))
+        x = ops.padding(x, PaddingMode.CONSTANT, fills[2 * axis], start, nothing)
+        x = ops.padding(x, PaddingMode.CONSTANT, fills[2 * axis + 1], nothing, end)
+    return x
+
+
+def _pad_with_statistic(
+    mode: str, before: list[Index], after: list[Index], x: Expression, axis: int
+) -> Expression:
+    if before[axis] == after[axis] == 0:
+        return x
+    value = _STATISTIC_MODES[mode](x, axis, keepdims=True)
+    value = value if value.dtype == x.dtype else ops.round(value).astype(x.dtype)
+    start, end = (
+        ops.broadcast_to(value, replace_axis(x.shape, axis, side[axis])) for side in (before, after)
+    )
+    return ops.join([start, x, end], axis)
+
+
+def _pairs(values: Any, rank: int, what: str) -> Any:
+    """Return a `[rank, 2]` array of objects, from one value, one pair or a pair for each axis."""
+    try:
+        return np.broadcast_to(np.array(_known(values, what), object), (rank, 2))
+    except ValueError:
+        raise ShapeError(f"{what} {values} must be a number, a pair, or {rank} pairs") from None
+
+
+def _spread(values: list[Any], count: int) -> list[Any]:
+    if len(values) not in (1, count):
+        raise ShapeError(f"{values} must be one value or {count}")
+    return values * count if len(values) == 1 else values
+
+
+def _known(value: Any, what: str) -> Any:
+    if isinstance(value, Expression):
+        raise ArgumentTypeError(f"{what} must be known when it is declared, but is {value!r}")
+    return value
+
+
+def _known_size(x: Expression, axis: int) -> int:
+    if not isinstance(size := x.shape[axis], int):
+        raise ArgumentTypeError(f"it needs a known size, but axis {axis} has the size {size}")
+    return size

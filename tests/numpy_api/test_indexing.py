@@ -1,0 +1,111 @@
+import itertools
+
+import numpy as np
+import pytest
+
+import graphdsl as dml
+from tests.numpy_api.oracle import assert_follows_numpy
+from tests.ops.checks import assert_same, declare, refused
+from tests.support import build, noise, run
+
+
+def random_key(rng):
+    """A subscript for a tensor of four axes, each of at least 3, with at least one array in it."""
+    kinds = [
+        lambda: int(rng.integers(-3, 3)),
+        lambda: slice(*rng.choice([None, -4, -1, 1, 2], 2), rng.choice([None, -1, 2])),
+        lambda: rng.integers(-3, 3, 2).tolist(),
+        lambda: rng.integers(0, 3, (3, 1)).astype("uint8"),
+    ]
+    key = [kinds[rng.integers(4)]() for _ in range(rng.integers(4))]
+    for item in [kinds[rng.integers(2, 4)](), *[None] * rng.integers(2), *[...] * rng.integers(2)]:
+        key.insert(rng.integers(len(key) + 1), item)
+    return tuple(key)
+
+
+@pytest.mark.parametrize("shape", [(3, 4, 5, 6), "ABCD"], ids=["known", "symbolic"])
+def test_arrays_in_a_subscript_put_their_axes_where_numpy_does(shape):
+    rng, x = np.random.default_rng(0), noise(3, 4, 5, 6)
+    keys = [random_key(rng) for _ in range(150)]
+    keys += [np.s_[:, [0, 1], ..., [1, 2], :], np.s_[[]], np.s_[:, range(2)], np.s_[:, (0, 2)]]
+    results = build("reference", lambda x: [x[key] for key in keys], list(shape))(x)
+    for key, result in zip(keys, results, strict=True):
+        np.testing.assert_array_equal(result, x[key], str(key), strict=True)
+
+
+def test_integer_tensors_are_indices(device):
+    def network(x, i, j):
+        return x[i], x[:, i, j], x[j, :, i[0, 0]], x[np.arange(3), j, [j[0], 1, x.shape[2] - 1]]
+
+    arrays = noise(3, 4, 5), np.int32([[2], [-3]]), np.uint8([1, 0, 2])
+    for result, expected in zip(run(device, network, *arrays), network(*arrays), strict=True):
+        assert_same(result, expected)
+
+
+def test_an_index_outside_is_refused_as_soon_as_it_is_known():
+    with refused(dml.IndexRangeError, "subscript (test_indexing.py:", "-4", "size 3"):
+        declare([2, 3])[:, [0, -4]]
+    model = build("reference", lambda x: x[[0, 2], [1, 1]], ["N", 2])
+    with refused(dml.IndexRangeError, "outside"):
+        model(noise(2, 2))
+
+
+def test_masks_and_floats_are_not_indices():
+    x = declare([2, 3])
+    for mask in (x > 0, [True, False], np.ones(2, bool), True, np.array(True)):
+        with refused(dml.ArgumentTypeError, "test_indexing.py", "a mask", "np.where"):
+            x[mask]
+    for index in (x, [0.0], np.ones(2)):
+        with refused(dml.ArgumentTypeError, "must be integers"):
+            x[index]
+    with refused(dml.ShapeError, "does not broadcast"):
+        x[[0, 1], [0, 1, 2]]
+
+
+def assert_slices_follow_python(keys_for):
+    """`keys_for(n, m)` gives slices of an axis of size n. Their bounds may use another size, m."""
+    model = build(
+        "reference", lambda x, y: [x[key] for key in keys_for(*x.shape, *y.shape)], ["N"], ["M"]
+    )
+    for n, m in [(0, 0), (0, 2), (1, 0), (1, 4), (2, 1), (3, 3), (4, 9), (7, 2)]:
+        for key, result in zip(keys_for(n, m), model(noise(n), noise(m)), strict=True):
+            assert result.tolist() == noise(n)[key].tolist(), (key, n)
+
+
+def test_every_slice_of_a_symbolic_axis_clips():
+    bounds = [None, -5, -2, -1, 0, 1, 3]
+    keys = [slice(*parts) for parts in itertools.product(bounds, bounds, [None, 2, -1, -3])]
+    assert_slices_follow_python(lambda n, m: keys)
+
+
+def test_symbolic_bounds_clip_and_count_from_the_end_when_they_are_negative():
+    def keys_for(n, m):
+        bounds = [None, m, -m, n - 1, n - 2, n - 3, n - m, n // 2]
+        return [slice(*parts) for parts in itertools.product(bounds, bounds, [None, -2])]
+
+    assert_slices_follow_python(keys_for)
+
+
+def test_slices_of_slices_clip_and_keep_a_short_size():
+    assert_follows_numpy("x[1:][:-1], x[:, -3:][:, 1:2], x[..., 1:][..., ::-2][..., :2]")
+    x = declare(["N"])
+    for _ in range(200):
+        x = x[1:]
+    assert str(x.shape) == "(max(N - 200, 0),)"
+
+
+def test_a_slice_of_one_element_broadcasts(device):
+    def network(x):
+        return (x - x[:1]) * x[:, -1:] + np.broadcast_to(x[:, 1:2], x.shape)
+
+    model = build(device, network, ["H", "W"])
+    for x in (noise(3, 4), noise(1, 2), noise(0, 3)):
+        np.testing.assert_allclose(model(x), network(x), atol=1e-6)
+    with refused(dml.ShapeError, "broadcast", "W = 1"):
+        model(noise(2, 1))
+
+
+def test_a_clipped_size_gives_way_to_the_plain_one_that_it_meets():
+    x, table = declare(["T", 4], [64, 4])
+    assert (table[: x.shape[0]] + x).shape == x.shape
+    assert (x[:3] + table[:3]).shape == (3, 4)
