@@ -94,6 +94,12 @@ def test_slices_of_slices_clip_and_keep_a_short_size():
     assert str(x.shape) == "(max(N - 200, 0),)"
 
 
+def test_a_whole_slice_keeps_its_size():
+    x = declare(["N"])
+    shorter = dml.slice(x, [0], [x.shape[0] - 2], [1])
+    assert shorter[:].shape == shorter[::-1].shape == shorter.shape
+
+
 def test_a_slice_of_one_element_broadcasts(device):
     def network(x):
         return (x - x[:1]) * x[:, -1:] + np.broadcast_to(x[:, 1:2], x.shape)

@@ -12,7 +12,7 @@ from graphdsl.runtime.migration import upgrade
 from tests.runtime.test_archive import KEPT
 from tests.support import assert_close
 
-NAMES = ["version1_integers", "version1_attention", "version1_indices", "version1_regions"]
+NAMES = [f"version1_{x}" for x in ("integers", "attention", "indices", "regions", "slices")]
 
 
 def assert_gives_the_kept_results(model, name):
@@ -37,6 +37,11 @@ def test_a_file_of_version_1_keeps_its_types_and_values(device, name):
 def test_it_keeps_them_when_it_is_saved_again(name):
     model = dml.load(KEPT / f"{name}.gdsl", "reference")
     assert_gives_the_kept_results(pickle.loads(pickle.dumps(model)), name)
+
+
+def test_its_slices_keep_their_unclipped_sizes():
+    model = dml.load(KEPT / "version1_slices.gdsl", "reference")
+    assert str(model.outputs["mixed"].sizes) == "[1, N - 1, C//2, 3]"
 
 
 def test_a_check_follows_its_value_to_its_new_number():

@@ -55,9 +55,12 @@ def resolve_slice(item: slice, size: Index) -> tuple[Index, int, Index]:
     lower, upper, shift = (item.start, item.stop, 0) if step > 0 else (item.stop, item.start, 1)
     begin = 0 if lower is None else _bound(lower, size, shift)
     end = size if upper is None else _bound(upper, size, shift)
-    span = _least([_unclipped(x) for x in (end - begin, end, size - begin, size)])
+    spans = _possibly_least([_unclipped(x) for x in (end - begin, end, size - begin, size)])
+    count = ceil_divide(functools.reduce(minimum, spans), abs(step))
+    # A size like `H - 2` is never negative in a run, though its formula does not show that.
+    is_never_negative = all(span == size or never_negative(span) for span in spans)
     first = maximum(begin, 0) if step > 0 else minimum(end, size) - 1
-    return first, step, maximum(ceil_divide(span, abs(step)), 0)
+    return first, step, count if is_never_negative else maximum(count, 0)
 
 
 def _bound(value: Any, size: Index, shift: int) -> Index:
@@ -82,10 +85,10 @@ def _unclipped(span: Index) -> Index:
     return span
 
 
-def _least(candidates: list[Index]) -> Index:
-    """Return the minimum as a short formula, which does not depend on the candidates' order."""
+def _possibly_least(candidates: list[Index]) -> list[Index]:
+    """Return those that may be the minimum, sorted so that equal slices get equal formulas."""
     needed = sorted(set(candidates), key=str)
     for candidate in list(needed):
         if any(never_negative(candidate - other) for other in needed if other != candidate):
             needed.remove(candidate)
-    return functools.reduce(minimum, needed)
+    return needed
