@@ -18,7 +18,7 @@ from tests.support import missing
 
 EXTRAS = {
     "notebook": ["fast_sugiyama", "pygments"],
-    "samples": ["pooch", "requests", "tqdm", "huggingface_hub", "safetensors"],
+    "samples": ["pooch", "requests", "tqdm", "huggingface_hub"],
     "test": ["einops", "hypothesis", "onnxruntime", "xdist"],
     "peers": ["torch", "openvino"],
     "ray": ["ray"],

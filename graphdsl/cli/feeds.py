@@ -8,8 +8,8 @@ from graphdsl.cli.pixels import to_tensor
 from graphdsl.errors import ArgumentError
 from graphdsl.ir.tensor import Array
 from graphdsl.runtime.model import Model
+from graphdsl.runtime.numpy_files import read_arrays
 from graphdsl.tools.images import read_picture
-from graphdsl.tools.io.arrays import read_arrays
 
 
 def read_feed(model: Model, files: Sequence[str], pictures: PictureOptions) -> dict[str, Array]:

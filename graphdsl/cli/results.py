@@ -13,8 +13,8 @@ from graphdsl.display.markup import plain
 from graphdsl.errors import ArgumentError
 from graphdsl.files import saving
 from graphdsl.ir.tensor import Array
+from graphdsl.runtime.numpy_files import write_arrays
 from graphdsl.tools.images import pillow_format, write_picture
-from graphdsl.tools.io.arrays import write_arrays
 
 _MOST_ROWS_SHOWN = 16
 

@@ -39,12 +39,18 @@ _NOT_LISTS = (str, bytes, set, frozenset, Mapping, ExpressionBase)
 
 
 def as_dtype(value: Any) -> DType:
-    """Convert a NumPy type, a string or a `TensorDataType` to a NumPy type."""
+    """Convert a NumPy or PyTorch type, a string or a `TensorDataType` to a NumPy type."""
+    if type(value).__module__ == "torch":
+        value = str(value).removeprefix("torch.")
     try:
         dtype = np.dtype(value.value if isinstance(value, TensorDataType) else value)
     except (TypeError, ValueError, SyntaxError):
         dtype = np.dtype(object)
     if value is None or dtype.newbyteorder("=") not in _DTYPES:
+        if "bfloat16" in repr(value):
+            raise ArgumentTypeError(
+                "no tensor is bfloat16; use float32, which takes such data exactly"
+            )
         raise ArgumentTypeError(f"{value!r} is not a float, integer or bool type of up to 64 bits")
     return np.dtype(dtype.name)
 
@@ -62,11 +68,15 @@ def _as_array(data: Any, what: str, dtype: DType | None, copy: Copy) -> Array:
     if hasattr(data, "mask") and np.ma.is_masked(data):
         raise ArgumentError(f"{what} has masked values; choose what they are with .filled(value)")
     try:
-        # PyTorch refuses to share a tensor that records gradients, or one on a GPU.
-        data = data.detach().cpu() if hasattr(data, "detach") else data
+        if hasattr(data, "detach"):
+            # PyTorch refuses to share a tensor that records gradients, is on a GPU, or is bfloat16.
+            data = data.detach().cpu()
+            data = data.float() if str(data.dtype) == "torch.bfloat16" else data
         array = np.asarray(data.get() if hasattr(data, "__cuda_array_interface__") else data)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, NotImplementedError) as error:
         raise ArgumentTypeError(f"{what} cannot be read as an array: {error}") from None
+    if array.dtype.kind == "V" and array.dtype.name == "bfloat16":
+        array = array.astype(np.float32)
     if array.dtype.kind not in "biuf":
         found = f"an array of {array.dtype}" if array.ndim else type(data).__name__
         raise ArgumentTypeError(f"{what} must hold real numbers, but is {found}")

@@ -56,11 +56,11 @@ def as_buffer(source: Source, data: Any, *, copy: Copy) -> Array:
     room = estimate(source.desc.total_tensor_size_in_bytes) // array.itemsize
     is_flat = len(given) <= 1 and needed <= array.size <= room
     if not is_flat and (given != expected or array.size != needed):
+        mismatch = f"{what} is {describe(array.shape)}, but the tensor is {describe(sizes)}."
+        if source.desc.strides is None and sorted(given) == sorted(map(estimate, expected)):
+            raise ShapeError(f"{mismatch} Its axes are in another order: transpose one of the two.")
         shaped = f" or as {describe(expected)}" if product(expected) == needed else ""
-        raise ShapeError(
-            f"{what} is {describe(array.shape)}, but the tensor is {describe(sizes)}. Give "
-            f"{needed} values, flat{shaped}."
-        )
+        raise ShapeError(f"{mismatch} Give {needed} values, flat{shaped}.")
     return array.reshape(-1)[:needed].reshape(shape)  # type: ignore[arg-type]
 
 

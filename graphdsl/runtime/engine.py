@@ -28,6 +28,7 @@ from graphdsl.runtime.device import Device, backend_of, is_debugging
 from graphdsl.runtime.manifest import Tuning
 from graphdsl.runtime.profiles import Ranges, nearest, resolve
 from graphdsl.runtime.signature import Signature
+from graphdsl.runtime.state_dict import listed
 from graphdsl.runtime.weights import Weights
 
 _CACHED_SHAPES = 64
@@ -204,7 +205,11 @@ class Engine:
         if type(inputs) is dict and inputs.keys() == self.signature.inputs.keys():
             return [inputs[name] for name in self.signature.inputs]
         given = {} if inputs is None else as_mapping(inputs, "inputs")
-        refuse_unknown(given, self.network.inputs, "input")
+        names = [source.name for source in self.network.inputs]
+        if unknown := [name for name in given if name not in names]:
+            raise ArgumentError(
+                f"the model has no input {unknown[0]!r}; it has {listed(names) or 'none'}"
+            )
         if missing := [name for name in self.signature.inputs if name not in given]:
             raise ArgumentError(f"there is no data for the inputs {missing}")
         return [given[name] for name in self.signature.inputs]
@@ -303,14 +308,9 @@ class Engine:
         self.expect_open()
         used, weights = set(self.network.graph.weights), self.network.weights
         missing = [x.name for x in weights if x.buffer in used and x not in self.arrays]
-        raise ArgumentError(f"there is no data for the weights {missing}; bind them first")
-
-
-def refuse_unknown(given: Mapping[str, Any], sources: Sequence[Source], role: str) -> None:
-    names = [source.name for source in sources]
-    if unknown := list(given.keys() - names):
-        listed = ", ".join(map(repr, names[:8])) + ", ..." * (len(names) > 8)
-        raise ArgumentError(f"the model has no {role} {unknown[0]!r}; it has {listed or 'none'}")
+        raise ArgumentError(
+            f"there is no data for the weights [{listed(missing)}]; bind them first"
+        )
 
 
 def _solve(

@@ -1,11 +1,10 @@
 """`Model` is a compiled graph with its weights."""
 
-import difflib
 import io
 import os
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from graphdsl.backends.interface import KernelInfo
 from graphdsl.display.explain import explain
@@ -13,7 +12,7 @@ from graphdsl.display.pages import model_page
 from graphdsl.display.source import ShownKernel
 from graphdsl.errors import ArgumentError, ArgumentTypeError
 from graphdsl.files import as_path
-from graphdsl.graph.arguments import as_bool, as_mapping
+from graphdsl.graph.arguments import as_bool
 from graphdsl.graph.descriptions import TensorDesc
 from graphdsl.graph.records import Source
 from graphdsl.ir.tensor import Array
@@ -23,20 +22,12 @@ from graphdsl.runtime.binding import Binding, as_buffer, contents
 from graphdsl.runtime.binding_indices import BindingQueries
 from graphdsl.runtime.context import Context
 from graphdsl.runtime.device import Device, as_device
-from graphdsl.runtime.engine import Engine, refuse_unknown
+from graphdsl.runtime.engine import Engine
 from graphdsl.runtime.manifest import Saved
 from graphdsl.runtime.profiles import Profile
+from graphdsl.runtime.state_dict import UnmatchedNames, as_state_dict, match_names
 from graphdsl.runtime.tuning import inherited_choices
 from graphdsl.runtime.weights import NamedWeights
-
-
-class UnmatchedNames(NamedTuple):
-    """The result of `Model.bind`. The fields are named as in PyTorch's `load_state_dict`."""
-
-    missing_keys: list[str]
-    """The model's weights that were not given, and so keep their values."""
-    unexpected_keys: list[str]
-    """The given names that match none of the model's weights."""
 
 
 class Model(BindingQueries):
@@ -68,23 +59,20 @@ class Model(BindingQueries):
         """Wait for the calls that returned GPU arrays, and raise any error that they found."""
         self._runners.synchronize()
 
-    def bind(self, weights: Mapping[str, Any], strict: bool = True) -> UnmatchedNames:
+    def bind(
+        self, weights: Mapping[str, Any] | str | os.PathLike[str], strict: bool = True
+    ) -> UnmatchedNames:
         """Replace some or all weights, and return the missing and the unexpected names.
 
-        An unexpected name is an error if `strict`. Otherwise it is an error only if no name
+        `weights` is a dict of arrays, a PyTorch state dict, or the path of a .safetensors or .npz
+        file. An unexpected name is an error if `strict`. Otherwise it is an error only if no name
         matches. A run in another thread sees all the old weights or all the new.
         """
-        given, sources = as_mapping(weights, "weights"), self._engine.network.weights
-        if as_bool(strict, "strict"):
-            refuse_unknown(given, sources, "weight")
-        named = [source for source in sources if source.name in given]
-        names = dict.fromkeys(source.name for source in sources)
-        if not strict and not named and (given or names):
-            raise ArgumentError(f"nothing was bound: {_describe_mismatch(given, names)}")
+        given, sources = as_state_dict(weights), {x.name: x for x in self._engine.network.weights}
+        unmatched = match_names(given, sources, as_bool(strict, "strict"))
+        named = [source for name, source in sources.items() if name in given]
         self._engine.replace_weights({x: as_buffer(x, given[x.name], copy="weight") for x in named})
-        return UnmatchedNames(
-            [x for x in names if x not in given], [x for x in given if x not in names]
-        )
+        return unmatched
 
     @property
     def device(self) -> Device:
@@ -249,17 +237,6 @@ def _compile_read(read: Callable[[], Saved], device: Device | str | None) -> Mod
 def _engine_for(saved: Saved, device: Device, profiles: Sequence[Profile] = ()) -> Engine:
     profiles = profiles or [ranges.as_profile() for ranges in saved.profiles]
     return Engine(saved.network, device, saved.precision, profiles, saved.fixed, saved.tuning)
-
-
-def _describe_mismatch(given: Collection[str], names: Collection[str]) -> str:
-    """Say why no name matched, with the model's nearest name to each of the first few given."""
-    if not given or not names:
-        return "the model has no weights" if given else "no weights were given"
-    pairs = (
-        f"to {x!r} is {difflib.get_close_matches(str(x), names, n=1, cutoff=0)[0]!r}"
-        for x in list(given)[:3]
-    )
-    return f"the model has none of these names. Its nearest {', and '.join(pairs)}"
 
 
 def _unpickle(data: bytes, device: Device) -> Model:

@@ -1,1 +1,1 @@
-"""Conversions between the contents of files and arrays: NumPy's formats, and Pillow's images."""
+"""Conversions between Pillow's images and arrays."""

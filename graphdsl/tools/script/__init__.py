@@ -10,7 +10,7 @@ from graphdsl.files import as_path, expect_replaceable, saving
 from graphdsl.graph.arguments import as_bool
 from graphdsl.runtime.manifest import Saved
 from graphdsl.runtime.model import Model, saved_of
-from graphdsl.tools.io.arrays import write_arrays
+from graphdsl.runtime.numpy_files import write_arrays
 from graphdsl.tools.script.module import write_module
 
 _IMPORTED = {*sys.stdlib_module_names, "graphdsl", "numpy", "llvmlite", "platformdirs", "cupy"}

@@ -18,11 +18,22 @@ def read_arrays(path: Path) -> dict[str, Array]:
     file = io.BytesIO(read_bytes(path))
     try:
         loaded = np.load(file, allow_pickle=False)
-        return {"array": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
+        arrays = {"array": loaded} if isinstance(loaded, np.ndarray) else loaded
+        return {name: _with_type(array) for name, array in arrays.items()}
     except MemoryError as error:
         raise OutOfMemoryError(f"there is no room to read {path}. {error}".strip()) from None
     except Exception:  # NumPy passes on whatever zipfile, zlib or Python's parser raises.
         raise ArgumentError(f"{path} is damaged, or is not a NumPy file of numbers") from None
+
+
+def _with_type(array: Array) -> Array:
+    """NumPy has no name for bfloat16, and saves it as elements of two bytes with no type."""
+    if array.dtype != np.dtype("V2"):
+        return array
+    import ml_dtypes
+
+    typed: Array = array.view(ml_dtypes.bfloat16)
+    return typed
 
 
 def write_arrays(file: BinaryIO, arrays: Mapping[str, Array]) -> None:
