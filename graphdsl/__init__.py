@@ -5,6 +5,7 @@ import pkgutil as _pkgutil
 import typing as _typing
 
 if _typing.TYPE_CHECKING:
+    from graphdsl import functional as functional
     from graphdsl._public import *  # noqa: F403
     from graphdsl._public_tools import *  # noqa: F403
     from graphdsl.graph.members import *  # noqa: F403
@@ -15,6 +16,8 @@ else:
     def __getattr__(name):
         # `from graphdsl import submodule` asks here first, and must not start a circle of imports.
         submodules = [module.name for module in _pkgutil.iter_modules(__path__)]  # noqa: F405
+        if name == "functional":
+            return _importlib.import_module("graphdsl.functional")
         if name not in submodules and name not in _load("_public").NAMES:
             exported = [*_load("_public").__all__, *_load("_public_tools").__all__]
             globals().setdefault("__all__", exported)
