@@ -3,6 +3,7 @@
 from graphdsl.display.features import feature_maps
 from graphdsl.onnx.exporter import to_onnx
 from graphdsl.onnx.importer import from_onnx, include_onnx
+from graphdsl.onnx.pytorch import from_torch
 from graphdsl.tools.check.comparison import check
 from graphdsl.tools.check.report import CheckReport
 from graphdsl.tools.cost.data import CostData
@@ -20,6 +21,7 @@ __all__ = [
     "check",
     "feature_maps",
     "from_onnx",
+    "from_torch",
     "include_onnx",
     "read_labels",
     "read_picture",

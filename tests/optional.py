@@ -20,7 +20,8 @@ EXTRAS = {
     "notebook": ["fast_sugiyama", "pygments"],
     "samples": ["pooch", "requests", "tqdm", "huggingface_hub"],
     "test": ["einops", "hypothesis", "onnxruntime", "xdist"],
-    "peers": ["torch", "openvino"],
+    "torch": ["torch", "onnxscript"],
+    "peers": ["openvino"],
     "ray": ["ray"],
     "dev": ["cupy", "nbclient", "nbformat", "ipykernel"],
 }

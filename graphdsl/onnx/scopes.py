@@ -33,9 +33,9 @@ class FileScopes:
     def of_node(self, node: NodeProto) -> ScopePath:
         if (scope := marked_scope(node)) or self._is_own:
             return scope
-        # PyTorch lists each module around a node by its full name, and then the node's own name.
+        # PyTorch lists the root, each further module around a node by its full name, and the node.
         if names := re.findall(r"'([^']*)'", _metadata(node, _PYTORCH_KEY)):
-            return _split(names[-2]) if len(names) > 1 else ()
+            return _split(names[-2]) if len(names) > 2 else ()
         return _from_path(node.name)
 
     def of_initializer(self, name: str, tensor: Any) -> ScopePath:

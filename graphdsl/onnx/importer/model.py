@@ -1,7 +1,7 @@
 """Imports a whole ONNX model: declares or binds its inputs, converts it, and gives its outputs."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
 import onnx
@@ -23,9 +23,15 @@ from graphdsl.ops.core.expression import Expression, scope_of, tensor_of
 _PLACEHOLDER = re.compile(r"|none|null|\?+|\*|-?\d+|unk|unknown|dynamic|dynamicdimension.*", re.I)
 
 
-def import_model(source: Any, builder: GraphBuilder, shapes: Any, values: Any) -> GraphBuilder:
+def import_model(
+    source: Any,
+    builder: GraphBuilder,
+    shapes: Any,
+    values: Any,
+    weight_names: Container[str] | None = None,
+) -> GraphBuilder:
     model, origin = read_model(source)
-    frame = _open(model, Translation(model, origin, builder, ""))
+    frame = _open(model, Translation(model, origin, builder, "", weight_names))
     shapes, values = _by_input(shapes, "shapes", model), _by_input(values, "values", model)
     symbols = _Symbols(model.graph, shapes)
     stored = initializer_names(model.graph)

@@ -1,5 +1,6 @@
 """The state that lasts for the import of one ONNX model."""
 
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
@@ -22,10 +23,16 @@ class Translation:
     """The builder that is being filled, the weights read so far, and what has been refused.
 
     `origin` locates the model's external data, and `prefix` goes before each of its names.
+    `weight_names` are the initializers that become weights: by default, those that hold floats.
     """
 
     def __init__(
-        self, model: ModelProto, origin: Path | None, builder: GraphBuilder, prefix: str
+        self,
+        model: ModelProto,
+        origin: Path | None,
+        builder: GraphBuilder,
+        prefix: str,
+        weight_names: Container[str] | None = None,
     ) -> None:
         expect_few_nodes(len(model.graph.node))
         validation.expect_text(model)
@@ -36,7 +43,7 @@ class Translation:
         self.batches = BatchSizes(self.folder)
         self.functions = {(functions.domain_of(x), x.name, x.overload): x for x in model.functions}
         expect_small_expansion(model.graph.node, self.functions)
-        self.budget = Budget()
+        self.budget, self._weight_names = Budget(), weight_names
         self.refusals: list[Refusal] = []
         self.weights: dict[str, tuple[Any, Expression]] = {}
         graph = model.graph
@@ -51,7 +58,7 @@ class Translation:
         return _typed(self.builder.constant(array))
 
     def initializer(self, name: str, tensor: Any) -> Expression:
-        """Declare an initializer: as a weight if it holds floats, and else as a constant.
+        """Declare an initializer: as a weight or as a constant.
 
         A loop's body declares its own in every round, and gets the same weight each time.
         """
@@ -59,8 +66,10 @@ class Translation:
         if expression is not None and earlier == tensor:
             return expression
         array = self.read(tensor)
+        chosen = self._weight_names
+        is_weight = array.dtype.kind == "f" if chosen is None else name in chosen
         # Two branches may each have a tensor of one name, and only one can be the weight.
-        if array.dtype.kind != "f" or expression is not None:
+        if not is_weight or expression is not None:
             return self.constant(array)
         weight = self.builder.weight(self.prefix + name, array)
         self.folder.initializers.add(tensor_of(weight))
