@@ -123,14 +123,10 @@ def _bind(signature: inspect.Signature, arguments: Any, keywords: Any) -> inspec
     if not given:
         found = ", ".join(type(x).__name__ for x in tensors.values())
         raise ArgumentTypeError(f"one of the tensors must be an Expression, but got {found}")
-    floats = float_beside([x.dtype for x in given if not is_stored_double(x)])
-    floats = FLOAT64 if all(map(is_stored_double, given)) else floats
+    floats = float_beside([x.dtype for x in given if not is_stored_double(x)] or [FLOAT64])
     for key, value in tensors.items():
         if not isinstance(value, Expression):
             array = as_array(value, key)
             dtype = floats if array.dtype.kind == "f" else None
             bound.arguments[key] = builder_of(given[0]).constant(array, dtype)
-        elif is_stored_double(value) and floats != FLOAT64:
-            # An operator would do this itself, but not once the weight has been sliced or reshaped.
-            bound.arguments[key] = value.astype(floats)
     return bound
