@@ -12,6 +12,7 @@ from graphdsl.tools.images import read_labels, read_picture, write_picture
 from graphdsl.tools.images import resize as resize_picture
 from graphdsl.tools.script import to_script
 from graphdsl.tools.session.session import Session
+from graphdsl.tools.viewing import view
 
 __all__ = [
     "CheckReport",
@@ -28,6 +29,7 @@ __all__ = [
     "resize_picture",
     "to_onnx",
     "to_script",
+    "view",
     "write_picture",
 ]
 

@@ -7,7 +7,8 @@ from weakref import WeakValueDictionary
 
 import graphdsl.numpy_api as numpy_api
 from graphdsl.display.markup import counted
-from graphdsl.display.pages import builder_page, expression_page
+from graphdsl.display.pages import builder_page, expression_page, shown_declarations
+from graphdsl.display.summary import Summary, summarize
 from graphdsl.errors import ArgumentError, ArgumentTypeError, ShapeError
 from graphdsl.graph.arguments import (
     as_array,
@@ -145,13 +146,21 @@ class GraphBuilder(BuilderBase):
             engine = engine.with_choices(tuning.tune(engine, saved.weights))
         return Model(engine, dict(saved.weights))
 
+    def summary(self, /, depth: int = 2, **sizes: int) -> Summary:
+        """Tabulate shapes, parameters and FLOPs by scope, to `depth` levels. Nothing is compiled.
+
+        Symbols stay in the figures unless they are given values, as in `summary(N=8)`.
+        """
+        outputs = marked_tensors(self)
+        declarations = shown_declarations(self._scope.graph, outputs)
+        return summarize(declarations, outputs, as_integer(depth, "depth", 1), sizes)
+
     def __repr__(self) -> str:
         operators = counted(len(self.operators), "operator")
         return f"<GraphBuilder of {operators}: {list(self.inputs)} -> {list(self._outputs)}>"
 
     def _repr_html_(self) -> str:
-        outputs = {name: tensor_of(x) for name, x in self._outputs.items()}
-        return builder_page(self._scope.graph, outputs)
+        return builder_page(self._scope.graph, marked_tensors(self))
 
     def _named(self, outputs: Any) -> dict[str, Expression]:
         """Name the outputs given to `build`: as they were marked, or else `output_<position>`."""
@@ -194,6 +203,11 @@ class GraphBuilder(BuilderBase):
 def graph_of(builder: GraphBuilder) -> OperatorGraph:
     """Return the graph that a builder has recorded, for the library's own use."""
     return builder._scope.graph
+
+
+def marked_tensors(builder: GraphBuilder) -> dict[str, Tensor]:
+    """Return the tensors that a builder has marked as outputs, by name."""
+    return {name: tensor_of(x) for name, x in builder._outputs.items()}
 
 
 def saved_from(builder: GraphBuilder, outputs: Any = None) -> Saved:

@@ -17,13 +17,13 @@ from graphdsl.errors import DeviceError
 from tests.support import missing
 
 EXTRAS = {
-    "notebook": ["fast_sugiyama", "pygments"],
+    "notebook": ["anywidget", "fast_sugiyama", "pygments"],
     "samples": ["pooch", "requests", "tqdm", "huggingface_hub"],
     "test": ["einops", "hypothesis", "onnxruntime", "xdist"],
     "torch": ["torch", "onnxscript"],
     "peers": ["openvino"],
     "ray": ["ray"],
-    "dev": ["cupy", "nbclient", "nbformat", "ipykernel"],
+    "dev": ["cupy", "nbclient", "nbformat", "ipykernel", "playwright"],
 }
 """The modules that each extra installs. The want of any other module is a failure."""
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from graphdsl.display.diagram import operator_cards
 from graphdsl.display.drawing import draw
+from graphdsl.display.folding import fold
 from graphdsl.display.markup import Picture, counted, tag, text
 from graphdsl.display.pages import model_cards
 from graphdsl.runtime.model import engine_of
@@ -21,11 +22,11 @@ def main() -> None:
     engine = engine_of(model)
     network = engine.network
     declared = draw(
-        operator_cards(network.declarations, network.outputs),
+        fold(operator_cards(network.declarations, network.outputs)),
         f"builder: {counted(len(example['builder'].operators), 'operator')}",
     )
     fused = draw(
-        model_cards(network, engine.programs[0], {}),
+        fold(model_cards(network, engine.programs[0], {})),
         f"model: {counted(len(model.kernels), 'kernel')}",
     )
 

@@ -14,6 +14,7 @@ from graphdsl.cli.info import info
 from graphdsl.cli.profile import profile
 from graphdsl.cli.run import run
 from graphdsl.cli.script import script
+from graphdsl.cli.view import view
 from graphdsl.display.markup import plain_lines
 from graphdsl.errors import GraphDSLError
 
@@ -43,7 +44,7 @@ def _message(error: Exception) -> str:
 
 @click.group(
     cls=_Commands,
-    commands=[info, run, profile, check, convert, script, doctor],
+    commands=[info, view, run, profile, check, convert, script, doctor],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="graphdsl")

@@ -5,7 +5,17 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from graphdsl.display import markup
-from graphdsl.display.markup import GREY, MUTED, amount, colour_of, shorten, tag, text, tooltip
+from graphdsl.display.markup import (
+    GREY,
+    MUTED,
+    amount,
+    colour_of,
+    duration,
+    shorten,
+    tag,
+    text,
+    tooltip,
+)
 from graphdsl.display.markup import Picture as Picture
 
 _WIDTH = 800
@@ -27,7 +37,7 @@ class Bar:
     bytes: int
 
     def __str__(self) -> str:
-        figures = f"{_time(self.milliseconds)}, {amount(self.flops, 'FLOP')}"
+        figures = f"{duration(self.milliseconds)}, {amount(self.flops, 'FLOP')}"
         return f"{self.label}: {self.detail}\n{figures}, {amount(self.bytes, 'B')}"
 
 
@@ -40,7 +50,7 @@ def time_chart(bars: Sequence[Bar], title: str) -> Picture:
 def cost_page(bars: Sequence[Bar], title: str, summary: str) -> str:
     drawn, height = _bars(bars, top=4)
     rows = (
-        [x.label, x.detail, _time(x.milliseconds), amount(x.flops, "FLOP"), amount(x.bytes, "B")]
+        [x.label, x.detail, duration(x.milliseconds), amount(x.flops, "FLOP"), amount(x.bytes, "B")]
         for x in bars
     )
     table = markup.table(["Kernel", "Operators", "Time", "Work", "Traffic"], rows, words=2)
@@ -84,7 +94,8 @@ def roofline_chart(
         colour, radius = colour_of(bar.label), max(3, 11 * math.sqrt(bar.milliseconds / slowest))
         style = {"fill": colour, "stroke": colour}
         dot = {"cx": x_of(x), "cy": y_of(y), "r": radius, "fill_opacity": 0.45}
-        parts.append(tag("circle", tooltip(str(bar)), **dot, **style))
+        parts.append(tag("circle", **dot, **style))
+        parts.append(tooltip(str(bar), x_of(x) - radius, y_of(y) - radius, 2 * radius, 2 * radius))
     return _titled(title, _BOTTOM + 52, "".join(parts))
 
 
@@ -105,7 +116,7 @@ def _bars(bars: Sequence[Bar], top: int) -> tuple[str, int]:
             tag("rect", x=left, y=y, width=length, height=16, rx=2, fill=colour_of(bar.label)),
             text(_share(bar.milliseconds, whole), left + length + 8, y + 12),
         ]
-        parts.append(tag("g", tooltip(str(bar)), *row))
+        parts += [*row, tooltip(str(bar), 0, y - 3, _WIDTH, 22)]
         y += 22
     if rest:
         others = _share(sum(x.milliseconds for x in rest), whole)
@@ -161,10 +172,4 @@ def _titled(title: str, height: float, body: str) -> Picture:
 
 
 def _share(milliseconds: float, whole: float) -> str:
-    return f"{_time(milliseconds)} ({milliseconds / whole:.0%})"
-
-
-def _time(milliseconds: float) -> str:
-    if milliseconds < 0.9995:
-        return f"{milliseconds * 1000:.3g} µs"
-    return f"{milliseconds:.3g} ms" if milliseconds < 999.5 else f"{milliseconds / 1000:.3g} s"
+    return f"{duration(milliseconds)} ({milliseconds / whole:.0%})"

@@ -45,10 +45,11 @@ def feature_maps(array: Any, limit: int = 32) -> Picture:
         y = 24 + number // across * (height + _CAPTION)
         shades, extent = _shade(channel.astype(np.float64))
         image = tag(
-            "image", tooltip(f"channel {number}: {extent}"), href=_png(shades), x=x, y=y,
-            width=width, height=height, preserveAspectRatio="none", image_rendering="pixelated",
+            "image", href=_png(shades), x=x, y=y, width=width, height=height,
+            preserveAspectRatio="none", image_rendering="pixelated",
         )  # fmt: skip
         parts += [image, text(str(number), x, y + height + 12, font_size=10, opacity=MUTED)]
+        parts.append(tooltip(f"channel {number}: {extent}", x, y, width, height))
     down = math.ceil(shown / across) * (height + _CAPTION)
     return Picture(title, _WIDTH, 24 + down, "".join(parts))
 

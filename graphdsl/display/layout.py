@@ -4,31 +4,37 @@ fast-sugiyama assigns the layers and the order within each, but treats nodes as 
 adds their sizes, and routes the edges.
 """
 
+import functools
 import itertools
 import statistics
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 Point = tuple[float, float]
 Edge = tuple[int, int]
 
-_GAP_ACROSS, _GAP_DOWN, _MARGIN = 20, 22, 10
+_GAP_ACROSS, _GAP_DOWN, _MARGIN = 20, 18, 10
 
 
 @dataclass(frozen=True)
 class Layout:
     width: float
     height: float
-    corners: Mapping[int, Point]
-    """The top left of each box."""
+    tops: Sequence[Point]
+    """The middle of each box's top."""
     routes: Mapping[Edge, Sequence[Point]]
     """For each edge, where it enters and leaves each layer that it touches."""
 
 
 def arrange(sizes: Sequence[Point], edges: Sequence[Edge]) -> Layout:
     """Place boxes of these widths and heights, so that every edge points down the page."""
-    places, successors = _rank(len(sizes), edges)
+    from fast_sugiyama import from_edges
+
+    if not sizes:
+        return Layout(0, 0, [], {})
+    places, successors = _rank(len(sizes), tuple(edges), from_edges)
     size = defaultdict(lambda: (0.0, 0.0), enumerate(sizes))
     layers: dict[int, list[int]] = defaultdict(list)
     for node in sorted(places, key=places.__getitem__):
@@ -42,15 +48,15 @@ def arrange(sizes: Sequence[Point], edges: Sequence[Edge]) -> Layout:
     # Packed to either side the boxes do not overlap, so neither do they half-way between.
     middle = {node: (left[node] - right[node]) / 2 for node in places}
     shift = _MARGIN - min(middle[node] - widths[node] / 2 for node in places)
-    x = {node: value + shift for node, value in middle.items()}
+    x = {node: round(value + shift) for node, value in middle.items()}
 
     top, bottom, y = {}, {}, float(_MARGIN)
     for _, layer in sorted(layers.items()):
         height = max(size[node][1] for node in layer)
-        y += 10 * (len(layer) > 1 and y > _MARGIN)  # Room for edges to fan out, and in again.
+        y += 5 * (len(layer) > 1 and y > _MARGIN)  # Room for edges to fan out, and in again.
         for node in layer:
             top[node], bottom[node] = y, y + height
-        y += height + _GAP_DOWN + 10 * (len(layer) > 1)
+        y += height + _GAP_DOWN + 5 * (len(layer) > 1)
 
     routes = {}
     for source in range(len(sizes)):
@@ -60,20 +66,21 @@ def arrange(sizes: Sequence[Point], edges: Sequence[Edge]) -> Layout:
                 route += [(x[node], top[node]), (x[node], bottom[node])]
                 (node,) = successors[node]
             routes[source, node] = [*route, (x[node], top[node])]
-    corners = {node: (x[node] - widths[node] / 2, top[node]) for node in range(len(sizes))}
+    tops = [(x[node], top[node]) for node in range(len(sizes))]
     width = max(x[node] + widths[node] / 2 for node in places) + _MARGIN
-    return Layout(width, max(bottom.values()) + _MARGIN, corners, routes)
+    return Layout(width, max(bottom.values()) + _MARGIN, tops, routes)
 
 
+@functools.lru_cache(
+    maxsize=256
+)  # The blocks of a network have few patterns of edges between them.
 def _rank(
-    count: int, edges: Sequence[Edge]
+    count: int, edges: tuple[Edge, ...], from_edges: Callable[..., Any]
 ) -> tuple[dict[int, tuple[float, int]], dict[int, list[int]]]:
     """Return each node's column and layer, and its successors.
 
     Nodes numbered from `count` on are dummy nodes, where an edge crosses a layer.
     """
-    from fast_sugiyama import from_edges
-
     places: dict[int, tuple[float, int]] = {}
     successors: dict[int, list[int]] = defaultdict(list)
     dummies, start = itertools.count(count), 0.0

@@ -1,13 +1,15 @@
 """Builds the HTML and SVG of every display. All text from a graph passes through `escape`.
 
-Text is drawn in `currentColor`, and fills are translucent mid-tones. So a display takes the theme
-of whatever page it is in, with no style sheet for the page to strip.
+HTML takes the theme of the page that it is in. A picture is an SVG document of its own, with a
+light and a dark theme, whose fills are translucent mid-tones that suit both.
 """
 
+import base64
 import html
 import os
+import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from xml.etree import ElementTree
 
@@ -17,17 +19,21 @@ from graphdsl.files import Format, as_path, saving
 SVG = Format("an SVG picture", lambda file: ElementTree.parse(file).getroot().tag.endswith("svg"))
 
 BLUE, ORANGE, GREEN, PURPLE, GREY = "#3b82e6", "#d9730d", "#1f9d63", "#a066e0", "#808891"
+TEAL = "#1a9ba8"
 MUTED = 0.68
 """The opacity of text that matters less."""
 FONT = "ui-monospace, Menlo, Consolas, 'DejaVu Sans Mono', monospace"
 CHARACTER = 7.3
 """The width of a character of `FONT` at 12 pixels."""
+TIMES = "\N{MULTIPLICATION SIGN}"
 
 _TALLEST = 720
-# A picture in a file of its own has no page to take colours from.
+_TOOLTIP = re.compile("<path[^>]*><title>[^<]*</title></path>")
+_SIDES = "left", "top", "width", "height"
+_NUMBER = re.compile(r"-?\d+")
 _OWN_THEME = (
     "<style>svg:root{color:#1f2328;background:#fff}"
-    "@media(prefers-color-scheme:dark){svg:root{color:#e6edf3;background:#0d1117}}</style>"
+    "@media(prefers-color-scheme:dark){svg:root{color:#e6edf3;background:#111}}</style>"
 )
 
 
@@ -54,23 +60,22 @@ class Picture:
         return f"<Picture {self.title!r}>"
 
     def _repr_svg_(self) -> str:
-        return self._svg(_OWN_THEME + self._body)
+        width, height = round(self.width), round(self.height)
+        return tag(
+            "svg", _OWN_THEME, self._body, xmlns="http://www.w3.org/2000/svg",
+            width=width, height=height, viewBox=f"0 0 {width} {height}", font_family=FONT,
+            font_size=12, fill="currentColor", role="img", aria_label=self.title,
+        )  # fmt: skip
 
     def _repr_html_(self) -> str:
         return page(inline(self))
 
-    def _svg(self, body: str, style: str | None = None) -> str:
-        width, height = round(self.width), round(self.height)
-        return tag(
-            "svg", body, xmlns="http://www.w3.org/2000/svg", width=width, height=height,
-            viewBox=f"0 0 {width} {height}", font_family=FONT, font_size=12, fill="currentColor",
-            role="img", aria_label=self.title, style=style,
-        )  # fmt: skip
-
 
 def plain(value: object) -> str:
     """Return a value as one line, with escapes in place of a terminal's control characters."""
-    return "".join(x if x.isprintable() else repr(x)[1:-1] for x in str(value))
+    if (words := str(value)).isprintable():
+        return words
+    return "".join(x if x.isprintable() else repr(x)[1:-1] for x in words)
 
 
 def plain_lines(value: object) -> str:
@@ -79,30 +84,44 @@ def plain_lines(value: object) -> str:
 
 def escape(words: str) -> str:
     """Escape text for HTML or SVG. XML cannot hold control characters, so they become `\\x1b`."""
-    return html.escape(plain_lines(words))
+    return html.escape(words if words.isprintable() else plain_lines(words))
 
 
 def tag(name: str, /, *children: str, **attributes: str | float | None) -> str:
     """Return an element. `children` are markup already, and `font_size=` gives `font-size=`."""
-    values = {
-        key.replace("_", "-"): escape(value) if isinstance(value, str) else round(value, 2)
-        for key, value in attributes.items()
-        if value is not None
-    }
-    written = "".join(f' {key}="{value}"' for key, value in values.items())
+    written = "".join(
+        [
+            f' {key.replace("_", "-")}="{escape(x) if isinstance(x, str) else round(x, 2)}"'
+            for key, x in attributes.items()
+            if x is not None
+        ]
+    )
+    if name == "img":  # HTML allows it no closing tag.
+        return f"<{name}{written}/>"
     return f"<{name}{written}>{''.join(children)}</{name}>"
 
 
-def text(words: str, x: float, y: float, anchor: str = "start", **style: str | float) -> str:
-    return tag("text", escape(words), x=x, y=y, text_anchor=anchor, **style)
+def text(
+    words: str, x: float, y: float, anchor: str | None = None, **style: str | float | None
+) -> str:
+    return words and tag("text", escape(words), x=x, y=y, text_anchor=anchor, **style)
 
 
-def tooltip(words: str) -> str:
-    return tag("title", escape(words))
+def tooltip(words: str, x: float, y: float, width: float, height: float) -> str:
+    """Return an invisible rectangle that shows some words when the pointer rests on it."""
+    outline = f"M{x:.0f} {y:.0f}h{width:.0f}v{height:.0f}H{x:.0f}Z"
+    return words and tag("path", tag("title", escape(words)), d=outline, opacity=0)
+
+
+def columns_of(words: str) -> int:
+    """Return the columns that a line of text takes in a fixed-width font, once it is escaped."""
+    if (shown := plain(words)).isascii():
+        return len(shown)
+    return len(shown) + sum(unicodedata.east_asian_width(x) in "WF" for x in shown if x > "\u10ff")
 
 
 def width_of(words: str) -> float:
-    return CHARACTER * sum(1 + (unicodedata.east_asian_width(x) in "WF") for x in words)
+    return CHARACTER * columns_of(words)
 
 
 def shorten(words: str, most: int) -> str:
@@ -125,6 +144,12 @@ def amount(value: float, unit: str) -> str:
     return f"{value:.3g} {prefix}{unit}"
 
 
+def duration(milliseconds: float) -> str:
+    if milliseconds < 0.9995:
+        return f"{milliseconds * 1000:.3g} µs"
+    return f"{milliseconds:.3g} ms" if milliseconds < 999.5 else f"{milliseconds / 1000:.3g} s"
+
+
 def page(*parts: str) -> str:
     """Wrap a cell's output. Its class keeps MathJax from reading dollars in names as formulas."""
     return tag("div", *parts, **{"class": "graphdsl tex2jax_ignore mathjax_ignore"})
@@ -144,14 +169,33 @@ def scrolling(content: str) -> str:
 
 
 def inline(picture: Picture) -> str:
-    """Embed a picture in HTML. It shrinks to fit the page, but scrolls before it is illegible."""
-    style = f"max-width:100%;min-width:{picture.width * 0.75:.0f}px;height:auto;display:block"
-    view = scrolling(picture._svg(picture._body, style))
-    if picture.height <= _TALLEST:
-        return view
-    # Some systems hide scroll bars, and the picture would seem to be cut off.
-    frame = f"border:1px solid {GREY}66;border-radius:6px"
-    return tag("div", view, style=frame) + note("Scroll for the rest.")
+    """Embed a picture in HTML. It shrinks to fit the page, but scrolls before it is illegible.
+
+    A page that does not trust its notebook strips SVG's tags and leaves their words, so the SVG is
+    the URL of an image. An image has no tooltips, so empty elements that do are laid over it.
+    """
+    source, width = picture._repr_svg_(), round(picture.width)
+    data = base64.b64encode(_TOOLTIP.sub("", source).encode()).decode()
+    url = f"data:image/svg+xml;base64,{data}"
+    style = "display:block;width:100%;height:auto;margin:0"
+    parts = [tag("img", src=url, alt=picture.title, width=width, style=style)]
+    for words, box in _tooltips(ElementTree.fromstring(source), 0, 0):
+        sides = zip(_SIDES, box, (width, picture.height) * 2, strict=True)
+        place = "".join(f";{side}:{x / whole:.1%}" for side, x, whole in sides)
+        parts.append(tag("span", title=words, style=f"position:absolute{place}"))
+    style = f"position:relative;max-width:{width}px;min-width:{width * 0.75:.0f}px"
+    return tag("div", tag("div", *parts, style=style), style="overflow-x:auto")
+
+
+def _tooltips(group: ElementTree.Element, x: float, y: float) -> Iterator[tuple[str, list[float]]]:
+    """Give the words of each `tooltip` under an element, with its left, top, width and height."""
+    for element in group:
+        if (title := element.find("{*}title")) is not None:
+            left, top, width, height = map(float, _NUMBER.findall(element.attrib["d"])[:4])
+            yield title.text or "", [x + left, y + top, width, height]
+        elif len(element):
+            across, down = map(float, _NUMBER.findall(element.get("transform", "0 0")))
+            yield from _tooltips(element, x + across, y + down)
 
 
 def folded(label: str, content: str) -> str:
@@ -159,15 +203,21 @@ def folded(label: str, content: str) -> str:
     return tag("details", summary, content)
 
 
-def table(columns: Sequence[str], rows: Iterable[Sequence[str]], words: int) -> str:
+def table(
+    columns: Sequence[str], rows: Iterable[Sequence[str]], words: int, totals: Sequence[str] = ()
+) -> str:
     """Return an HTML table, whose first `words` columns are aligned left and the others right."""
 
-    def line(cell: str, values: Sequence[str]) -> str:
-        styles = (f"text-align:{'left' if i < words else 'right'}" for i in range(len(values)))
-        pairs = zip(values, styles, strict=True)
-        return tag("tr", *(tag(cell, escape(value), style=style) for value, style in pairs))
+    def cell(name: str, place: int, value: str) -> str:
+        indent = "&#160;" * 2 * (len(value) - len(value.lstrip(" ")))
+        style = f"text-align:{'left' if place < words else 'right'}"
+        return tag(name, indent, escape(value.lstrip(" ")), style=style)
 
-    head, body = tag("thead", line("th", columns)), tag("tbody", *(line("td", x) for x in rows))
+    def line(name: str, values: Sequence[str]) -> str:
+        return tag("tr", *(cell(name, place, value) for place, value in enumerate(values)))
+
+    head = tag("thead", line("th", columns))
+    body = tag("tbody", *(line("td", x) for x in rows), line("th", totals) if totals else "")
     return scrolling(tag("table", head, body, style="margin-left:0;table-layout:auto"))
 
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from graphdsl.backends.interface import Program
 from graphdsl.display.diagram import Card, ancestors, kernel_cards, operator_cards
 from graphdsl.display.drawing import draw
+from graphdsl.display.folding import Group, fold
 from graphdsl.display.markup import counted, heading, inline, note, page, table
 from graphdsl.graph.operator_graph import Network, OperatorGraph
 from graphdsl.graph.records import Declaration, Operator, Source
@@ -13,41 +14,38 @@ from graphdsl.ir.evaluation import Sizes
 from graphdsl.ir.shapes import describe, estimate
 from graphdsl.ir.tensor import Tensor
 
-_MOST_CARDS = 400
+INSTALL = 'run in graphdsl\'s source folder: pip install ".[notebook]"'
+
 _MOST_ANCESTORS = 12
 
 
 def expression_page(graph: OperatorGraph, tensor: Tensor) -> str:
-    """Draw the last few operators that lead to a tensor."""
+    """Draw the last few operators that lead to a tensor, with none folded away."""
     cards = operator_cards(ancestors(graph, [tensor]), {})
-    name = graph.name_of(tensor)
+    name, earlier = graph.name_of(tensor), len(cards) - _MOST_ANCESTORS
     return page(
         heading(name, f"{tensor.dtype}{describe(tensor.shape)}"),
-        _left_out(len(cards) - _MOST_ANCESTORS, "earlier"),
-        _graph(cards[-_MOST_ANCESTORS:], f"What leads to {name}"),
+        note(f"Not drawn: {counted(earlier, 'earlier step')}.") if earlier > 0 else "",
+        _graph(Group("run", (), cards[-_MOST_ANCESTORS:]), f"What leads to {name}"),
     )
 
 
 def builder_page(graph: OperatorGraph, outputs: Mapping[str, Tensor]) -> str:
-    """Draw what the outputs depend on or, if none is marked yet, all that could be built."""
-    declarations = ancestors(graph, outputs.values()) if outputs else _buildable(graph)
+    declarations = shown_declarations(graph, outputs)
     cards = operator_cards(declarations, outputs)
     replaced = [x.subject.name for x in declarations if not _is_current(graph, x)]
     return page(
-        heading("GraphBuilder", _summary(declarations)),
+        heading("GraphBuilder", totals(declarations)),
         *(note(f"{x!r} has been declared again: rerun what follows it.") for x in replaced[:1]),
-        _graph(cards[:_MOST_CARDS], "The graph's operators") if cards else "",
-        _left_out(len(cards) - _MOST_CARDS, "later"),
+        _graph(fold(cards), "The graph's operators", "builder") if cards else "",
     )
 
 
 def model_page(network: Network, program: Program, fixed: Sizes, setting: str) -> str:
-    cards = model_cards(network, program, fixed)
     kernels = counted(len(program.kernels), "kernel")
     return page(
-        heading(f"Model of {kernels}", f"{_summary(network.declarations)}; {setting}"),
-        _graph(cards[:_MOST_CARDS], "The model's kernels"),
-        _left_out(len(cards) - _MOST_CARDS, "later"),
+        heading(f"Model of {kernels}", f"{totals(network.declarations)}; {setting}"),
+        _graph(fold(model_cards(network, program, fixed)), "The model's kernels", "model"),
     )
 
 
@@ -57,26 +55,33 @@ def model_cards(network: Network, program: Program, fixed: Sizes) -> list[Card]:
     return kernel_cards(network, program.compiled.running, program.kernels, fixed)
 
 
-def _graph(cards: Sequence[Card], title: str) -> str:
-    try:
-        return inline(draw(cards, title))
-    except ImportError:
-        rows = ([card.kernel, x.label, x.detail, x.shape] for card in cards for x in card.rows)
-        return table(["Kernel", "Name", "", "Shape"], rows, words=4) + note(
-            'To see this as a graph, run in graphdsl\'s source folder: pip install ".[notebook]"'
-        )
+def shown_declarations(graph: OperatorGraph, outputs: Mapping[str, Tensor]) -> list[Declaration]:
+    """Return what the outputs depend on or, if none is marked yet, all that could be built."""
+    return ancestors(graph, outputs.values()) if outputs else _buildable(graph)
 
 
-def _left_out(count: int, which: str) -> str:
-    return note(f"Not drawn: {counted(count, f'{which} step')}.") if count > 0 else ""
-
-
-def _summary(declarations: Sequence[Declaration]) -> str:
+def totals(declarations: Sequence[Declaration]) -> str:
+    """Return a line such as "3 operators, 432 parameters"."""
     subjects = [x.subject for x in declarations]
     operators = sum(isinstance(x, Operator) for x in subjects)
     weights = (x for x in subjects if isinstance(x, Source) and x.role == "weight")
     parameters = sum(estimate(math.prod(x.desc.sizes)) for x in weights)
     return f"{counted(operators, 'operator')}, {counted(parameters, 'parameter')}"
+
+
+def _graph(root: Group, title: str, subject: str = "") -> str:
+    try:
+        picture = draw(root, title)
+    except ImportError:
+        rows = (
+            [card.name if card.kind == "kernel" else "", x.path, x.detail, x.shape]
+            for card in root.cards
+            for x in card.rows
+        )
+        listed = table(["Kernel", "Name", "", "Shape"], rows, words=4)
+        return listed + note(f"To see this as a graph, {INSTALL}")
+    is_folded = any(isinstance(x, Group) for x in root.parts)
+    return inline(picture) + note(f"dml.view({subject}) opens and closes groups.") * is_folded
 
 
 def _buildable(graph: OperatorGraph) -> list[Declaration]:

@@ -2,32 +2,22 @@
 
 import itertools
 import random
+import re
 import sys
-from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 
 import graphdsl as dml
+from benchmarks.networks import SEEDED
 from graphdsl.display.layout import arrange
-from tests.optional import require
-
-SVG = "{http://www.w3.org/2000/svg}"
-TIMES = "\N{MULTIPLICATION SIGN}"
-
-
-def parsed(thing):
-    return ElementTree.fromstring(thing._repr_html_())
+from graphdsl.display.markup import TIMES
+from tests.display.networks import tangle, transformer
+from tests.display.pictures import boxes, parsed, picture_of
 
 
 def words(thing):
     return "".join(parsed(thing).itertext())
-
-
-def boxes(thing):
-    require("fast_sugiyama")
-    groups = parsed(thing).find(f".//{SVG}svg").findall(f"{SVG}g")
-    return [[x.text for x in group.iter(f"{SVG}text") if x.text] for group in groups]
 
 
 def declare(builder, name="image"):
@@ -82,8 +72,11 @@ def test_names_stay_text(builder, name):
     x = builder.input(name, [2])
     result = builder.output(name + "!", dml.activation_relu(x, name=name + "?"))
     model = builder.build()
-    for thing in (x, result, builder, model, model.kernels[0]):
+    for thing in (x, result, builder, model):
+        assert ascii(name)[1:-1] in "".join(picture_of(thing).itertext())
+    for thing in (x, result, builder.summary(), model.kernels[0]):
         assert ascii(name)[1:-1] in words(thing)
+    for thing in (x, result, builder, builder.summary(), model, model.kernels[0]):
         assert not [x for x in parsed(thing).iter() if "script" in x.tag]
 
 
@@ -103,16 +96,51 @@ def test_an_output_of_a_replaced_input_is_pointed_out(builder):
     assert "'image' has been declared again" in words(builder)
 
 
-@pytest.mark.slow
-def test_a_huge_graph_is_cut_short_and_says_so(builder):
+def test_a_long_graph_is_drawn_whole_and_an_expression_by_its_last_steps(builder):
     x = first = builder.input("x", [2])
-    for _ in range(2000):
+    for _ in range(500):
         x = x + first
-    assert len(boxes(builder)) == 400
-    assert "1,601 later steps" in words(builder)
-    assert "reads x" in boxes(builder)[-1]
-    assert boxes(x)[-1][-2] == x.name
-    assert "1,989 earlier steps" in words(x)
+    assert ["add_0…499", f"{TIMES}500"] in boxes(builder)
+    assert boxes(x)[-1][0] == x.name
+    assert "489 earlier steps" in words(x)
+
+
+@pytest.mark.parametrize(
+    ("declared", "count"),
+    [
+        (lambda: SEEDED["resnet50"].builder("reference"), 5),
+        (transformer, 12),
+        (lambda: transformer(scoped=False), 12),
+        (lambda: tangle(400, seed=0), None),
+    ],
+)
+def test_a_large_network_fits_a_screen_and_counts_its_repeats(declared, count):
+    picture = picture_of(declared())
+    assert 300 < int(picture.get("height")) < 1100
+    assert int(picture.get("width")) < 1100
+    assert count is None or f"{TIMES}{count}" in "".join(picture.itertext())
+
+
+def test_a_models_kernels_are_folded_by_their_operators_scopes(builder):
+    x = builder.input("x", [4, 8])
+    for layer in range(9):
+        with builder.scope(f"layer.{layer}"):
+            for name in ("up", "down"):
+                x = dml.activation_tanh(x @ builder.weight(name, shape=[8, 8]))
+    builder.output("y", x)
+    drawn = boxes(builder.build())
+    assert ["layer.0…8", f"{TIMES}9"] in drawn
+    assert [x[0] for x in drawn if "contract" in x[0]] == ["contract_0", "contract_1"]
+
+
+def test_a_pictures_words_are_in_its_image_and_its_tooltips_lie_over_their_boxes(builder):
+    declare(builder)
+    picture, page = picture_of(builder), parsed(builder)
+    assert "convolution_0" not in "".join(page.itertext())
+    (tip,) = [x for x in page.iter("span") if "filters: 4" in x.get("title", "")]
+    (box,) = [x for x in picture.findall("{*}g") if "convolution_0" in x.itertext()]
+    top = float(re.search(r"top:([\d.]+)%", tip.get("style"))[1]) / 100 * int(picture.get("height"))
+    assert top == pytest.approx(int(box.get("transform").split()[1][:-1]), abs=3)
 
 
 def test_a_kernel_shows_its_source_in_colour(builder):
@@ -140,8 +168,8 @@ def test_boxes_never_overlap_and_edges_point_down(seed):
     edges = chance.sample(list(itertools.combinations(range(25), 2)), 2 * seed)
     layout = arrange(sizes, edges)
     spans = [
-        [(start, start + side) for start, side in zip(layout.corners[i], size, strict=True)]
-        for i, size in enumerate(sizes)
+        [(x - width / 2, x + width / 2), (y, y + height)]
+        for (x, y), (width, height) in zip(layout.tops, sizes, strict=True)
     ]
     for one, other in itertools.combinations(spans, 2):
         assert any(a[1] <= b[0] or b[1] <= a[0] for a, b in zip(one, other, strict=True))

@@ -53,7 +53,10 @@ def test_charts_keep_names_as_text_whatever_the_figures(bars):
         cost_page(bars, title, title),
     ]
     for page in pages:
-        assert title in ElementTree.fromstring(page).itertext()
+        image = ElementTree.fromstring(page).find(".//img")
+        assert image.get("alt") == title
+        picture = ElementTree.fromstring(base64.b64decode(image.get("src").split(",")[1]))
+        assert picture.get("aria-label") == title
 
 
 def test_a_picture_is_saved_only_as_svg(tmp_path):
