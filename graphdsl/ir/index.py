@@ -13,6 +13,7 @@ from __future__ import annotations
 import functools
 import math
 import numbers
+import operator
 import zlib
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias, Union
@@ -25,6 +26,21 @@ Index: TypeAlias = Union[int, "Symbolic"]
 Shape: TypeAlias = tuple[Index, ...]
 Replacements: TypeAlias = Mapping[Any, Index]
 """Maps `Symbolic` expressions, usually variables or symbols, to what should replace them."""
+
+_PYTHON_OPERATORS: dict[str, Callable[..., Any]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "floor_divide": operator.floordiv,
+    "remainder": operator.mod,
+    "equal": operator.eq,
+    "not_equal": operator.ne,
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "greater": operator.gt,
+    "greater_equal": operator.ge,
+}
+"""The operator behind each ufunc that NumPy calls when one of its numbers is on the left."""
 
 
 def _operator(function: Callable[[Symbolic, Index], Index]) -> Callable[[Symbolic, Index], Index]:
@@ -45,8 +61,6 @@ class Symbolic(metaclass=Interned):
 
     `low` and `high` are inclusive bounds on its value, and may be infinite.
     """
-
-    __array_ufunc__ = None  # NumPy integers then defer to the reflected operators below.
 
     def __init__(self, operands: tuple[Index, ...], low: float, high: float, label: str) -> None:
         self.operands = operands
@@ -101,12 +115,23 @@ class Symbolic(metaclass=Interned):
     def __neg__(self) -> Index:
         return _multiply(self, -1)
 
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **keywords: Any) -> Any:
+        """Answer `np.int64(2) * size` or `np.minimum(size, 2)`, and defer to an expression."""
+        plain = [x.tolist() if hasattr(x, "tolist") else x for x in inputs]
+        if not all(isinstance(x, Symbolic | numbers.Real | list) for x in plain):
+            return NotImplemented
+        name = ufunc.__name__ if method == "__call__" and not keywords else ""
+        if name in ("minimum", "maximum") and all(isinstance(x, Symbolic | int) for x in plain):
+            return (minimum if name == "minimum" else maximum)(*plain)
+        return _PYTHON_OPERATORS[name](*plain) if name in _PYTHON_OPERATORS else self._refuse()
+
     def _refuse(self, other: object = 0) -> Any:
         if not isinstance(other, Symbolic | numbers.Real):
             return NotImplemented
         raise ArgumentTypeError(
             f"the size {self} is not known until the model runs, so it allows only + - * // % with "
-            "integers. Apply anything else to an expression, as in `x / size`."
+            "integers. Apply anything else to an expression, as in `x / size` or "
+            "`np.arange(size, like=x)`. The size as an expression is `np.array(size, like=x)`."
         )
 
     def _refuse_order(self, other: object) -> Any:

@@ -108,7 +108,7 @@ def _arange(
     else:
         start, stop, step = (as_number(x, "each bound of a range of floats") for x in bounds)
         count, natural = max(math.ceil((stop - start) / step), 0), FLOAT32
-    dtype = natural if dtype is None else dtype
+    dtype = natural if dtype is None else _real_type(dtype)
     return ops.fill_value_sequence(builder_for(like), [count], dtype, start, step)
 
 

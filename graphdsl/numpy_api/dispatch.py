@@ -2,13 +2,14 @@
 
 An implementation has NumPy's parameters in NumPy's order, less those that it cannot honour. One
 that is annotated `Expression` or `Sequence[Expression]` is an operand, for which an array or a
-number becomes a constant. One that is annotated `None` only holds a place, as `out` does.
+number becomes a constant. One that is annotated `None` only holds a place, as `out` does. One
+that is called `like` is given an expression of the graph.
 """
 
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any, NoReturn, TypeVar
 
 from graphdsl.errors import ArgumentTypeError, GraphDSLError
@@ -26,15 +27,13 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {}
 
 _NO_EFFECT: dict[str, tuple[Any, ...]] = {
     "casting": ("same_kind", "unsafe"),
-    "copy": (None, True, False),
-    "device": (None,),
-    "dtype": (None,),
-    "order": (None, "C", "K", "A"),
-    "out": (None,),
+    "copy": (True, False),
+    "order": ("C", "K", "A"),
+    "reflect_type": ("even",),
     "subok": (True, False),
     "where": (True,),
 }
-"""The values of these keywords that ask nothing of a tensor with no memory of its own."""
+"""Beside None, the values of these keywords that ask for nothing that is not done anyway."""
 
 _signature = functools.cache(inspect.signature)
 
@@ -89,11 +88,11 @@ def refuse_function(name: str) -> NoReturn:
     raise ArgumentTypeError(f"this function is not supported on expressions; {advice}")
 
 
-def honoured(keywords: Mapping[str, Any], parameters: Any) -> dict[str, Any]:
+def honoured(keywords: Mapping[str, Any], parameters: Container[str]) -> dict[str, Any]:
     """Return the keywords that are among `parameters`. Raise if any other would have an effect."""
     for key, value in keywords.items():
-        is_plain = isinstance(value, str | bool | None)
-        if key not in parameters and not (is_plain and value in _NO_EFFECT.get(key, ())):
+        is_idle = isinstance(value, str | bool) and value in _NO_EFFECT.get(key, ())
+        if key not in parameters and value is not None and not is_idle:
             _refuse_argument(key)
     return {key: value for key, value in keywords.items() if key in parameters}
 
@@ -111,8 +110,8 @@ def _convert(bound: inspect.BoundArguments, like: Expression) -> None:
     lists = set()
     for key, value in bound.arguments.items():
         parameter = bound.signature.parameters[key]
-        if parameter.annotation is None:
-            honoured({key: value} if value is not None else {}, ())
+        if parameter.annotation is None and value is not None:
+            _refuse_argument(key)
         elif parameter.annotation is bool:
             bound.arguments[key] = as_bool(value, key)
         elif parameter.annotation == Sequence[Expression] or (

@@ -39,16 +39,20 @@ def _select(condlist: Any, choicelist: Any, default: Any = 0, *, like: Expressio
 @implements("clip")
 def _clip(
     a: Expression,
-    a_min: Expression | None = None,
-    a_max: Expression | None = None,
+    a_min: Any = None,
+    a_max: Any = None,
     out: None = None,
     *,
-    min: Expression | None = None,
-    max: Expression | None = None,
+    min: Any = None,
+    max: Any = None,
 ) -> Expression:
     if (a_min is not None and min is not None) or (a_max is not None and max is not None):
         raise ArgumentError("a bound is given twice")
-    return ops.clip(a, min if a_min is None else a_min, max if a_max is None else a_max)
+    least, most = min if a_min is None else a_min, max if a_max is None else a_max
+    if a.dtype.kind in "iu":  # A Python integer past the type's range must not widen the result.
+        least = None if type(least) is int and least < np.iinfo(a.dtype).min else least
+        most = None if type(most) is int and most > np.iinfo(a.dtype).max else most
+    return ops.clip(a, least, most)
 
 
 @implements("round", "around")

@@ -11,11 +11,21 @@ from graphdsl.graph.arguments import as_array, as_axis, as_choice, as_integer, a
 from graphdsl.graph.enums import PaddingMode
 from graphdsl.ir.index import Index, maximum
 from graphdsl.numpy_api.dispatch import implements
-from graphdsl.numpy_api.operands import along, as_type, axes_of, listed, requiring, sliced, window
-from graphdsl.numpy_api.views import as_volume, expand_dims, with_leading_ones
+from graphdsl.numpy_api.operands import (
+    along,
+    as_operand,
+    as_type,
+    axes_of,
+    listed,
+    requiring,
+    sliced,
+    window,
+)
+from graphdsl.numpy_api.views import as_volume, expand_dims, moveaxis, with_leading_ones
 from graphdsl.ops import library as ops
 from graphdsl.ops.core.expression import Expression
 from graphdsl.ops.core.lowering import replace_axis
+from graphdsl.ops.core.subscripts import from_start
 
 _COPYING_MODES = {
     "edge": PaddingMode.EDGE,
@@ -64,6 +74,33 @@ def _dstack(tup: Sequence[Expression]) -> Expression:
 @implements("column_stack")
 def _column_stack(tup: Sequence[Expression]) -> Expression:
     return _concatenate([x if x.ndim > 1 else x.reshape(x.size, 1) for x in tup], 1)
+
+
+@implements("block")
+def _block(arrays: Any, *, like: Expression) -> Expression:
+    """The innermost lists are joined along the last axis, and each outer one an axis sooner."""
+
+    def joined(item: Any, rank: int) -> tuple[Expression, int]:
+        """Return a block with at least `rank` axes, and the depth of its lists."""
+        if not isinstance(item, list):
+            return with_leading_ones(as_operand(item, [like]), rank), 0
+        blocks = [joined(part, rank + 1) for part in item]
+        if len(depths := {depth + 1 for _, depth in blocks}) != 1:
+            raise ShapeError("the lists must all be nested equally deeply, and none may be empty")
+        most, (depth,) = max(x.ndim for x, _ in blocks), depths
+        return ops.join([with_leading_ones(x, most) for x, _ in blocks], -depth), depth
+
+    return joined(arrays, 0)[0]
+
+
+@implements("insert")
+def _insert(arr: Expression, obj: Any, values: Expression, axis: Any = None) -> Expression:
+    x, axis = along(arr, axis)
+    place = from_start(as_size(obj, "obj"), x.shape[axis])
+    new = moveaxis(with_leading_ones(as_type(values, x.dtype), x.ndim), 0, axis)
+    new = ops.broadcast_to(new, replace_axis(x.shape, axis, new.shape[axis]))
+    before, after = window(x, axis, 0, place), window(x, axis, place, x.shape[axis] - place)
+    return ops.join([before, new, after], axis)
 
 
 @implements("array_split")

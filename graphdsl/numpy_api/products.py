@@ -142,8 +142,9 @@ def _kron(a: Expression, b: Expression) -> Expression:
 @implements("cross", "linalg.cross")
 def _cross(a: Expression, b: Expression, *, axis: int = -1) -> Expression:
     u, v = moveaxis(a, axis, -1), moveaxis(b, axis, -1)
-    if not u.shape[-1] == v.shape[-1] == 3:
-        raise ShapeError(f"{describe(a.shape)} and {describe(b.shape)} must hold vectors of 3")
+    message = f"{describe(a.shape)} and {describe(b.shape)} must hold vectors of 3"
+    gaps = [sign * (x.shape[-1] - 3) for x in (u, v) for sign in (1, -1)]
+    u = requiring(ops.identity(u), message, *gaps)
     parts = [u[..., i] * v[..., j] - u[..., j] * v[..., i] for i, j in [(1, 2), (2, 0), (0, 1)]]
     return moveaxis(ops.join([part[..., None] for part in parts], -1), -1, axis)
 

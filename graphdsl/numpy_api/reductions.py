@@ -12,7 +12,7 @@ from graphdsl.ir.index import product
 from graphdsl.ir.reducers import highest, lowest
 from graphdsl.ir.shapes import describe
 from graphdsl.ir.tensor import INT64, DType
-from graphdsl.numpy_api.dispatch import FUNCTIONS, implements
+from graphdsl.numpy_api.dispatch import FUNCTIONS, call, implements
 from graphdsl.numpy_api.operands import (
     along,
     as_floats,
@@ -335,10 +335,18 @@ _define("nanmin", _extreme_skipping_nan, _min, np.inf)
 
 
 def _reduce_method(
-    name: str, /, array: Expression, axis: Any = 0, keepdims: bool = False
+    name: str,
+    /,
+    array: Expression,
+    axis: Any = 0,
+    dtype: Any = None,
+    keepdims: bool = False,
+    initial: Any = None,
+    where: Any = True,
 ) -> Expression:
     """A ufunc's `reduce`, which is a plain reduction whose default is the first axis."""
-    result: Expression = FUNCTIONS[name](array, axis, keepdims=keepdims)
+    keywords = {"dtype": dtype, "keepdims": keepdims, "initial": initial, "where": where}
+    result: Expression = call(name, array, (array, axis), keywords)
     return result
 
 

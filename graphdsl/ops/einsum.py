@@ -14,7 +14,14 @@ from graphdsl.ir.scalar import Scalar
 from graphdsl.ir.shapes import describe, flatten, unflatten, volume
 from graphdsl.ir.tensor import DType, Tensor, computed_as
 from graphdsl.ops.core.expression import Expression
-from graphdsl.ops.core.lowering import Indices, contract, map_over, read, reduce_over, same_size
+from graphdsl.ops.core.lowering import (
+    Indices,
+    broadcast_size,
+    contract,
+    map_over,
+    read,
+    reduce_over,
+)
 from graphdsl.ops.core.operator import operator
 from graphdsl.ops.core.promotion import number_type
 from graphdsl.ops.core.registry import public
@@ -142,8 +149,7 @@ def _sizes(inputs: Sequence[Labels], operands: Sequence[Tensor]) -> Place:
             known = sizes.setdefault(label, size)
             axis = repr(label) if label.isalpha() else "an axis under the ellipsis"
             message = f"{axis} has the sizes {known} and {size}"
-            if size != 1:
-                sizes[label] = size if known == 1 else same_size(known, size, message)
+            sizes[label] = broadcast_size(known, size, message)
     return sizes
 
 

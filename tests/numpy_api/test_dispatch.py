@@ -56,6 +56,14 @@ def test_a_size_that_a_run_gets_wrong_names_the_users_line():
         largest.eval(noise(0, 3))
 
 
+def test_a_real_function_of_a_symbolic_size_says_what_to_write():
+    (size,) = declare(["N"]).shape
+    for call in (np.sqrt, np.arange, lambda n: np.minimum(n, 0.5), lambda n: np.float32(2) * n):
+        with refused(dml.ArgumentTypeError, "the size N", "like=x"):
+            call(size)
+    assert np.int64(2) != size
+
+
 def test_an_array_on_the_left_gives_what_it_does_on_the_right():
     flags = declare([2], dtype="bool")
     assert (np.array([True, False]) + flags).dtype == (flags + np.array([True, False])).dtype

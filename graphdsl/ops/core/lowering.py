@@ -324,16 +324,20 @@ def _stretch(size: Index, target: Index, message: str) -> Index:
     return target
 
 
+def broadcast_size(a: Index, b: Index, message: str) -> Index:
+    """Require that either of two sizes broadcasts to the other, and return that other."""
+    if a == 1 or (broadcasts(a) and not broadcasts(b)):
+        return _stretch(a, b, message)
+    return _stretch(b, a, message)
+
+
 def broadcast(*shapes: Shape) -> Shape:
     """Broadcast shapes as NumPy does, except that a size that may exceed 1 is never stretched."""
     message = f"the shapes {' and '.join(map(describe, shapes))} do not broadcast"
     result: list[Index] = [1] * max(map(len, shapes))
     for shape in shapes:
         for axis, size in enumerate(shape, len(result) - len(shape)):
-            known = result[axis]
-            if known == 1 or (broadcasts(known) and not broadcasts(size)):
-                known, size = size, known
-            result[axis] = _stretch(size, known, message)
+            result[axis] = broadcast_size(result[axis], size, message)
     return tuple(result)
 
 
