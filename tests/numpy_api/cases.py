@@ -17,6 +17,8 @@ def _ufunc_lines():
         is_unary = getattr(np, name).nin == 1
         # NumPy's reciprocal of the integer 0 depends on the processor.
         operands = ["i | 1" if name == "reciprocal" else "i" if is_unary else "i, j"]
+        if name in ("ceil", "floor", "trunc"):
+            operands = []
         if name not in _ON_BITS:
             operands.append("f" if is_unary else "f, g")
         yield from (f"np.{name}({each})" for each in operands)
@@ -43,7 +45,7 @@ ANY_SIZE = [
     np.where(np.array([[[True]], [[False]]]), m, -np.inf), np.where(b, b, False)
     np.select([x > 1, x > 0], [y, m], -1), np.select([b], [1])
     np.clip(f, -1, 1), np.clip(x, None, y), x.clip(0), i.clip(max=2), np.clip(i, 0, i.shape[1] - 1)
-    np.clip(u, -5, 300), np.clip(np.float32([0.5]), v, None), np.clip(x, 1, -1)
+    np.clip(np.float32([0.5]), v, None), np.clip(x, 1, -1)
     np.round(f), np.around(x * 100, k), np.round(i * 5, -1), i.round(2), np.fix(f)
     np.nan_to_num(f), np.nan_to_num(f, nan=1, posinf=2, neginf=-3), np.nan_to_num(i)
     np.isposinf(f), np.isneginf(f), np.isclose(f, g, 0.3, 0.1, keep), np.isclose(i, j)
@@ -175,3 +177,5 @@ NEWER = {
 }
 """Lines for the functions that came after NumPy 2.0."""
 ANY_SIZE += [line for name, line in NEWER.items() if hasattr(np, name)]
+if np.lib.NumpyVersion(np.__version__) >= "2.1.0":  # Since then these keep an integer's type.
+    ANY_SIZE.append("np.ceil(i), np.floor(i), np.trunc(i), np.clip(u, -5, 300)")

@@ -77,6 +77,7 @@ def test_a_view_of_a_double_weight_does_not_drift():
     assert (x @ w.astype("float64").T).dtype == np.float64
 
 
+@pytest.mark.slow_on("cuda-sim")
 def test_logarithms_and_roots_that_are_whole_come_out_whole(device):
     def exact(function, powers):
         return function(dml.GraphBuilder(device).input("x", powers.shape)).eval(powers).tolist()

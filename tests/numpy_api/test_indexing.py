@@ -33,6 +33,7 @@ def test_arrays_in_a_subscript_put_their_axes_where_numpy_does(shape):
         np.testing.assert_array_equal(result, x[key], str(key), strict=True)
 
 
+@pytest.mark.slow_on("cuda-sim")
 def test_integer_tensors_are_indices(device):
     def network(x, i, j):
         return x[i], x[:, i, j], x[j, :, i[0, 0]], x[np.arange(3), j, [j[0], 1, x.shape[2] - 1]]
@@ -100,6 +101,7 @@ def test_a_whole_slice_keeps_its_size():
     assert shorter[:].shape == shorter[::-1].shape == shorter.shape
 
 
+@pytest.mark.slow_on("cuda-sim")
 def test_a_slice_of_one_element_broadcasts(device):
     def network(x):
         return (x - x[:1]) * x[:, -1:] + np.broadcast_to(x[:, 1:2], x.shape)

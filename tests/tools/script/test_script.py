@@ -206,3 +206,11 @@ def test_a_bad_path_is_refused(tmp_path, name, complaint):
     builder.output("y", builder.input("x", [1]))
     with pytest.raises(dml.ArgumentError, match=complaint):
         dml.to_script(builder, tmp_path / name)
+
+
+def test_a_view_of_a_double_weight_keeps_the_type_that_it_was_recorded_with(tmp_path):
+    builder = dml.GraphBuilder("reference")
+    x, w = builder.input("x", ["N", 3]), builder.weight("w", noise(4, 3, dtype=np.float64))
+    builder.output("y", x[1:] @ w.T)
+    assert_reproduces(builder, tmp_path / "network.py", {"x": noise(3, 3)})
+    assert "cast" not in (tmp_path / "network.py").read_text()
