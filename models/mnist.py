@@ -12,7 +12,10 @@ from models.weights import Weights, declarer, from_archive, from_published
 
 
 def declare(builder: dml.GraphBuilder, weights: Weights, batch: int | str = 1) -> None:
-    """Declare the network, from 28x28 digits, light on dark in 0..1, to ten probabilities."""
+    """Declare the network, from 28x28 digits, light on dark in 0..1, to ten probabilities.
+
+    It is written with DirectML's operators, where the other samples use PyTorch's words.
+    """
     weight = declarer(builder, weights)
 
     x = builder.input("input", [batch, 1, 28, 28])

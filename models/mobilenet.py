@@ -2,9 +2,11 @@
 
 import itertools
 import sys
-from typing import cast
+from collections.abc import Callable
+from typing import Any
 
 import graphdsl as dml
+import graphdsl.functional as F
 from models import published
 from models.command_line import Arguments, command, make_parser, run_timed
 from models.imagenet import CLASSES, LABELS_FILE, SIDE, print_classes, read_batch
@@ -27,40 +29,11 @@ STAGES = [
 ]
 
 
-class Layers:
-    """Declares the layers of one block, numbering their weights as the published files do."""
-
-    def __init__(self, builder: dml.GraphBuilder, weights: Weights, block: str) -> None:
-        self.weight = declarer(builder, weights)
-        self.block = f"mobilenetv20_{block}"
-        self.numbers = itertools.count()
-
-    def conv_norm(
-        self, x: dml.Expression, channels: int, window: int = 1, stride: int = 1, groups: int = 1
-    ) -> dml.Expression:
-        number = next(self.numbers)
-        shape = channels, x.shape[1] // groups, window, window
-        x = dml.convolution(
-            x,
-            self.weight(f"{self.block}_conv{number}_weight", *shape),
-            strides=[stride, stride],
-            start_padding=[window // 2] * 2,
-            end_padding=[window // 2] * 2,
-            group_count=groups,
-        )
-        mean, variance, scale, bias = (
-            self.weight(f"{self.block}_batchnorm{number}_{part}", channels)
-            for part in ("running_mean", "running_var", "gamma", "beta")
-        )
-        return dml.batch_normalization(x, mean, variance, scale, bias, spatial=True, epsilon=1e-5)
-
-
 def declare(builder: dml.GraphBuilder, weights: Weights, batch: int | str = 1) -> None:
     """Declare the network, from normalised 224x224 RGB pictures to each class's probability."""
     x = features(builder, weights, batch)
     classifier = declarer(builder, weights)(CLASSIFIER, CLASSES, FEATURES, 1, 1)
-    scores = x @ classifier.reshape(CLASSES, FEATURES).transpose()
-    builder.output("output", dml.activation_soft_max(scores))
+    builder.output("output", F.softmax(F.linear(x, classifier.squeeze()), dim=1))
 
 
 def declare_features(builder: dml.GraphBuilder, weights: Weights, batch: int | str = 1) -> None:
@@ -69,28 +42,39 @@ def declare_features(builder: dml.GraphBuilder, weights: Weights, batch: int | s
 
 
 def features(builder: dml.GraphBuilder, weights: Weights, batch: int | str) -> dml.Expression:
-    ends = Layers(builder, weights, "features")
-    blocks = (Layers(builder, weights, f"features_linearbottleneck{i}") for i in itertools.count())
+    weight = declarer(builder, weights)
+    blocks = itertools.count()
+
+    def layer(block: str, number: int, *shape: Any) -> Callable[..., dml.Expression]:
+        """Declare the weights of a convolution and its normalisation, and return the two as one."""
+        name = f"mobilenetv20_features_{block}"
+        filters = weight(f"{name}conv{number}_weight", *shape)
+        parts = ("running_mean", "running_var", "gamma", "beta")
+        mean, variance, scale, bias = (
+            weight(f"{name}batchnorm{number}_{part}", shape[0]) for part in parts
+        )
+        return lambda x, **options: F.batch_norm(
+            F.conv2d(x, filters, **options), mean, variance, scale, bias
+        )
+
+    def bottleneck(x: dml.Expression, expansion: int, channels: int, stride: int) -> dml.Expression:
+        """Widen, filter each channel by itself, and narrow again with no activation."""
+        # Weights are declared outside the scope, which would prefix their published names.
+        number, wide = next(blocks), x.shape[1] * expansion
+        widen = layer(f"linearbottleneck{number}_", 0, wide, x.shape[1], 1, 1)
+        depthwise = layer(f"linearbottleneck{number}_", 1, wide, 1, 3, 3)
+        narrow = layer(f"linearbottleneck{number}_", 2, channels, wide, 1, 1)
+        with builder.scope(f"bottleneck.{number}"):
+            y = narrow(F.relu(depthwise(F.relu(widen(x)), stride=stride, padding=1, groups=wide)))
+            return x + y if y.shape == x.shape else y
 
     x = builder.input("input", [batch, 3, SIDE, SIDE])
-    x = dml.activation_relu(ends.conv_norm(x, 32, window=3, stride=2))
+    x = F.relu(layer("", 0, 32, 3, 3, 3)(x, stride=2, padding=1))
     for expansion, channels, count, stride in STAGES:
-        x = bottleneck(x, next(blocks), expansion, channels, stride)
-        for _ in range(count - 1):
-            x = x + bottleneck(x, next(blocks), expansion, channels, stride=1)
-    x = dml.activation_relu(ends.conv_norm(x, FEATURES))
-    x = dml.average_pooling(x, [1, 1], [7, 7], [0, 0], [0, 0], include_padding=False)
-    return x.reshape(x.shape[0], FEATURES)
-
-
-def bottleneck(
-    x: dml.Expression, layers: Layers, expansion: int, channels: int, stride: int
-) -> dml.Expression:
-    """Widen, filter each channel by itself, and narrow again with no activation."""
-    wide = cast(int, x.shape[1]) * expansion
-    x = dml.activation_relu(layers.conv_norm(x, wide))
-    x = dml.activation_relu(layers.conv_norm(x, wide, window=3, stride=stride, groups=wide))
-    return layers.conv_norm(x, channels)
+        for step in [stride] + [1] * (count - 1):
+            x = bottleneck(x, expansion, channels, step)
+    x = F.relu(layer("", 1, FEATURES, x.shape[1], 1, 1)(x))
+    return F.avg_pool2d(x, 7).squeeze((2, 3))
 
 
 def published_weights(*, classifier: bool = True) -> Weights:

@@ -5,35 +5,11 @@ import sys
 from pathlib import Path
 
 import graphdsl as dml
+import graphdsl.functional as F
 from models import hub
 from models.command_line import Arguments, command, make_parser, run_timed
 from models.imagenet import CLASSES, SIDE, print_classes, read_batch
-from models.weights import Weights, declarer, from_safetensors
-
-
-class Layers:
-    """Declares layers whose weights are named as in timm and torchvision."""
-
-    def __init__(self, builder: dml.GraphBuilder, weights: Weights, scope: str = "") -> None:
-        self.weight = declarer(builder, weights, scope)
-
-    def convolve(
-        self, x: dml.Expression, name: str, channels: int, window: int, stride: int = 1
-    ) -> dml.Expression:
-        return dml.convolution(
-            x,
-            self.weight(f"{name}.weight", channels, x.shape[1], window, window),
-            strides=[stride, stride],
-            start_padding=[window // 2] * 2,
-            end_padding=[window // 2] * 2,
-        )
-
-    def normalize(self, x: dml.Expression, name: str) -> dml.Expression:
-        mean, variance, scale, bias = (
-            self.weight(f"{name}.{part}", x.shape[1])
-            for part in ("running_mean", "running_var", "weight", "bias")
-        )
-        return dml.batch_normalization(x, mean, variance, scale, bias, spatial=True, epsilon=1e-5)
+from models.weights import Declarer, Weights, declarer, from_safetensors
 
 
 def basic(width: int, stride: int) -> list[tuple[int, int, int]]:
@@ -53,38 +29,53 @@ DESIGNS = {18: (basic, [2, 2, 2, 2]), 50: (bottleneck, [3, 4, 6, 3])}
 def declare(
     builder: dml.GraphBuilder, weights: Weights, batch: int | str = 1, depth: int = 18
 ) -> None:
-    """Declare the network, from normalised 224x224 RGB pictures to each class's probability."""
-    layers = Layers(builder, weights)
+    """Declare the network, from normalised 224x224 RGB pictures to each class's probability.
+
+    Its weights and scopes are named as in timm and torchvision.
+    """
+    weight = declarer(builder, weights)
     block, counts = DESIGNS[depth]
 
     x = builder.input("input", [batch, 3, SIDE, SIDE])
-    x = dml.activation_relu(layers.normalize(layers.convolve(x, "conv1", 64, 7, stride=2), "bn1"))
-    x = dml.max_pooling(x, [3, 3], [2, 2], start_padding=[1, 1], end_padding=[1, 1]).values
+    x = F.relu(normalize(convolve(x, weight, "conv1", 64, 7, stride=2), weight, "bn1"))
+    x = F.max_pool2d(x, 3, stride=2, padding=1)
     for stage, count in enumerate(counts):
         for number in range(count):
             convolutions = block(64 * 2**stage, 2 if stage > 0 and number == 0 else 1)
             with builder.scope(name := f"layer{stage + 1}.{number}"):
-                x = residual_block(x, Layers(builder, weights, name), convolutions)
-    x = dml.average_pooling(x, [1, 1], [7, 7], [0, 0], [0, 0], include_padding=False)
-    x = x.reshape(x.shape[0], x.shape[1])
-    scores = x @ layers.weight("fc.weight", CLASSES, x.shape[1]).transpose()
-    builder.output("output", dml.activation_soft_max(scores + layers.weight("fc.bias", CLASSES)))
+                x = residual_block(x, declarer(builder, weights, name), convolutions)
+    x = F.avg_pool2d(x, 7).squeeze((2, 3))
+    scores = F.linear(x, weight("fc.weight", CLASSES, x.shape[1]), weight("fc.bias", CLASSES))
+    builder.output("output", F.softmax(scores, dim=1))
 
 
 def residual_block(
-    x: dml.Expression, layers: Layers, convolutions: list[tuple[int, int, int]]
+    x: dml.Expression, weight: Declarer, convolutions: list[tuple[int, int, int]]
 ) -> dml.Expression:
     change = x
     for number, convolution in enumerate(convolutions, 1):
-        change = layers.convolve(change, f"conv{number}", *convolution)
-        change = layers.normalize(change, f"bn{number}")
+        change = convolve(change, weight, f"conv{number}", *convolution)
+        change = normalize(change, weight, f"bn{number}")
         if number < len(convolutions):
-            change = dml.activation_relu(change)
+            change = F.relu(change)
     if change.shape != x.shape:
         channels, _, strides = zip(*convolutions, strict=True)
-        x = layers.convolve(x, "downsample.0", channels[-1], 1, max(strides))
-        x = layers.normalize(x, "downsample.1")
-    return dml.activation_relu(x + change)
+        x = convolve(x, weight, "downsample.0", channels[-1], 1, max(strides))
+        x = normalize(x, weight, "downsample.1")
+    return F.relu(x + change)
+
+
+def convolve(
+    x: dml.Expression, weight: Declarer, name: str, channels: int, window: int, stride: int
+) -> dml.Expression:
+    filters = weight(f"{name}.weight", channels, x.shape[1], window, window)
+    return F.conv2d(x, filters, stride=stride, padding=window // 2)
+
+
+def normalize(x: dml.Expression, weight: Declarer, name: str) -> dml.Expression:
+    parts = ("running_mean", "running_var", "weight", "bias")
+    mean, variance, scale, bias = (weight(f"{name}.{part}", x.shape[1]) for part in parts)
+    return F.batch_norm(x, mean, variance, scale, bias)
 
 
 def published_weights(depth: int = 18) -> Weights:

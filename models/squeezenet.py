@@ -2,8 +2,10 @@
 
 import itertools
 import sys
+from typing import Any
 
 import graphdsl as dml
+import graphdsl.functional as F
 from models import published
 from models.command_line import Arguments, command, make_parser, run_timed
 from models.imagenet import CLASSES, LABELS_FILE, SIDE, print_classes, read_batch
@@ -12,49 +14,35 @@ from models.weights import Weights, declarer, from_published
 WEIGHTS_FOLDER = "squeezenet_tensor_data"
 
 
-class Layers:
-    """Declares convolutions, numbering their weights in order as the published files do."""
-
-    def __init__(self, builder: dml.GraphBuilder, weights: Weights) -> None:
-        self.weight = declarer(builder, weights)
-        self.names = (f"squeezenet0_conv{number}" for number in itertools.count())
-
-    def conv_relu(
-        self, x: dml.Expression, channels: int, window: int = 1, stride: int = 1, padding: int = 0
-    ) -> dml.Expression:
-        name = next(self.names)
-        x = dml.convolution(
-            x,
-            self.weight(f"{name}_weight", channels, x.shape[1], window, window),
-            self.weight(f"{name}_bias", channels),
-            strides=[stride, stride],
-            start_padding=[padding, padding],
-            end_padding=[padding, padding],
-        )
-        return dml.activation_relu(x)
-
-
 def declare(builder: dml.GraphBuilder, weights: Weights, batch: int | str = 1) -> None:
     """Declare the network, from normalised 224x224 RGB pictures to each class's probability."""
-    layers = Layers(builder, weights)
+    weight = declarer(builder, weights)
+    numbers, fires = itertools.count(), itertools.count(2)
+
+    def layer(inputs: Any, outputs: int, window: int) -> tuple[dml.Expression, dml.Expression]:
+        """Declare the next filter and bias, numbered in order as the published files are."""
+        name = f"squeezenet0_conv{next(numbers)}"
+        filters = weight(f"{name}_weight", outputs, inputs, window, window)
+        return filters, weight(f"{name}_bias", outputs)
+
+    def fire(x: dml.Expression, channels: int) -> dml.Expression:
+        """Squeeze to a few channels, then expand to eight times as many along two branches."""
+        # Weights are declared outside the scope, which would prefix their published names.
+        squeeze = layer(x.shape[1], channels, 1)
+        expansions = [layer(channels, 4 * channels, window) for window in (1, 3)]
+        with builder.scope(f"fire{next(fires)}"):
+            x = F.relu(F.conv2d(x, *squeeze))
+            branches = [F.relu(F.conv2d(x, *each, padding="same")) for each in expansions]
+            return dml.join(branches, axis=1)
 
     x = builder.input("input", [batch, 3, SIDE, SIDE])
-    x = layers.conv_relu(x, 64, window=3, stride=2)
+    x = F.relu(F.conv2d(x, *layer(3, 64, 3), stride=2))
     for stage in ([16, 16], [32, 32], [48, 48, 64, 64]):
-        x = dml.max_pooling(x, [3, 3], strides=[2, 2]).values
+        x = F.max_pool2d(x, 3, stride=2)
         for channels in stage:
-            x = fire(x, layers, channels)
-    x = layers.conv_relu(x, CLASSES)
-    x = dml.average_pooling(x, [1, 1], [13, 13], [0, 0], [0, 0], include_padding=False)
-    builder.output("output", dml.activation_soft_max(x.reshape(x.shape[0], -1)))
-
-
-def fire(x: dml.Expression, layers: Layers, channels: int) -> dml.Expression:
-    """Squeeze to a few channels, then expand to eight times as many along two branches."""
-    squeezed = layers.conv_relu(x, channels)
-    narrow = layers.conv_relu(squeezed, 4 * channels)
-    wide = layers.conv_relu(squeezed, 4 * channels, window=3, padding=1)
-    return dml.join([narrow, wide], axis=1)
+            x = fire(x, channels)
+    x = F.relu(F.conv2d(x, *layer(x.shape[1], CLASSES, 1)))
+    builder.output("output", F.softmax(F.avg_pool2d(x, 13).squeeze((2, 3)), dim=1))
 
 
 def published_weights() -> Weights:

@@ -2,12 +2,14 @@
 
 import itertools
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 import graphdsl as dml
+import graphdsl.functional as F
 from models import published
 from models.command_line import (
     Arguments,
@@ -26,53 +28,7 @@ MEAN = np.array([103.939, 116.779, 123.68], np.float32).reshape(3, 1, 1)
 # at a quarter of the size. It is added first, by reflection, which needs a picture wider than it.
 BORDER = 40
 
-
-class Layers:
-    """Declares layers, numbering their weights as the published files do: "", "1", "2"..."""
-
-    def __init__(self, builder: dml.GraphBuilder, weights: Weights) -> None:
-        self.weight = declarer(builder, weights)
-        self.convolutions = (number or "" for number in itertools.count())
-        self.normalizations = (number or "" for number in itertools.count())
-
-    def convolve(
-        self, x: dml.Expression, channels: int, window: int = 3, stride: int = 1, padding: int = 0
-    ) -> dml.Expression:
-        number = next(self.convolutions)
-        return dml.convolution(
-            x,
-            self.weight(f"convolution{number}_W", channels, x.shape[1], window, window),
-            self.weight(f"convolution{number}_B", channels),
-            strides=[stride, stride],
-            start_padding=[padding, padding],
-            end_padding=[padding, padding],
-        )
-
-    def enlarge(self, x: dml.Expression, channels: int) -> dml.Expression:
-        """A transposed convolution that doubles the height and the width."""
-        number = next(self.convolutions)
-        return dml.convolution(
-            x,
-            self.weight(f"convolution{number}_W", x.shape[1], channels, 3, 3),
-            self.weight(f"convolution{number}_B", channels),
-            direction=dml.ConvolutionDirection.BACKWARD,
-            strides=[2, 2],
-            start_padding=[1, 1],
-            end_padding=[1, 1],
-            output_padding=[1, 1],
-        )
-
-    def normalize(self, x: dml.Expression) -> dml.Expression:
-        number = next(self.normalizations)
-        return dml.instance_normalization(
-            x,
-            scale=self.weight(f"InstanceNormalization_scale{number}", x.shape[1]),
-            bias=self.weight(f"InstanceNormalization_B{number}", x.shape[1]),
-            epsilon=1e-5,
-        )
-
-    def normalize_relu(self, x: dml.Expression) -> dml.Expression:
-        return dml.activation_relu(self.normalize(x))
+Layer = Callable[..., dml.Expression]
 
 
 def declare(
@@ -86,28 +42,47 @@ def declare(
 
     The result is not clipped, and its sides are rounded up to a multiple of 4.
     """
-    layers = Layers(builder, weights)
-    border = [0, 0, BORDER, BORDER]
+    weight = declarer(builder, weights)
+    # The published files number their layers "", "1", "2" and so on.
+    numbers = (number or "" for number in itertools.count())
+
+    def layer(convolve: Layer, shape: tuple[int, ...], channels: int, **geometry: int) -> Layer:
+        """Declare the next convolution's and normalisation's weights, and return the two as one."""
+        n = next(numbers)
+        filters, bias = weight(f"convolution{n}_W", *shape), weight(f"convolution{n}_B", channels)
+        scale = weight(f"InstanceNormalization_scale{n}", channels)
+        shift = weight(f"InstanceNormalization_B{n}", channels)
+        return lambda x: F.instance_norm(
+            convolve(x, filters, bias, **geometry), weight=scale, bias=shift
+        )
+
+    # Weights are declared outside the scopes, which would prefix their published names.
+    encoder = [
+        layer(F.conv2d, (16, 3, 9, 9), 16, padding=4),
+        layer(F.conv2d, (32, 16, 3, 3), 32, stride=2, padding=1),
+        layer(F.conv2d, (64, 32, 3, 3), 64, stride=2, padding=1),
+    ]
+    blocks = [[layer(F.conv2d, (64, 64, 3, 3), 64) for _ in range(2)] for _ in range(5)]
+    decoder = [
+        layer(F.conv_transpose2d, (2 * n, n, 3, 3), n, stride=2, padding=1, output_padding=1)
+        for n in (32, 16)
+    ]
 
     x = builder.input("input", [batch, 3, height, width])
-    x = dml.padding(x - MEAN, dml.PaddingMode.REFLECTION, 0.0, border, border)
-    x = layers.normalize_relu(layers.convolve(x, 16, window=9, padding=4))
-    for channels in (32, 64):
-        x = layers.normalize_relu(layers.convolve(x, channels, stride=2, padding=1))
-    for _ in range(5):
-        x = residual_block(x, layers)
-    for channels in (32, 16):
-        x = layers.normalize_relu(layers.enlarge(x, channels))
-    x = dml.activation_tanh(layers.convolve(x, 3, window=9, padding=4)) * 150
+    x = F.pad(x - MEAN, [BORDER] * 4, mode="reflect")
+    with builder.scope("encoder"):
+        for shrink in encoder:
+            x = F.relu(shrink(x))
+    for number, (first, second) in enumerate(blocks):
+        with builder.scope(f"residual.{number}"):
+            x = second(F.relu(first(x))) + x[:, :, 2:-2, 2:-2]
+    with builder.scope("decoder"):
+        for enlarge in decoder:
+            x = F.relu(enlarge(x))
+    x = F.conv2d(x, weight("convolution15_W", 3, 16, 9, 9), weight("convolution15_B", 3), padding=4)
     builder.output(
-        "output", x * layers.weight("Mul_B", 3, 1, 1) + layers.weight("scale_B", 3, 1, 1)
+        "output", F.tanh(x) * 150 * weight("Mul_B", 3, 1, 1) + weight("scale_B", 3, 1, 1)
     )
-
-
-def residual_block(x: dml.Expression, layers: Layers) -> dml.Expression:
-    change = layers.normalize_relu(layers.convolve(x, 64))
-    change = layers.normalize(layers.convolve(change, 64))
-    return change + x[:, :, 2:-2, 2:-2]
 
 
 def published_weights(style: str = "candy") -> Weights:

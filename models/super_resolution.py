@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import graphdsl as dml
+import graphdsl.functional as F
 from models import published
 from models.command_line import (
     Arguments,
@@ -36,10 +37,8 @@ def declare(
     x = builder.input("input", [batch, 1, height, width])
     for number, (channels, window) in enumerate([(64, 5), (64, 3), (32, 3), (SCALE**2, 3)], 1):
         filters = weight(f"conv{number}.weight", channels, x.shape[1], window, window)
-        bias, padding = weight(f"conv{number}.bias", channels), [window // 2] * 2
-        x = dml.convolution(x, filters, bias, start_padding=padding, end_padding=padding)
-        x = dml.activation_relu(x)
-    builder.output("output", dml.depth_to_space(x, SCALE, dml.DepthSpaceOrder.COLUMN_ROW_DEPTH))
+        x = F.relu(F.conv2d(x, filters, weight(f"conv{number}.bias", channels), padding="same"))
+    builder.output("output", F.pixel_shuffle(x, SCALE))
 
 
 def published_weights() -> Weights:

@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
+import safetensors.numpy
 from numpy.typing import NDArray
 
 import graphdsl as dml
-from models.extras import from_extra
 
 Array = NDArray[np.float32]
 Weights = Callable[[str, tuple[int, ...]], Array]
@@ -56,13 +56,10 @@ def from_published(paths: Iterable[Path]) -> Weights:
 
 def from_safetensors(path: Path) -> Weights:
     """Return the arrays of a `.safetensors` file."""
-    with from_extra("samples"):
-        from safetensors import SafetensorError
-        from safetensors.numpy import load
     try:
-        return from_arrays(load(path.read_bytes()))
+        return from_arrays(safetensors.numpy.load(path.read_bytes()))
     # A type that NumPy lacks, such as bfloat16, gives a KeyError.
-    except (SafetensorError, KeyError) as error:
+    except (safetensors.SafetensorError, KeyError) as error:
         raise dml.ArgumentError(f"{path} cannot be read as safetensors: {error}") from error
 
 

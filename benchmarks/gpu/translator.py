@@ -106,7 +106,7 @@ class _Translation:
         return list(sides) == arguments["window_sizes"] and not any(padding)
 
     def _arguments(self, record: Operator) -> dict[str, Any]:
-        arguments = {key: from_json(value) for key, value in record.attributes.items()}
+        arguments = {key: from_json(value) for key, value in _attributes(record).items()}
         for key, names in record.inputs.items():
             find = self._values.get
             arguments[key] = [find(x) for x in names] if isinstance(names, list) else find(names)
@@ -124,11 +124,18 @@ def _operand_names(record: Operator) -> list[str]:
     return [name for x in record.inputs.values() for name in (x if isinstance(x, list) else [x])]
 
 
+def _attributes(record: Operator) -> dict[str, Any]:
+    """A record's attributes, without those that only spell out a default."""
+    defaults = {"dilations": [1, 1], "ceil_mode": False, "output_indices": False}
+    return {key: x for key, x in record.attributes.items() if x not in (None, defaults.get(key))}
+
+
 def _function_for(record: Operator) -> Callable[..., Value]:
     if record.kind not in _FUNCTIONS:
         raise UnsupportedError(f"{record} has no translation to PyTorch")
     function = _FUNCTIONS[record.kind]
-    if unknown := {*record.inputs, *record.attributes} - {*inspect.signature(function).parameters}:
+    known = inspect.signature(function).parameters
+    if unknown := {*record.inputs, *_attributes(record)} - {*known}:
         raise UnsupportedError(f"{record} has no translation to PyTorch with {sorted(unknown)}")
     return function
 
@@ -245,6 +252,14 @@ def _depth_to_space(input: Value, block_size: int, order: Any = None) -> Value:
     return torch.pixel_shuffle(input, block_size)
 
 
+def _gemm(
+    a: Value, b: Value, c: Value = None, trans_b: dml.MatrixTransform = dml.MatrixTransform.NONE
+) -> Value:
+    if trans_b is dml.MatrixTransform.TRANSPOSE:
+        return functional.linear(a, b, c)
+    return a @ b if c is None else torch.addmm(c, a, b)
+
+
 def _transpose(input: Value, axes: Sequence[int] | None = None) -> Value:
     return input.t() if axes is None else input.permute(axes)
 
@@ -258,7 +273,7 @@ _FUNCTIONS: dict[str, Callable[..., Value]] = {
     "batch_normalization": _batch_normalization,
     "convolution": _convolution,
     "depth_to_space": _depth_to_space,
-    "gemm": lambda a, b, c=None: a @ b if c is None else torch.addmm(c, a, b),
+    "gemm": _gemm,
     "instance_normalization": _instance_normalization,
     "join": lambda input, axis: torch.cat(input, axis),
     "matmul": lambda a, b: a @ b,

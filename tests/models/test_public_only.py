@@ -17,7 +17,7 @@ def private_uses(code):
             case ast.ImportFrom(module=str(module)) if module.split(".")[0] == "graphdsl":
                 yield module
             case ast.alias(name, alias) if name.split(".")[0] == "graphdsl":
-                if (name, alias) != ("graphdsl", "dml"):
+                if (name, alias) not in [("graphdsl", "dml"), ("graphdsl.functional", "F")]:
                     yield name
             case ast.Attribute(ast.Name("dml"), name) if name not in dir(dml):
                 yield f"dml.{name}"
