@@ -40,11 +40,11 @@ def from_torch(
     if any(tensor.dtype == torch.bfloat16 for tensor in state.values()):
         raise ArgumentTypeError("the module has bfloat16 weights; pass module.float()")
     program = _export(torch, module, example_inputs, dynamic_shapes)
-    # Of a tied weight's names, files keep the first, and the exporter the last.
+    if changed := list(program.exported_program.graph_signature.buffers_to_mutate.values()):
+        message = f"forward changes the buffers {changed}, but every run starts from the same values"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
     first_names = {id(tensor): name for name, tensor in reversed(state.items())}
-    for name, initializer in list(program.model.graph.initializers.items()):
-        if name in state:
-            initializer.name = first_names[id(state[name])]
+    _name_weights(program.model.graph, {x: first_names[id(y)] for x, y in state.items()})
 
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -127,6 +127,19 @@ def _quietly() -> Iterator[None]:
             yield
     finally:
         logger.disabled = was_disabled
+
+
+def _name_weights(graph: Any, names: Mapping[str, str]) -> None:
+    """Rename the exported weights, and whatever else has the name of one.
+
+    Of a tied weight's names, files keep the first and the exporter the last. It also lets an
+    argument of `forward` share its name with a parameter, which would then replace it.
+    """
+    for value in (*graph.inputs, *(x for node in graph for x in node.outputs)):
+        while value.name in names or value.name in graph.initializers:
+            value.name += "_"
+    for name, initializer in list(graph.initializers.items()):
+        initializer.name = names.get(name, name)
 
 
 def _output_names(program: Any, count: int) -> list[str]:
