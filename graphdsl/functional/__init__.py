@@ -57,7 +57,7 @@ from graphdsl.functional.convolutions import (
     fold,
     unfold,
 )
-from graphdsl.functional.lookups import embedding, one_hot
+from graphdsl.functional.lookups import embedding, embedding_bag, one_hot
 from graphdsl.functional.normalizations import (
     batch_norm,
     cosine_similarity,
@@ -122,6 +122,7 @@ __all__ = [
     "dropout3d",
     "elu",
     "embedding",
+    "embedding_bag",
     "feature_alpha_dropout",
     "fold",
     "gelu",

@@ -4,7 +4,7 @@ from typing import Any
 
 from graphdsl.errors import ArgumentError, UnsupportedError
 from graphdsl.functional.arguments import layer, require
-from graphdsl.graph.arguments import as_axis, as_bool, as_choice, as_dtype, as_number
+from graphdsl.graph.arguments import as_axis, as_choice, as_dtype, as_number
 from graphdsl.ir.shapes import describe
 from graphdsl.ops import library as dml
 from graphdsl.ops.core.expression import Expression
@@ -45,7 +45,7 @@ def rrelu(
     inplace: bool = False,
 ) -> Expression:
     """`leaky_relu` with the mean of the two slopes, as at inference."""
-    if as_bool(training, "training"):
+    if training:
         raise UnsupportedError("graphdsl is for inference; pass training=False")
     return dml.activation_leaky_relu(
         input, (as_number(lower, "lower") + as_number(upper, "upper")) / 2
@@ -256,7 +256,7 @@ def feature_alpha_dropout(
 def expect_no_dropout(probability: float, training: bool, remedy: str) -> None:
     if not 0 <= as_number(probability, "the probability of dropout") <= 1:
         raise ArgumentError(f"the probability of dropout must be in 0..1, not {probability}")
-    if as_bool(training, "training") and probability:
+    if training and probability:
         raise UnsupportedError(f"graphdsl is for inference, and drops nothing at random; {remedy}")
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from graphdsl.errors import ShapeError
 from graphdsl.functional.arguments import arange, each_axis, expect_rank, layer, require
-from graphdsl.graph.arguments import as_bool, is_list
+from graphdsl.graph.arguments import is_list
 from graphdsl.ir.index import Index, ceil_divide, maximum, product
 from graphdsl.ir.shapes import describe
 from graphdsl.ir.tensor import computed_as
@@ -137,12 +137,11 @@ def _tap_axes(counts: Sequence[Index]) -> list[int]:
 
 
 def _adaptive_largest(input: Expression, counts: Sequence[Index], return_indices: bool) -> Any:
-    is_pair, window = as_bool(return_indices, "return_indices"), _even_window(input, counts)
-    if window and not is_pair:
+    if (window := _even_window(input, counts)) and not return_indices:
         return dml.max_pooling(input, **window).values
     taps, windows = _gathered(input, counts)
     values = dml.reduce_max(taps, _tap_axes(counts))
-    if not is_pair:
+    if not return_indices:
         return values
     chosen = dml.argmax(taps, _tap_axes(counts), keepdims=True)
     longest = [axis.taps.shape[0] for axis in windows]

@@ -33,8 +33,8 @@ _requirements: ContextVar[list[Requirement]] = ContextVar("requirements")
 def layer(function: Callable[P, R]) -> Callable[P, R]:
     """Make a function public, with the checks that all of them need.
 
-    Parameters annotated `Expression` take arrays too. `inplace=True` is refused. An error gains the
-    function's name and the user's line.
+    Parameters annotated `Expression` take arrays too, flags must be bools, and `inplace=True` is
+    refused. An error gains the function's name and the user's line.
     """
     signature = inspect.signature(function)
     name = f"functional.{function.__name__}"
@@ -63,6 +63,8 @@ def layer(function: Callable[P, R]) -> Callable[P, R]:
 
 def each_axis(value: Any, what: str, count: int) -> list[Index]:
     """Return a size for each of `count` axes. One size, alone or in a list, serves them all."""
+    if isinstance(value, str):  # It would be taken for a symbol.
+        raise ArgumentTypeError(f"{what} must be a size or a list of them, not {value!r}")
     given = list(value) if is_list(value) else [value]
     if len(given) not in (1, count):
         raise ShapeError(f"{what} {describe(given)} must be one size, or have {count}")
@@ -109,13 +111,15 @@ def _bind(signature: inspect.Signature, arguments: Any, keywords: Any) -> inspec
         bound = signature.bind(*arguments, **keywords)
     except TypeError as error:
         raise ArgumentTypeError(str(error)) from None
-    if as_bool(bound.arguments.get("inplace", False), "inplace"):
+    for key, value in bound.arguments.items():
+        if _is_given_as(bool, signature.parameters[key], value):
+            bound.arguments[key] = as_bool(value, key)
+    if bound.arguments.get("inplace"):
         raise UnsupportedError("an expression never changes; drop inplace=True, and use the result")
     tensors = {
         key: value
         for key, value in bound.arguments.items()
-        if (annotation := signature.parameters[key].annotation) is Expression
-        or (annotation == Expression | None and value is not None)
+        if _is_given_as(Expression, signature.parameters[key], value)
     }
     for value in tensors.values():
         expect_not_outputs(value)
@@ -130,3 +134,9 @@ def _bind(signature: inspect.Signature, arguments: Any, keywords: Any) -> inspec
             dtype = floats if array.dtype.kind == "f" else None
             bound.arguments[key] = builder_of(given[0]).constant(array, dtype)
     return bound
+
+
+def _is_given_as(kind: type, parameter: inspect.Parameter, value: Any) -> bool:
+    """Whether a parameter is annotated with this type, and is not an optional one left as None."""
+    is_optional = parameter.annotation == kind | None
+    return value is not None if is_optional else parameter.annotation is kind

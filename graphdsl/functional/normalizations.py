@@ -6,7 +6,7 @@ import numpy as np
 
 from graphdsl.errors import ArgumentError, ShapeError, UnsupportedError
 from graphdsl.functional.arguments import Sizes, expect_rank, expect_shape, layer, require
-from graphdsl.graph.arguments import as_bool, as_integer, as_number, as_shape, is_list
+from graphdsl.graph.arguments import as_integer, as_number, as_shape, is_list
 from graphdsl.ir.index import Index
 from graphdsl.ir.shapes import describe
 from graphdsl.ir.tensor import computed_as
@@ -30,7 +30,7 @@ def batch_norm(
 
     Running statistics are never updated, so `training` refuses them, and `momentum` has no part.
     """
-    axes = [0, *range(2, input.ndim)] if as_bool(training, "training") else None
+    axes = [0, *range(2, input.ndim)] if training else None
     return _by_channel(input, running_mean, running_var, weight, bias, eps, axes, "training")
 
 
@@ -48,7 +48,7 @@ def instance_norm(
     """Normalise each channel of each image by its own statistics, or else by the running ones."""
     if input.ndim < 3:
         raise ShapeError(f"the input {describe(input.shape)} needs at least 3 axes")
-    axes = list(range(2, input.ndim)) if as_bool(use_input_stats, "use_input_stats") else None
+    axes = list(range(2, input.ndim)) if use_input_stats else None
     return _by_channel(input, running_mean, running_var, weight, bias, eps, axes, "use_input_stats")
 
 

@@ -15,7 +15,7 @@ from graphdsl.functional.arguments import (
     require,
 )
 from graphdsl.functional.lookups import never_negative
-from graphdsl.graph.arguments import as_bool, as_integer, as_number, as_shape, is_list
+from graphdsl.graph.arguments import as_integer, as_number, as_shape, is_list
 from graphdsl.ir.index import Index, Symbolic, minimum, product
 from graphdsl.ir.shapes import describe
 from graphdsl.ir.tensor import INT64
@@ -218,7 +218,7 @@ def _window(
         "start_padding": sides,
         "end_padding": sides,
         "dilations": each_axis(dilation, "dilation", axes),
-        "ceil_mode": as_bool(ceil_mode, "ceil_mode"),
+        "ceil_mode": ceil_mode,
     }
 
 

@@ -6,7 +6,7 @@ from graphdsl.builder import builder_of
 from graphdsl.errors import ArgumentError, ArgumentTypeError, ShapeError
 from graphdsl.functional.activations import expect_no_dropout
 from graphdsl.functional.arguments import expect_rank, expect_shape, layer, require
-from graphdsl.graph.arguments import as_bool, as_integer
+from graphdsl.graph.arguments import as_integer
 from graphdsl.ir.index import product
 from graphdsl.ir.shapes import describe
 from graphdsl.ir.tensor import BOOL, DType
@@ -50,12 +50,12 @@ def scaled_dot_product_attention(
     last ones.
     """
     expect_no_dropout(dropout_p, True, "pass dropout_p=0")
-    for shared in () if as_bool(enable_gqa, "enable_gqa") else (key, value):
+    for shared in () if enable_gqa else (key, value):
         if min(shared.ndim, query.ndim) > 2 and 1 not in (shared.shape[-3], query.shape[-3]):
             few, heads = shared.shape[-3], query.shape[-3]
             message = f"{heads} query heads can share {few} others only with enable_gqa=True"
             require(message, few - heads, heads - few)
-    if as_bool(is_causal, "is_causal") and attn_mask is not None:
+    if is_causal and attn_mask is not None:
         raise ArgumentError("give attn_mask or is_causal, but not both")
     if is_causal and query.shape[-2:-1] != key.shape[-2:-1]:
         lengths = query.shape[-2:-1] + key.shape[-2:-1]
@@ -100,7 +100,7 @@ def multi_head_attention_forward(
     expect_rank(query, "query", 2, 3)
     expect_rank(key, "key", query.ndim)
     expect_rank(value, "value", query.ndim)
-    if as_bool(is_causal, "is_causal") and attn_mask is None:
+    if is_causal and attn_mask is None:
         raise ArgumentError("is_causal describes attn_mask, which must be given too")
     width, heads = (
         as_integer(embed_dim_to_check, "embed_dim_to_check"),
@@ -137,13 +137,13 @@ def multi_head_attention_forward(
         project(1, key, bias_k, static_k),
         project(2, value, bias_v, static_v),
     )
-    if as_bool(add_zero_attn, "add_zero_attn"):
+    if add_zero_attn:
         k, v = _extended(k, 2, 1), _extended(v, 2, 1)
     mask = _combined_mask(q, attn_mask, key_padding_mask)
     if mask is not None and (added := int(bias_k is not None) + int(add_zero_attn)):
         mask = _extended(mask, mask.ndim - 1, added)
     shares = None
-    if as_bool(need_weights, "need_weights"):
+    if need_weights:
         scores = q @ k.transpose(0, 1, 3, 2) / math.sqrt(width // heads)
         shares = dml.activation_soft_max(scores if mask is None else scores + mask)
         shares = dml.reduce_mean(shares, 1) if average_attn_weights else shares

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from graphdsl.errors import ArgumentError, ShapeError
 from graphdsl.functional.arguments import layer, require
-from graphdsl.graph.arguments import as_choice, as_integer, as_list, as_size
+from graphdsl.graph.arguments import as_choice, as_integer, as_list, as_number, as_size
 from graphdsl.ir.index import Index, maximum, minimum, product
 from graphdsl.ir.shapes import describe
 from graphdsl.ops import library as dml
@@ -31,13 +31,14 @@ def pad(
         raise ShapeError(
             f"pad {amounts} must hold a pair for each of the last axes of {describe(input.shape)}"
         )
-    if as_choice(mode, _MODES, "mode") != "constant" and value:
+    fill = 0 if value is None else value
+    if as_choice(mode, _MODES, "mode") != "constant" and as_number(fill, "value"):
         raise ArgumentError(f"the mode {mode!r} takes no value")
     amounts += [0] * (2 * input.ndim - len(amounts))
     sides = amounts[-2::-2], amounts[::-2]
     crops = [[minimum(amount, 0) for amount in side] for side in sides]
     if mode in ("constant", "circular") or all(x == 0 for side in crops for x in side):
-        return dml.padding(input, _MODES[mode], 0 if value is None else value, *sides)
+        return dml.padding(input, _MODES[mode], fill, *sides)
     # PyTorch copies from the whole input, and the operator from what the cropping leaves.
     extended = dml.padding(
         input, _MODES[mode], 0, *([maximum(x, 0) for x in side] for side in sides)

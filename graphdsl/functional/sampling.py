@@ -25,7 +25,7 @@ from graphdsl.functional.arguments import (
     layer,
     require,
 )
-from graphdsl.graph.arguments import as_bool, as_choice, as_number, as_shape, is_list
+from graphdsl.graph.arguments import as_choice, as_number, as_shape, is_list
 from graphdsl.ir.index import Index, maximum
 from graphdsl.ir.shapes import describe, estimate
 from graphdsl.ir.tensor import FLOAT32, INT64, computed_as
@@ -70,27 +70,19 @@ def interpolate(
     `mode` is "nearest", "nearest-exact", "linear", "bilinear", "trilinear", "bicubic" or "area".
     """
     as_choice(mode, ["nearest", "nearest-exact", *_FILTERS, "area"], "mode")
-    expect_rank(
-        input,
-        f"input of the mode {mode!r}",
-        *[_FILTERS[mode][1]] if mode in _FILTERS else [3, 4, 5],
-    )
+    ranks = [_FILTERS[mode][1]] if mode in _FILTERS else [3, 4, 5]
+    expect_rank(input, f"input of the mode {mode!r}", *ranks)
     if align_corners is not None and mode not in _FILTERS:
         raise ArgumentError(f"align_corners does not apply to the mode {mode!r}")
-    if as_bool(antialias, "antialias") and mode not in ("bilinear", "bicubic"):
+    if antialias and mode not in ("bilinear", "bicubic"):
         raise ArgumentError(f"antialias does not apply to the mode {mode!r}")
-    axes = _resized_axes(
-        input,
-        size,
-        scale_factor,
-        as_bool(recompute_scale_factor or False, "recompute_scale_factor"),
-    )
+    axes = _resized_axes(input, size, scale_factor, bool(recompute_scale_factor))
     if mode == "area":
         return adaptive_average(input, [axis.count for axis in axes])
     if mode not in _FILTERS:
         return _nearest(input, axes, 0.5 if mode == "nearest-exact" else 0)
     filter = _FILTERS[mode][0]
-    if as_bool(align_corners or False, "align_corners"):
+    if align_corners:
         if antialias:
             raise UnsupportedError("antialias is not supported together with align_corners")
         return _resample(input, axes, filter, alignment="corners")
@@ -123,7 +115,7 @@ def affine_grid(
     shape, dtype = as_shape(size, "size"), computed_as(theta.dtype)
     if len(shape) not in (4, 5):
         raise ShapeError(f"size {describe(shape)} must be [N, C, H, W] or [N, C, D, H, W]")
-    axes, corners = len(shape) - 2, as_bool(align_corners or False, "align_corners")
+    axes, corners = len(shape) - 2, bool(align_corners)
     expect_shape(theta, "theta", [shape[0], axes, axes + 1])
     columns = theta.reshape(shape[0], *[1] * axes, axes, axes + 1)
     grid = columns[..., axes]

@@ -41,7 +41,7 @@ def from_torch(
         raise ArgumentTypeError("the module has bfloat16 weights; pass module.float()")
     program = _export(torch, module, example_inputs, dynamic_shapes)
     if changed := list(program.exported_program.graph_signature.buffers_to_mutate.values()):
-        message = f"forward changes the buffers {changed}, but every run starts from the same values"
+        message = f"forward changes the buffers {changed}, but a model keeps no state"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
     first_names = {id(tensor): name for name, tensor in reversed(state.items())}
     _name_weights(program.model.graph, {x: first_names[id(y)] for x, y in state.items()})
@@ -89,7 +89,7 @@ def _export(torch: Any, module: Any, example_inputs: Any, dynamic_shapes: Any) -
     elif not isinstance(example_inputs, tuple | list):
         arguments = (example_inputs,)
     try:
-        with _in_eval_mode(module), _quietly():
+        with _in_eval_mode(module), torch.no_grad(), _quietly():
             return torch.onnx.export(
                 module,
                 tuple(map(as_tensor, arguments)),

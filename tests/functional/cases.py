@@ -271,6 +271,20 @@ def lookup(r):
     return {"input": indices, "weight": r.floats(6, 4), "norm_type": r.pick(1.0, 2.0), **options}
 
 
+@case("embedding_bag")
+def embedding_bag(r):
+    mode, shape = r.pick("sum", "mean", "max"), r.pick((3, 2), (7,))
+    indices = Data(r.random.integers(0, 4, shape), dict(enumerate("AB"[: len(shape)])))
+    options = {"input": indices, "weight": r.floats(4, 5), "mode": mode}
+    options |= {"padding_idx": r.pick(None, 0, -1), "max_norm": r.pick(None, 1.5)}
+    if mode == "sum" and r.flag():
+        options["per_sample_weights"] = r.floats(*shape, free="AB"[: len(shape)])
+    if len(shape) == 1:
+        offsets = Data(np.array([0, *sorted(r.ints(0, 7, 3)), 7]), {0: "B"})
+        options |= {"offsets": offsets, "include_last_offset": r.flag()}
+    return options
+
+
 def mask(r, shape, free, seen):
     """One of floats or of bools, which lets every query see the first key."""
     floats = r.floats(*shape, free=free)

@@ -13,7 +13,7 @@ from tests.support import assert_close, noise
 
 COMPOSED = [
     *("adaptive_avg_pool2d", "adaptive_max_pool2d", "interpolate", "max_unpool2d", "unfold"),
-    *("embedding", "one_hot", "pad", "linear", "multi_head_attention_forward"),
+    *("embedding", "embedding_bag", "one_hot", "pad", "linear", "multi_head_attention_forward"),
 ]
 """Those that are more than one operator under another name."""
 

@@ -29,6 +29,7 @@ W, C = np.ones((4, 4, 3, 3)), np.ones(4)
         (lambda x: F.conv2d(x, W[:, :3]), "expects 3 input channels"),
         (lambda x: F.conv_transpose2d(x, W, output_padding=1), "less than the stride"),
         (lambda x: F.max_pool2d(x, 3, padding=2), "at most half"),
+        (lambda x: F.max_pool2d(x, 3, padding="same"), "a size or a list"),
         (lambda x: F.max_pool1d(x, 2), "2 or 3 axes"),
         (lambda x: F.adaptive_avg_pool2d(x, 0), "empty"),
         (lambda x: F.unfold(x, 7), "does not fit"),

@@ -77,6 +77,21 @@ def test_inputs_may_be_keywords_or_arrays_and_results_are_numbered():
 
 
 @pytest.mark.slow
+def test_an_argument_may_have_a_buffer_s_name_and_a_changing_buffer_is_warned_of():
+    class Total(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("x", torch.ones(2))
+
+        def forward(self, x):
+            return self.x.add_(x) * 2
+
+    with pytest.warns(RuntimeWarning, match=r"changes the buffers \['x'\]"):
+        builder = dml.from_torch(Total(), torch.ones(2), "reference")
+    assert builder.build()([1, 2]).tolist() == [4, 6]
+
+
+@pytest.mark.slow
 def test_a_module_that_cannot_be_exported_is_refused_with_the_cause():
     with refused(dml.UnsupportedError, "cannot export the Linear", "same reduction dim"):
         dml.from_torch(nn.Linear(3, 4), torch.ones(2, 5), "reference")

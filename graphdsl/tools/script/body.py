@@ -106,8 +106,8 @@ class Body:
 
         A weight named like `add_0` may not, as it would replace the operator of that name.
         """
-        has_value = source in self._weights and not is_automatic(source.name)
-        return has_value or source.role == "constant"
+        is_weight = source.role == "weight"
+        return not is_automatic(source.name) if is_weight else source.role == "constant"
 
     def _stored_source(self, source: Source, name: str, array: Array) -> tuple[Code, bool]:
         """Return the code for a weight or a constant, and whether each use may repeat that code."""

@@ -50,14 +50,15 @@ def write_operator(operator: Operator, declaration: Declaration, body: Body) -> 
     parameters = inspect.signature(OPERATORS[operator.kind]).parameters
     operands = write_operands(declaration, body)
     attributes = _needed_attributes(operator, declaration, parameters)
-    variable = body.new_variable(operator.name)
+    name = operator.name.removeprefix(name_prefix(operator.scope))
+    variable = body.new_variable(name)
     code: Code
     if operator.kind == "subscript":
         code = _subscript(operands["input"], attributes["key"], variable, body)
     else:
         arguments = operands | {key: literal(x, body.size) for key, x in attributes.items()}
         if not is_automatic(operator.name):
-            arguments["name"] = quoted(operator.name.removeprefix(name_prefix(operator.scope)))
+            arguments["name"] = quoted(name)
         code = _function_call(operator.kind, parameters, arguments, attributes)
         short = _shorthand(operator.kind, declaration, arguments)
         if short and body.fits(f"{variable} = {short}"):
