@@ -122,6 +122,7 @@ def other_calls(device: str) -> dict[str, SoundCall]:
         *([dml.TensorData, DATA], [dml.TensorDesc, "float32", [2, 3], [3, 1]], [dml.Size2D, 2, 2]),
         *([dml.FusedActivation, dml.OperatorType.ACTIVATION_RELU], [dml.Profile, None]),
         *([dml.input_tensor, builder, 0, desc], [dml.check, model, feed], [dml.feature_maps, DATA]),
+        *([dml.view, model, cost], [builder.summary, 2]),
         *([dml.read_picture, "p.png"], [dml.write_picture, "q.png", pixels]),
         *([dml.resize_picture, pixels, 2, 2], [dml.read_labels, "labels.txt"]),
         *([dml.from_onnx, proto, device], [dml.include_onnx, proto, {"x": x}]),

@@ -1,6 +1,7 @@
-"""Every notebook runs from its own folder, and is stored without outputs."""
+"""Every notebook runs from its own folder, and is stored with small outputs."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -10,12 +11,12 @@ from tests.support import published_folder
 NOTEBOOKS = Path(__file__).parent.parent / "notebooks"
 # What each notebook must show when it has run.
 EXPECTED = {
-    "1_first_graph.ipynb": ["<svg", "contract_0", "add up to 1.0", "<pre"],
+    "1_first_graph.ipynb": ["<img", "contract_0", "add up to 1.0", "<pre"],
     "2_mnist.ipynb": ["Digits: [0 1 2 3 4 5 6 7 8 9]", "8 channels, 14 by 14"],
-    "3_feature_maps.ipynb": ["Egyptian cat", "16 of 64 channels"],
+    "3_feature_maps.ipynb": ["Egyptian cat", "8 of 64 channels"],
     "4_swapping_weights.ipynb": ["Bound la_muse"],
     "5_dynamic_batch.ipynb": ["N = 100 gives (100, 16)", "N = 65 is outside every profile"],
-    "6_roofline.ipynb": ["Every kernel, in order", "FLOPs for each byte moved", "N = 32"],
+    "6_roofline.ipynb": ["Every kernel, in order", "The graph&#x27;s operators", "N = 32"],
 }
 
 every_notebook = pytest.mark.parametrize(
@@ -23,27 +24,31 @@ every_notebook = pytest.mark.parametrize(
 )
 
 
+def expect_outputs(cells, name):
+    outputs = [output for cell in cells for output in cell.get("outputs", [])]
+    # A display that raises does not stop its cell.
+    assert not [output for output in outputs if output["output_type"] == "error"]
+    printed = "".join("".join(x.get("text") or x["data"].get("text/html", "")) for x in outputs)
+    for text in EXPECTED[name]:
+        assert text in printed
+
+
 @every_notebook
-def test_notebook_is_stored_without_outputs(path):
-    for cell in json.loads(path.read_text(encoding="utf-8"))["cells"]:
-        assert not cell.get("outputs")
-        assert cell.get("execution_count") is None
+def test_notebook_is_stored_with_small_outputs_that_any_reader_can_see(path):
+    stored = path.read_text(encoding="utf-8")
+    cells = [x for x in json.loads(stored)["cells"] if x["cell_type"] == "code"]
+    assert [x["execution_count"] for x in cells] == list(range(1, len(cells) + 1))
+    expect_outputs(cells, path.name)
+    assert len(stored) < 400_000
+    assert not re.search(r"<svg|<script|widget-view|[ \"'](/(home|Users|root|tmp)/|C:\\)", stored)
 
 
 @pytest.mark.slow
-@pytest.mark.needs("ipykernel", "fast_sugiyama")
+@pytest.mark.needs("ipykernel", "fast_sugiyama", "anywidget")
 @every_notebook
 def test_notebook_runs_from_its_own_folder(path):
-    import nbclient
-    import nbformat
+    from notebooks.rerun import run
 
     if "published" in path.read_text(encoding="utf-8"):
         published_folder()
-    notebook = nbformat.read(path, as_version=4)
-    nbclient.execute(notebook, cwd=str(path.parent), timeout=300)
-    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
-    # A display that raises does not stop its cell.
-    assert not [output for output in outputs if output.output_type == "error"]
-    printed = "".join(x.get("text") or x.data.get("text/html", "") for x in outputs)
-    for text in EXPECTED[path.name]:
-        assert text in printed
+    expect_outputs(run(path).cells, path.name)

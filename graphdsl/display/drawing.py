@@ -76,7 +76,10 @@ def groups_to_open(root: Group) -> list[Group]:
         frames = []
         for group in sorted(groups, key=lambda x: -len(x.cards)):
             trial = lay_out(root, [*opened, group])
-            fits = trial.width <= max(_SCREEN[0], level.width) and trial.height <= _SCREEN[1]
+            # A group with most of the graph in it is worth some scrolling.
+            is_most = group in root.parts and 2 * len(group.cards) > len(root.cards)
+            tallest = _SCREEN[1] * (1.25 if is_most else 1)
+            fits = trial.width <= max(_SCREEN[0], level.width) and trial.height <= tallest
             if fits or level.height <= _SMALL:
                 level = trial
                 opened.append(group)
@@ -190,6 +193,7 @@ def _frame(group: Group, outer: ScopePath, opened: Collection[Group]) -> Box:
     return Box(group, width, height, "".join(parts))
 
 
+@functools.lru_cache(maxsize=256, typed=True)
 def _outline(width: float, height: float, colour: str, fill: float = 0.1, radius: int = 6) -> str:
     return tag(
         "rect", width=width, height=height, rx=radius, fill=colour, fill_opacity=fill, stroke=colour

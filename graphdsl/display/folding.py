@@ -86,8 +86,7 @@ def label(part: Part, outer: ScopePath = ()) -> str:
     if first == last:
         return shorten(first, _LONGEST_LABEL)
     stem = first.rstrip("0123456789")
-    is_numbered = stem != first and last.startswith(stem) and last[len(stem) :].isdigit()
-    if is_numbered:
+    if _is_series(part) and stem != first and last.rstrip("0123456789") == stem != last:
         return f"{shorten(first, _LONGEST_LABEL)}…{last[len(stem) :]}"
     return f"{shorten(first, 24)} … {shorten(last, 24)}"
 
@@ -291,6 +290,13 @@ def _lines(parts: Sequence[Part]) -> float:
     """Return the height of some boxes, in operators' boxes. A further row is half of one."""
     kernels = (x for x in parts if isinstance(x, Card) and x.kind == "kernel")
     return len(parts) + sum(len(x.rows) for x in kernels) / 2
+
+
+def _is_series(part: Part) -> bool:
+    """Whether a part is a repeat of single scopes or cards, which a range of numbers can name."""
+    if not isinstance(part, Group) or part.kind != "repeat":
+        return False
+    return part.blocks[0].kind == "scope" or len(part.blocks[0].parts) == 1
 
 
 def _is_scope(part: Part) -> bool:

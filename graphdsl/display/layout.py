@@ -16,6 +16,7 @@ Point = tuple[float, float]
 Edge = tuple[int, int]
 
 _GAP_ACROSS, _GAP_DOWN, _MARGIN = 20, 18, 10
+_GAP_OF_EDGES = 6
 
 
 @dataclass(frozen=True)
@@ -141,6 +142,7 @@ def _pack(
         column = list(group)
         for node in column:
             if (before := neighbour.get(node)) in centres:
-                x = max(x, centres[before] + (widths[before] + widths[node]) / 2 + _GAP_ACROSS)
+                both = widths[before] + widths[node]
+                x = max(x, centres[before] + both / 2 + (_GAP_ACROSS if both else _GAP_OF_EDGES))
         centres |= dict.fromkeys(column, x)
     return centres

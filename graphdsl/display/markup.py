@@ -5,6 +5,7 @@ light and a dark theme, whose fills are translucent mid-tones that suit both.
 """
 
 import base64
+import functools
 import html
 import os
 import re
@@ -101,6 +102,7 @@ def tag(name: str, /, *children: str, **attributes: str | float | None) -> str:
     return f"<{name}{written}>{''.join(children)}</{name}>"
 
 
+@functools.lru_cache(maxsize=1024, typed=True)  # A large graph repeats its shapes and details.
 def text(
     words: str, x: float, y: float, anchor: str | None = None, **style: str | float | None
 ) -> str:

@@ -103,4 +103,4 @@ def test_many_inputs_and_outputs_are_folded_too():
     builder = dml.GraphBuilder("reference")
     for number in range(40):
         builder.output(f"y{number}", builder.input(f"x{number}", [2]) + 1)
-    assert labels(folded(builder)) == ["x0…39", "add_0…39", "y0…39"]
+    assert labels(folded(builder)) == ["x0 … x39", "add_0…39", "y0 … y39"]

@@ -22,6 +22,10 @@ def declare(device="cpu", name="product"):
     return builder
 
 
+def scene_of(*arguments):
+    return json.loads(dml.view(*arguments).widget.scene)
+
+
 def scene_in(path):
     return json.loads(re.search('id="scene">(.*?)</script>', path.read_text("utf-8"))[1])
 
@@ -33,16 +37,25 @@ def facts_of(scene, name="product"):
 
 def test_a_builder_has_no_kernels_and_a_model_has_times_only_with_a_cost(device):
     builder = declare(device)
-    assert not dml.view(builder).widget.scene["kernels"]
+    assert not scene_of(builder)["kernels"]
     model = builder.build()
-    plain = dml.view(model).widget.scene
+    plain = scene_of(model)
     assert len(plain["kernels"]) == (0 if model.device.name == "reference" else len(model.kernels))
     assert "Time" not in facts_of(plain)
     cost = dml.CostModel().profile_measure(model, sizes={"N": 2}, repeats=1)
-    timed = dml.view(model, cost).widget.scene
+    timed = scene_of(model, cost)
     assert facts_of(timed)["Time"].endswith("(100.0%)")
     assert (facts_of(plain)["FLOPs"], facts_of(timed)["FLOPs"]) == ("64·N", "128")
     assert all(x["time"] for x in timed["kernels"])
+
+
+def test_an_operator_has_all_the_lines_of_its_call():
+    builder = dml.GraphBuilder("reference")
+    dml.sin(
+        builder.input("x", [2]),  # On a line of its own.
+    )
+    (code,) = [x["code"] for x in scene_of(builder)["nodes"] if x["kind"] == "sin"]
+    assert code == 'dml.sin(\n    builder.input("x", [2]),  # On a line of its own.\n)'
 
 
 def test_a_notebook_gets_a_widget_and_a_picture_to_fall_back_on():

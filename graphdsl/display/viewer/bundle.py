@@ -6,7 +6,6 @@ import hashlib
 import json
 from collections.abc import Sequence
 from importlib import resources
-from typing import Any
 
 from graphdsl.display.markup import escape, tag
 from graphdsl.display.viewer.scene import Scene
@@ -49,18 +48,17 @@ def html_file(scene: Scene, title: str) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _packed(sources: Sequence[str]) -> dict[str, Any]:
-    """Compress each distinct text, and give each kernel the position of its own."""
+def _packed(sources: Sequence[str]) -> str:
+    """Return JSON with each distinct text compressed, and each kernel's position among them."""
     places = {source: place for place, source in enumerate(dict.fromkeys(sources))}
     packed = (gzip.compress(x.encode(), 6, mtime=0) for x in places)
     texts = [base64.b64encode(x).decode() for x in packed]
-    return {"texts": texts, "places": [places[x] for x in sources]}
+    return json.dumps({"texts": texts, "places": [places[x] for x in sources]})
 
 
-def _data(name: str, value: Any) -> str:
+def _data(name: str, written: str) -> str:
     """Embed JSON in a page. With no `<` left in it, no name can end the element."""
-    written = json.dumps(value, separators=(",", ":")).replace("<", "\\u003c")
-    return tag("script", written, type="application/json", id=name)
+    return tag("script", written.replace("<", "\\u003c"), type="application/json", id=name)
 
 
 def _read(name: str) -> str:

@@ -33,7 +33,11 @@ function drawLevel(group, nodes) {
     drawn[place].element.setAttribute("transform", `translate(${left} ${moveY(box.y)})`);
     element.append(drawn[place].element);
   });
-  return { element, width: width + across.before(Infinity), height: height + down.before(Infinity) };
+  return {
+    element,
+    width: width + across.before(Infinity),
+    height: height + down.before(Infinity),
+  };
 }
 
 /** Find how much each column or row of boxes grows. Boxes in line with one another share room. */

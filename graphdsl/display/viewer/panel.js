@@ -51,7 +51,11 @@ function describeMatches(found, viewer) {
 function links(title, nodes, viewer) {
   if (!nodes.length) return [];
   const items = nodes.slice(0, MOST_LINKS).map((node) => {
-    return html("li", {}, button(node.name, () => viewer.goTo(node)));
+    return html(
+      "li",
+      {},
+      button(node.name, () => viewer.goTo(node)),
+    );
   });
   const rest = nodes.length - items.length;
   const more = rest > 0 && html("li", { class: "muted" }, `and ${rest.toLocaleString("en")} more`);

@@ -1,10 +1,11 @@
-"""Describes a graph to the view's scripts, as JSON values.
+"""Describes a graph to the view's scripts, as JSON.
 
 A *scene* has a node for each card and group, the root first. Nodes refer to one another, and to
 kernels, by position. Text in `markup` and `arrows` is escaped SVG, and all other text is plain.
 """
 
 import functools
+import json
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,7 +16,7 @@ from graphdsl.display.diagram import Card, operator_cards, type_text
 from graphdsl.display.drawing import count_of, groups_to_open, lay_out
 from graphdsl.display.figures import Figures
 from graphdsl.display.folding import Group, Part, fold, label
-from graphdsl.display.markup import colour_of, duration, plain, shorten
+from graphdsl.display.markup import colour_of, duration, plain, plain_lines, shorten
 from graphdsl.display.pages import totals
 from graphdsl.garbage import collecting_rarely
 from graphdsl.graph.records import Declaration, Operator
@@ -64,17 +65,18 @@ class Scene:
                 self._kernels_of[name].append(number)
 
     @collecting_rarely()
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> str:
         nodes = [
             self._card(part) if isinstance(part, Card) else self._group(part)
             for part in self._numbers
         ]
         nodes[0] |= {"name": "The whole graph", "kind": plain(self.subtitle)}
-        return {
+        scene = {
             "nodes": nodes,
             "open": [self._numbers[x] for x in groups_to_open(self.root)],
             "kernels": [self._kernel(x) for x in self.kernels],
         }
+        return json.dumps(scene, separators=(",", ":"), check_circular=False)
 
     def _card(self, card: Card) -> dict[str, Any]:
         node = self._node(card, card.name, card.kind, list(self._declared(card)))
@@ -83,7 +85,8 @@ class Scene:
             operator = declaration.subject
             assert isinstance(operator, Operator)
             node["kind"], node["location"] = operator.kind, plain(operator.location)
-            node["path"], node["code"] = plain(card.rows[0].path), plain(declaration.source_line)
+            node["path"] = plain(card.rows[0].path)
+            node["code"] = plain_lines(declaration.source_line.expandtabs(4))
             node["kernels"] = self._kernels_of.get(card.name, [])
         return node
 

@@ -19,7 +19,11 @@ class Viewer {
       this.panel,
     );
     parent.append(element);
-    this.camera = new Camera(window, this.drawing, () => fillsPage || element.matches(":focus-within"));
+    this.camera = new Camera(
+      window,
+      this.drawing,
+      () => fillsPage || element.matches(":focus-within"),
+    );
     this.#draw();
     this.pick(this.tree.root);
 

@@ -14,6 +14,6 @@ function askForSource(model, kernel) {
 
 export default {
   render({ model, el }) {
-    new Viewer(el, model.get("scene"), (kernel) => askForSource(model, kernel));
+    new Viewer(el, JSON.parse(model.get("scene")), (kernel) => askForSource(model, kernel));
   },
 };

@@ -12,7 +12,8 @@ class GraphWidget(anywidget.AnyWidget):
 
     _esm = script("widget.js")
     _css = style_sheet()
-    scene = traitlets.Dict().tag(sync=True)
+    scene = traitlets.Unicode().tag(sync=True)
+    """As JSON text, since ipywidgets would search a dict, slowly, for binary buffers."""
 
     def __init__(self, scene: Scene) -> None:
         super().__init__(scene=scene.to_json())

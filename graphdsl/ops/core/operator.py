@@ -12,6 +12,7 @@ import functools
 import inspect
 import linecache
 import sys
+import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from os import PathLike
@@ -36,6 +37,7 @@ from graphdsl.ops.core.registry import OPERATORS, public
 _PACKAGE = str(Path(__file__).parents[2] / "_")[:-1]
 _INTERMEDIARIES = ("numpy", "einops", "contextlib")
 """Libraries whose frames come between a user's line and this package."""
+_MOST_LINES = 12
 _file: ContextVar[str | None] = ContextVar("file", default=None)
 _SHOWN_AS = {
     Tensor: Expression,
@@ -206,10 +208,15 @@ def users_line() -> str:
 
 
 def _users_code() -> str:
-    """Return the text of `users_line`, or "" if Python does not have its file."""
-    frame = _users_frame()
+    """Return the text from `users_line` until its brackets close, or "" if there is no file."""
+    frame, text = _users_frame(), ""
     linecache.checkcache(frame.f_code.co_filename)  # The module may have been edited and reloaded.
-    return linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0).strip()
+    start = (frame.f_lineno or 1) - 1
+    for line in linecache.getlines(frame.f_code.co_filename)[start : start + _MOST_LINES]:
+        text += line
+        if text.count("(") + text.count("[") <= text.count(")") + text.count("]"):
+            break
+    return textwrap.dedent(text).strip()
 
 
 def _users_frame() -> FrameType:
