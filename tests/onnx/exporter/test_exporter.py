@@ -124,8 +124,9 @@ def test_a_weight_with_no_value_becomes_an_input():
 def test_one_error_lists_every_refusal_and_ignores_unused_operators():
     builder = dml.GraphBuilder("reference")
     x = dml.input_tensor(builder, 0, dml.TensorDesc("float32", [2, 3], [1, 2]))
-    dml.atan_yx(x, x, name="unused")
-    builder.output("y", dml.bit_count(dml.atan_yx(x, x, name="a").astype("int32"), name="b"))
+    whole = x.astype("int32")
+    dml.bit_count(whole, name="unused")
+    builder.output("y", dml.bit_count(dml.bit_count(whole, name="a"), name="b"))
     with pytest.raises(dml.UnsupportedError) as caught:
         dml.to_onnx(builder)
     lines = str(caught.value).splitlines()[1:]

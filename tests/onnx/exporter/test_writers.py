@@ -6,7 +6,7 @@ import pytest
 import graphdsl as dml
 from graphdsl.onnx.exporter.model import WRITERS
 from graphdsl.ops.core.registry import OPERATORS
-from tests.onnx.exporter.checks import check_export, declare, feed
+from tests.onnx.exporter.checks import check_export, declare, feed, open_session
 from tests.support import noise
 
 
@@ -225,6 +225,19 @@ CASES = [
         call("lstm", couple_input_forget=True, output_options=dml.OutputOptions.Sequence),
         *layer(4, 1),
     ),
+    (call("atan_yx"), X, Y),
+    (call("expm1"), X),
+    (call("log1p"), UNIT),
+    (call("round", "toward_zero"), X),
+    (call("padding", dml.PaddingMode.SYMMETRIC, 0, [1], [1]), ROW),
+    (call("padding", dml.PaddingMode.REFLECTION, 0, [8], [1]), ROW),
+    (call("padding", dml.PaddingMode.REFLECTION, 0, [2, -1], [3, 19]), noise(1, 8)),
+    (lambda a, b: dml.einsum("...Ba,ba", a, b), CUBE, noise(2, 5)),
+    # Bools, for which ONNX or its engines lack some operators
+    (lambda a, b: (dml.where(a > 0, b > 0, a > b), dml.clip(a > 0, b > 1, b > -1)), X, Y),
+    (lambda a, b: (dml.maximum(a > 0, b > 0), dml.minimum(a > 0, b > 0)), X, Y),
+    (lambda x: ((x > 1).argmax(1), (x > -1).argmin(), (x > 1).any(1), (x > -1).all(1)), X),
+    (lambda x: ((x > 0).any(1), (x > 0).all(1)), noise(3, 0)),
     # Quantisation
     (call("quantize_linear", 0.01, 100), X),
     (call("quantize_linear", -3, "int8"), X, abs(CHANNELS) / 30),
@@ -248,17 +261,11 @@ CASES = [
 ]
 
 REFUSED = [
-    (call("atan_yx"), X, Y),
     (call("bit_count"), WHOLE),
-    (call("expm1"), X),
-    (call("log1p"), UNIT),
     (call("negate"), octets(3)),
     (call("bit_shift_left"), WHOLE, WHOLE),
-    (call("round", "toward_zero"), X),
     (call("reinterpret", "int32", [8]), ROW),
     (call("reinterpret", "float32", [2, 4], [1, 2]), ROW),
-    (call("padding", dml.PaddingMode.SYMMETRIC, 0, [1], [1]), ROW),
-    (call("padding", dml.PaddingMode.REFLECTION, 0, [8], [1]), ROW),
     (call("lp_pooling", [2, 2], p=1.5), X),
     (call("resample", SIZES, LINEAR, [1, 1, 3, 3]), X),
     (call("resample", SIZES, LINEAR, [], [0.25] * 4, [0] * 4), X),
@@ -313,3 +320,29 @@ def test_clamped_and_ignored_indices_are_exported_as_such(dtype):
     x, indices = noise(4, 5), np.array([[4, -1], [-9, 7], [-4, 2]]).astype(dtype)
     builder = declare(network, x, indices, shapes=[["R", 5], [3, 2]])
     check_export(builder, feed(x, indices), feed(noise(6, 5), indices))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_functions_that_onnx_lacks_are_right_near_zero_and_at_the_extremes(dtype):
+    def network(x):
+        rounded = [dml.round(x, mode) for mode in ("toward_zero", "halves_away_from_zero")]
+        return dml.log1p(x), dml.expm1(x), dml.atan2(x[:, None], x), *rounded
+
+    sizes = [0, 1e-30, 3e-8, 2e-7, 1e-3, 0.49999997, 0.5, 1, 1.5, 2.5, 30, 2**23 + 1, 1e38, np.inf]
+    with np.errstate(all="ignore"):
+        x = np.array([np.nan, *sizes, *np.negative(np.float64(sizes))]).astype(dtype)
+        wide = x.astype(np.float64)
+        expected = [np.log1p(wide), np.expm1(wide), np.arctan2(wide[:, None], wide)]
+        expected += [np.trunc(wide), np.trunc(wide + np.copysign(0.5, wide))]
+        expected = [each.astype(dtype) for each in expected]
+    results = open_session(dml.to_onnx(declare(network, x))).run(None, feed(x))
+    for result, wanted in zip(results, expected, strict=True):
+        np.testing.assert_allclose(result, wanted, 4 * np.finfo(dtype).eps, 1e-37, strict=True)
+
+
+def test_symmetric_padding_is_exported_at_symbolic_sizes():
+    def network(x):
+        return dml.padding(x, dml.PaddingMode.SYMMETRIC, 0, [0, 3], [0, 6 - x.shape[1]])
+
+    builder = declare(network, noise(2, 4), shapes=[["N", "W"]])
+    check_export(builder, feed(noise(2, 4)), feed(noise(0, 1)), feed(noise(1, 9)))

@@ -1,9 +1,10 @@
 """Arithmetic, comparisons, logic and bit operations."""
 
+import math
 from collections.abc import Callable
 
-from graphdsl.ir.tensor import BOOL
-from graphdsl.onnx.exporter.graph import Inexpressible, Value
+from graphdsl.ir.tensor import BOOL, computed_as
+from graphdsl.onnx.exporter.graph import Value
 from graphdsl.onnx.exporter.registry import WRITERS, Result, Writer, writer
 from graphdsl.ops.core.promotion import float_type, number_type
 
@@ -16,8 +17,6 @@ _SAME_TYPE = {
     "logical_not": "Not",
     "logical_or": "Or",
     "logical_xor": "Xor",
-    "max": "Max",
-    "min": "Min",
     "multiply": "Mul",
     "negate": "Neg",
     "pow": "Pow",
@@ -85,16 +84,65 @@ def _floor_divide(a: Value, b: Value) -> Value:
     return quotient - (a - quotient * b).apply("Equal", remainder).apply("Not").astype(a.dtype)
 
 
+def _log1p(x: Value) -> Value:
+    """Kahan's formula: the quotient undoes the rounding of `1 + x`, which a large `x` needs not."""
+    rounded = 1 + x
+    logarithm = rounded.apply("Log")
+    near_zero = _is(rounded, 1).apply("Where", x, logarithm * (x / (rounded - 1)))
+    return (x > 1).apply("Where", logarithm, near_zero)
+
+
+def _expm1(x: Value) -> Value:
+    """Kahan's formula: the quotient undoes the rounding of `exp(x)` near 1."""
+    rounded = x.apply("Exp")
+    near_zero = _is(rounded, 1).apply("Where", x, (rounded - 1) * (x / rounded.apply("Log")))
+    return (x.apply("Abs") > 1).apply("Where", rounded - 1, near_zero)
+
+
+def _atan2(y: Value, x: Value) -> Value:
+    """Find the angle in the first quadrant, and mirror it by the two sign bits."""
+    rise, run = y.apply("Abs"), x.apply("Abs")
+    # Two zeros have the slope 0 and two infinities the slope 1, where dividing would give NaN.
+    slope = _is(rise, run).apply("Where", (rise > 0).astype(y.dtype), rise / run)
+    angle = slope.apply("Atan")
+    angle = _has_sign_bit(x).apply("Where", math.pi - angle, angle)
+    return angle * (1 - 2 * _has_sign_bit(y).astype(y.dtype))
+
+
+def _has_sign_bit(x: Value) -> Value:
+    return x + 1 / x < 0  # The reciprocal tells -0.0 from 0.0.
+
+
+def _is(x: Value, other: Value | float) -> Value:
+    return x.apply("Equal", x.graph.number(other, x.dtype))
+
+
+def _unrounded(formula: Callable[..., Value]) -> Callable[..., Value]:
+    """Apply a formula of several steps with no rounding to float16 between them."""
+    return lambda *operands: formula(*(x.astype(computed_as(x.dtype)) for x in operands))
+
+
+def _extreme(kind: str, of_bools: str) -> Callable[[Value, Value], Value]:
+    return lambda a, b: a.apply(of_bools if a.dtype == BOOL else kind, b)
+
+
+_maximum, _minimum = _extreme("Max", "Or"), _extreme("Min", "And")
+
 _FORMULAS: dict[str, Callable[..., Value]] = {
     **{name: _node(kind) for name, kind in _SAME_TYPE.items()},
     **{f"bit_{name}": _bitwise(name.title()) for name in ("and", "or", "xor", "not")},
+    "atan_yx": _unrounded(_atan2),
     "bit_shift_left": lambda a, b: a.apply("BitShift", b, direction="LEFT"),
     "bit_shift_right": lambda a, b: a.apply("BitShift", b, direction="RIGHT"),
     "ceil": _to_whole("Ceil"),
     "difference_square": lambda a, b: (difference := a - b) * difference,
+    "expm1": _unrounded(_expm1),
     "floor": _to_whole("Floor"),
     "floor_divide": _floor_divide,
+    "log1p": _unrounded(_log1p),
+    "max": _maximum,
     "mean": lambda a, b: (a + b) / 2,
+    "min": _minimum,
     "modulus_floor": _modulus_floor,
     "modulus_truncate": _modulus_truncate,
 }
@@ -109,7 +157,10 @@ def not_equals(result: Result, a: Value, b: Value) -> Value:
 
 @writer
 def where(result: Result, condition: Value, a: Value, b: Value) -> Value:
-    return condition.astype(BOOL).apply("Where", a.astype(result.dtype), b.astype(result.dtype))
+    chosen, a, b = condition.astype(BOOL), a.astype(result.dtype), b.astype(result.dtype)
+    if result.dtype == BOOL:  # ONNX Runtime has no Where for bools.
+        return chosen.apply("And", a).apply("Or", chosen.apply("Not").apply("And", b))
+    return chosen.apply("Where", a, b)
 
 
 @writer
@@ -131,9 +182,14 @@ def is_infinity(result: Result, input: Value, infinity_mode: str) -> Value:
 
 @writer
 def round(result: Result, input: Value, rounding_mode: str) -> Value:
-    if rounding_mode != "halves_to_nearest_even":
-        raise Inexpressible("ONNX's Round sends halves to the nearest even number")
-    return _to_whole("Round")(input)
+    if rounding_mode == "halves_to_nearest_even" or input.dtype.kind != "f":
+        return _to_whole("Round")(input)
+    size = input.apply("Abs")
+    whole = size.apply("Floor")
+    if rounding_mode == "halves_away_from_zero":
+        half = result.graph.number(0.5, input.dtype)
+        whole += (size - whole).apply("GreaterOrEqual", half).astype(input.dtype)
+    return whole * input.apply("Sign")
 
 
 @writer
@@ -142,5 +198,5 @@ def clip(result: Result, input: Value, min: Value | None, max: Value | None) -> 
     low, high = (bound and bound.astype(result.dtype) for bound in (min, max))
     if not any(bound and bound.shape for bound in (low, high)):
         return x.apply("Clip", low, high)
-    x = x.apply("Max", low) if low else x
-    return x.apply("Min", high) if high else x
+    x = _maximum(x, low) if low else x
+    return _minimum(x, high) if high else x

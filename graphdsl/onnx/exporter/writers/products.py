@@ -136,7 +136,11 @@ def _transposed(matrix: Value) -> Value:
 @writer
 def einsum(result: Result, equation: str, operands: list[Value]) -> Value:
     factors = (x.astype(result.dtype) for x in operands)
-    return result.graph.emit("Einsum", *factors, equation=equation.replace(" ", ""))
+    text = equation.replace(" ", "")
+    if "->" not in text:  # ONNX Runtime cannot work out the result's labels if one is a capital.
+        kept = sorted(x for x in text if x.isalpha() and text.count(x) == 1)
+        text += "->" + "..." * ("..." in text) + "".join(kept)
+    return result.graph.emit("Einsum", *factors, equation=text)
 
 
 @writer

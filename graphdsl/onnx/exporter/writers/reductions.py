@@ -3,11 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from graphdsl.graph.enums import AxisDirection, ReduceFunction
 from graphdsl.ir.index import product
-from graphdsl.ir.tensor import INT64
+from graphdsl.ir.tensor import BOOL, INT64
 from graphdsl.onnx.exporter.graph import Value
 from graphdsl.onnx.exporter.registry import WRITERS, Result, Writer, writer
+from graphdsl.ops.core.promotion import number_type
 from graphdsl.ops.reduction import Axes, as_reduced_axes
 
 _REDUCTIONS = {
@@ -31,8 +34,11 @@ _SEARCHES = {
 def _widened(input: Value, result: Result) -> Value:
     """Cast the input to the type in which it is reduced.
 
-    Engines lack kernels for uint64. A total that widens to it has the same bits in int64.
+    Engines lack kernels for uint64. A total that widens to it has the same bits in int64. They also
+    refuse the largest of no bools, but not that of no bytes.
     """
+    if result.dtype == BOOL:
+        return input.astype(np.dtype(np.uint8))
     widens_to_unsigned = result.dtype.kind == "u" and result.dtype != input.dtype
     return input.astype(INT64 if widens_to_unsigned else result.dtype)
 
@@ -57,6 +63,7 @@ def _search(kind: str) -> Writer:
         direction: AxisDirection = AxisDirection.INCREASING,
     ) -> Value:
         listed, last = as_reduced_axes(axes, input.rank), int(direction is AxisDirection.DECREASING)
+        input = input.astype(number_type(input.dtype))  # ONNX does not search bools.
         if len(listed) == 1:
             return input.apply(kind, axis=listed[0], keepdims=int(keepdims), select_last_index=last)
         # ONNX searches one axis, so the others are merged into it.

@@ -8,15 +8,14 @@ from typing import Any
 from graphdsl.graph.arguments import as_shape, as_size
 from graphdsl.graph.descriptions import packed_strides
 from graphdsl.graph.enums import DepthSpaceOrder, PaddingMode
-from graphdsl.ir.index import Index, maximum, product
+from graphdsl.ir.index import Index, low, maximum, product
 from graphdsl.ir.tensor import INT64
-from graphdsl.onnx.exporter.graph import Inexpressible, Value
+from graphdsl.onnx.exporter.graph import Inexpressible, OnnxGraph, Value
 from graphdsl.onnx.exporter.registry import Result, writer
 from graphdsl.ops.core.subscripts import expand_ellipsis, from_start, resolve_slice
 from graphdsl.ops.slicing import uncropped
 
 _PADDING_MODES = {
-    PaddingMode.CONSTANT: "constant",
     PaddingMode.EDGE: "edge",
     PaddingMode.REFLECTION: "reflect",
     PaddingMode.WRAP: "wrap",
@@ -120,24 +119,34 @@ def padding(
     start_padding: Sequence[Any],
     end_padding: Sequence[Any],
 ) -> Value:
-    if padding_mode not in _PADDING_MODES:
-        raise Inexpressible(f"ONNX's Pad has no mode like {padding_mode.name}")
     before, after = ([as_size(x, "padding") for x in side] for side in (start_padding, end_padding))
-    pads, mode = [maximum(x, 0) for x in before + after], _PADDING_MODES[padding_mode]
+    pads = [maximum(x, 0) for x in before + after]
     # ONNX does not say how negative pads meet positive ones, so cropping is a Slice of its own.
     if padding_mode is PaddingMode.CONSTANT:
         fill = result.graph.number(padding_value, input.dtype)
-        whole = input.apply("Pad", result.graph.sizes(pads), fill, mode=mode)
+        whole = input.apply("Pad", result.graph.sizes(pads), fill, mode="constant")
         shape = tuple(size + sum(pads[axis :: input.rank]) for axis, size in enumerate(input.shape))
         runs = [(maximum(-x, 0), 1, size) for x, size in zip(before, result.shape, strict=True)]
         return _slice(replace(whole, shape=shape), runs)
     kept = list(map(uncropped, input.shape, before, after))
-    if padding_mode is PaddingMode.REFLECTION:
-        for pad, (_, size) in zip(pads, kept * 2, strict=True):
-            if isinstance(pad, int) and isinstance(size, int) and pad >= max(size, 1):
-                raise Inexpressible("engines reflect by less than the length of an axis")
-    cropped = _slice(input, [(start, 1, length) for start, length in kept])
-    return cropped.apply("Pad", result.graph.sizes(pads), mode=mode)
+    x, lengths = _slice(input, [(start, 1, n) for start, n in kept]), [n for _, n in kept]
+    # Pad has no symmetric mode, and engines reflect only by less than the length of an axis.
+    is_long = any(low(pad - n) >= 0 and pad != 0 for pad, n in zip(pads, lengths * 2, strict=True))
+    repeats_edge = padding_mode is PaddingMode.SYMMETRIC
+    if not repeats_edge and not (padding_mode is PaddingMode.REFLECTION and is_long):
+        return x.apply("Pad", result.graph.sizes(pads), mode=_PADDING_MODES[padding_mode])
+    for axis, length in enumerate(lengths):
+        if (sides := pads[axis :: input.rank]) != [0, 0]:
+            x = x.apply("Gather", _mirrored(result.graph, length, sides, repeats_edge), axis=axis)
+    return x
+
+
+def _mirrored(graph: OnnxGraph, length: Index, sides: Sequence[Index], repeats_edge: bool) -> Value:
+    """Return the index that each element of a padded axis copies."""
+    bounds = -sides[0], length + sides[1], 1
+    period = graph.number(maximum(2 * (length - (not repeats_edge)), 1), INT64)
+    places = graph.emit("Range", *(graph.number(x, INT64) for x in bounds)).apply("Mod", period)
+    return places.apply("Min", period - int(repeats_edge) - places)
 
 
 @writer
