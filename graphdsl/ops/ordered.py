@@ -1,12 +1,13 @@
 """Operators that depend on the order of elements: running sums, scatters and top-k."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from graphdsl.errors import ArgumentTypeError, ShapeError
 from graphdsl.graph.arguments import as_axis, as_choice, as_dtype, as_member, as_size
 from graphdsl.graph.enums import AxisDirection
-from graphdsl.ir.index import Index, ceil_divide, maximum, product
+from graphdsl.ir.index import Index, ceil_divide, high, maximum, product
 from graphdsl.ir.reducers import NOWHERE, Total
 from graphdsl.ir.scalar import Assignment, Load, Scalar, call, cast, constant, guard, number, select
 from graphdsl.ir.shapes import describe
@@ -184,14 +185,14 @@ def top_k(
 
 
 def _block_sizes(length: Index, count: Index) -> Iterator[int]:
-    """Yield the block size of each round before the last. A symbolic length gets two rounds."""
+    """Yield the block size of each round before the last. A length with no bound gets two."""
     if isinstance(count, int):
-        block = max(_BLOCK, 4 * count)
-        if not isinstance(length, int):
+        block, longest = max(_BLOCK, 4 * count), high(length)
+        if math.isinf(longest):
             yield from (block, block)
-        while isinstance(length, int) and length > block:
+        while block < longest < math.inf:
             yield block
-            length = ceil_divide(length, block) * count
+            longest = math.ceil(longest / block) * count
 
 
 def _select_best(

@@ -9,18 +9,20 @@ from typing import Any
 from graphdsl.errors import ArgumentTypeError
 from graphdsl.graph.arguments import as_axis, as_dtype, as_integer
 from graphdsl.graph.enums import TensorDataType
-from graphdsl.ir.index import Shape, ceil_divide
+from graphdsl.ir.index import Shape, ceil_divide, product
 from graphdsl.ir.scalar import Scalar, call, cast, constant
 from graphdsl.ir.shapes import describe, volume
 from graphdsl.ir.tensor import INT32, DType, Tensor, computed_as
 from graphdsl.ops.convolution import check_filter, convolve_forward
 from graphdsl.ops.core.lowering import (
     Indices,
+    broadcasts,
     expect_rank,
     expect_to_broadcast,
     map_over,
     read,
     replace_axis,
+    require,
     same_size,
 )
 from graphdsl.ops.core.operator import operator
@@ -172,7 +174,8 @@ def _parameter_reader(
         return lambda _: constant(0, dtype)
     if dtype.kind != "f":
         _expect_integers(parameter, what)
-    if parameter.shape in ((), (1,)):
+    if len(parameter.shape) < 2 and all(map(broadcasts, parameter.shape)):
+        require(f"the {what} is empty", product(parameter.shape) - 1)
         return lambda _: read(parameter, [0], dtype)
     if len(parameter.shape) > 1 and not block:
         expect_to_broadcast(parameter, shape, what)

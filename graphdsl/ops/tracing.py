@@ -108,4 +108,4 @@ def _is_in_place(load: Load, reader: Map) -> bool:
     )
     if cropped or len(source) > len(target):
         return False
-    return load is read(load.tensor, position(reader.axes))
+    return load in loads(read(load.tensor, position(reader.axes)))

@@ -19,7 +19,7 @@ from graphdsl.graph.arguments import (
 )
 from graphdsl.graph.descriptions import TensorDesc, as_strides, packed_strides, storage_size
 from graphdsl.graph.enums import DepthSpaceOrder
-from graphdsl.ir.index import Index, Shape, as_extent, product, total
+from graphdsl.ir.index import Index, Shape, as_extent, product, substitute, total
 from graphdsl.ir.scalar import Load, Scalar, call, cast, constant, from_bits, guard, to_bits
 from graphdsl.ir.shapes import describe, flatten, unflatten
 from graphdsl.ir.tensor import DType, Tensor
@@ -34,6 +34,7 @@ from graphdsl.ops.core.lowering import (
     same_size,
 )
 from graphdsl.ops.core.operator import operator
+from graphdsl.ops.core.subscripts import unclipped
 
 
 @operator
@@ -43,7 +44,9 @@ def reshape(input: Tensor, shape: Sequence[Any]) -> Tensor:
     message = f"the input {describe(input.shape)} cannot be reshaped to {describe(sizes)}"
     if sizes.count(-1) == 1 and 0 not in sizes:
         missing = sizes.index(-1)
-        have, rest = Counter(input.shape), Counter(sizes[:missing] + sizes[missing + 1 :])
+        # A slice's `max(H - 1, 0)` cancels a target's `H - 1`, which may not be negative.
+        have = Counter(x if (x := unclipped(size)) in sizes else size for size in input.shape)
+        rest = Counter(sizes[:missing] + sizes[missing + 1 :])
         sizes[missing] = product((have - rest).elements()) // product((rest - have).elements())
     require(message, *sizes)
     same_size(product(input.shape), product(sizes), message)
@@ -196,11 +199,18 @@ def _matching_runs(old: Shape, new: Shape) -> list[tuple[slice, slice]]:
     """Pair up the groups of axes that hold equally many elements before and after a reshape.
 
     `[2, 3, 4]` to `[2, 12]` pairs `[2]` with `[2]`, and `[3, 4]` with `[12]`. Axes that the reshape
-    leaves alone then get plain indices, with no division.
+    leaves alone then get plain indices, with no division. Only a tensor that has elements is read,
+    so no axis is taken to be empty.
     """
+    plain = {size: x for size in (*old, *new) if (x := unclipped(size)) != size}
+    old, new = (tuple(substitute(size, plain) for size in shape) for shape in (old, new))
+
+    def is_boundary(i: int, j: int) -> bool:
+        return product(old[:i]) == product(new[:j]) or product(old[i:]) == product(new[j:])
+
     runs, start = [], (0, 0)
     for i in range(1, len(old)):
-        ends = (j for j in range(start[1] + 1, len(new)) if product(new[:j]) == product(old[:i]))
+        ends = (j for j in range(start[1] + 1, len(new)) if is_boundary(i, j))
         if (j := next(ends, None)) is not None:
             runs.append((slice(start[0], i), slice(start[1], j)))
             start = i, j

@@ -109,3 +109,13 @@ def test_top_k_refuses_indices_that_would_wrap_round():
 def test_bad_arguments_are_named(declare, message):
     with pytest.raises(dml.GraphDSLError, match=message):
         build("reference", declare, noise(3, 3), np.zeros((3, 3), np.int64))
+
+
+def test_top_k_of_a_short_slice_takes_as_few_steps_as_that_of_a_short_axis():
+    def network(x):
+        return dml.top_k(x[:, :5], 1, 2).values
+
+    x = noise(3, 9)
+    symbolic, known = (build("cpu", network, [3, width]) for width in ("W", 9))
+    assert len(symbolic.kernels) == len(known.kernels)
+    np.testing.assert_array_equal(symbolic(x), np.sort(x[:, :5])[:, :2:-1])

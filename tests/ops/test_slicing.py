@@ -166,3 +166,16 @@ def test_periodic_padding_may_be_longer_than_its_axis(device, mode):
 def test_parts_must_add_up_to_their_axis():
     with refused(dml.ShapeError, "[2, 2] must add up to axis 0 of [5]"):
         dml.split(declare([5]), 0, [2, 2])
+
+
+@pytest.mark.parametrize(
+    "network",
+    [
+        lambda x: dml.activation_parameterized_relu(x, x[0, 0, :1]),
+        lambda x: dml.quantize_linear(x, abs(x[0, 0, -1:]) / 50),
+        lambda x: dml.elementwise(lambda a, b: a * b, x, x[:1]),
+    ],
+)
+def test_one_element_of_a_symbolic_axis_serves_wherever_a_size_of_1_does(network):
+    x = noise(2, 3, 4)
+    assert_same(build("cpu", network, ["N", 3, "W"])(x), run("reference", network, x))

@@ -1,9 +1,12 @@
+import re
+
 import numpy as np
 import pytest
 
 import graphdsl as dml
+from graphdsl.ir.scalar import loads
 from tests.ops.checks import assert_same, declare, refused
-from tests.support import build, noise, run
+from tests.support import build, graph_of, noise, run
 
 
 def test_a_reshaped_input_is_a_copy(device):
@@ -169,3 +172,21 @@ def test_broadcast_to_stretches_only_ones(device):
     assert_same(result, np.broadcast_to(x, (2, 3, 4)))
     with refused(dml.ShapeError, "[3, 2] does not broadcast to [3, 4]"):
         dml.broadcast_to(declare([3, 2]), [3, 4])
+
+
+@pytest.mark.parametrize(
+    "network",
+    [
+        lambda x: x[:, 1:, 1:].reshape(-1, x.shape[1] - 1, x.shape[2] - 1),
+        lambda x: x[:, 1:].reshape(x.shape[0], 1, x.shape[1] - 1, x.shape[2]),
+        lambda x: x[:4].reshape(2, 2, *x.shape[1:]),
+    ],
+)
+def test_reshaping_a_slice_divides_by_no_symbolic_size(network):
+    builder = dml.GraphBuilder("cpu")
+    builder.output("y", network(builder.input("x", ["N", "H", "W"])))
+    (load,) = loads(graph_of(builder).primitives[-1].value)
+    assert not any(re.search(r"(//|%) ?\(?(m..\()?[NHW]", str(index)) for index in load.indices)
+    model = builder.build()
+    for x in (noise(5, 3, 4), noise(4, 2, 2)):
+        assert_same(model(x), network(x))

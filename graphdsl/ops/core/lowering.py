@@ -352,7 +352,9 @@ def per_channel(parameter: Tensor, shape: Shape, what: str) -> Tensor:
     """Return a parameter laid out to broadcast to `shape`. One of rank 1 lies along axis 1."""
     if len(parameter.shape) == 1 and len(shape) > 2:
         message = f"the {what} {describe(parameter.shape)} does not fit {shape[1]} channels"
-        size = 1 if parameter.shape == (1,) else same_size(parameter.shape[0], shape[1], message)
+        (size,) = parameter.shape
+        channels = _stretch(size, shape[1], message)
+        size = size if broadcasts(size) else channels
         laid_out = (1, size, *[1] * (len(shape) - 2))
         return map_over(laid_out, parameter.dtype, lambda at: read(parameter, at[1:2]))
     expect_to_broadcast(parameter, shape, what)

@@ -55,7 +55,7 @@ def resolve_slice(item: slice, size: Index) -> tuple[Index, int, Index]:
     lower, upper, shift = (item.start, item.stop, 0) if step > 0 else (item.stop, item.start, 1)
     begin = 0 if lower is None else _bound(lower, size, shift)
     end = size if upper is None else _bound(upper, size, shift)
-    spans = _possibly_least([_unclipped(x) for x in (end - begin, end, size - begin, size)])
+    spans = _possibly_least([unclipped(x) for x in (end - begin, end, size - begin, size)])
     count = ceil_divide(functools.reduce(minimum, spans), abs(step))
     # A size like `H - 2` is never negative in a run, though its formula does not show that.
     is_never_negative = all(span == size or never_negative(span) for span in spans)
@@ -73,10 +73,10 @@ def _bound(value: Any, size: Index, shift: int) -> Index:
     return index + shift
 
 
-def _unclipped(span: Index) -> Index:
+def unclipped(span: Index) -> Index:
     """Return `a - 2` for `max(a, 0) - 2`, which differs only where both are 0 or less.
 
-    So slices of slices have lengths that do not nest.
+    So slices of slices have lengths that do not nest, and a reshape recognises a slice's axes.
     """
     terms, constant = split_terms(span)
     match list(terms.items()):
