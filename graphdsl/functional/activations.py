@@ -4,7 +4,7 @@ from typing import Any
 
 from graphdsl.errors import ArgumentError, UnsupportedError
 from graphdsl.functional.arguments import layer, require
-from graphdsl.graph.arguments import as_axis, as_choice, as_dtype, as_number
+from graphdsl.graph.arguments import as_axis, as_choice, as_number
 from graphdsl.ir.shapes import describe
 from graphdsl.ops import library as dml
 from graphdsl.ops.core.expression import Expression
@@ -263,6 +263,5 @@ def expect_no_dropout(probability: float, training: bool, remedy: str) -> None:
 def _along(input: Expression, dim: int | None, dtype: Any) -> tuple[Expression, int]:
     """Return the operand and the axis of a softmax. With no `dim`, PyTorch goes by the rank."""
     implied = 0 if input.ndim in (1, 3) else 1
-    return input if dtype is None else input.astype(
-        as_dtype(dtype)
-    ), implied if dim is None else dim
+    operand = input if dtype is None else input.astype(dtype)
+    return operand, implied if dim is None else dim

@@ -5,7 +5,7 @@ import math
 from graphdsl.builder import builder_of
 from graphdsl.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from graphdsl.functional.arguments import arange, expect_rank, expect_shape, layer, require
-from graphdsl.functional.normalizations import vector_norm
+from graphdsl.functional.normalizations import p_norm
 from graphdsl.graph.arguments import as_choice, as_integer, as_number, as_size
 from graphdsl.ir.index import Index
 from graphdsl.ir.tensor import INT64, computed_as
@@ -91,7 +91,7 @@ def _rows(input: Expression, weight: Expression, max_norm: float | None, p: floa
     rows = dml.take(weight, never_negative(input, weight.shape[0]))
     if max_norm is None:
         return rows
-    norms, limit = vector_norm(rows, p, -1, True), as_number(max_norm, "max_norm")
+    norms, limit = p_norm(rows, p, -1, True), as_number(max_norm, "max_norm")
     return dml.where(norms > limit, rows * (limit / (norms + 1e-7)), rows)
 
 

@@ -1,7 +1,5 @@
 """Normalisations, and the distances that are made of norms."""
 
-import math
-
 import numpy as np
 
 from graphdsl.errors import ArgumentError, ShapeError, UnsupportedError
@@ -10,6 +8,7 @@ from graphdsl.graph.arguments import as_integer, as_number, as_shape, is_list
 from graphdsl.ir.index import Index
 from graphdsl.ir.shapes import describe
 from graphdsl.ir.tensor import computed_as
+from graphdsl.numpy_api.products import vector_norm
 from graphdsl.ops import library as dml
 from graphdsl.ops.core.expression import Expression
 from graphdsl.ops.core.promotion import float_type
@@ -112,7 +111,7 @@ def normalize(
     """`x / max(norm, eps)`, with the `p`-norm along `dim`."""
     if as_number(p, "p") in (1, 2) and not is_list(dim) and as_number(eps, "eps") > 0:
         return dml.lp_normalization(input, dim, eps, int(p))
-    return input / dml.maximum(vector_norm(input, p, dim, True), eps)
+    return input / dml.maximum(p_norm(input, p, dim, True), eps)
 
 
 @layer
@@ -131,7 +130,7 @@ def pairwise_distance(
     x1: Expression, x2: Expression, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False
 ) -> Expression:
     """The `p`-norm of `x1 - x2 + eps` along the last axis."""
-    return vector_norm(x1 - x2 + eps, p, -1, keepdim)
+    return p_norm(x1 - x2 + eps, p, -1, keepdim)
 
 
 @layer
@@ -139,21 +138,12 @@ def pdist(input: Expression, p: float = 2.0) -> Expression:
     """The `p`-norm of the difference of each pair of rows, whose number must be known."""
     expect_rank(input, "input", 2)
     pairs = np.triu_indices(as_integer(input.shape[0], "the number of rows"), 1)
-    return vector_norm(dml.take(input, pairs[0]) - dml.take(input, pairs[1]), p, -1, False)
+    return p_norm(dml.take(input, pairs[0]) - dml.take(input, pairs[1]), p, -1, False)
 
 
-def vector_norm(x: Expression, p: float, axes: int | list[int], keepdims: bool) -> Expression:
+def p_norm(x: Expression, p: float, axes: int | list[int], keepdims: bool) -> Expression:
     """Return `sum(abs(x) ** p) ** (1 / p)`, or its limit. For 0, count what is not 0."""
-    named = {1: dml.reduce_l1, 2: dml.reduce_l2}
-    extremes = {math.inf: dml.reduce_max, -math.inf: dml.reduce_min}
-    if as_number(p, "p") in named:
-        return named[int(p)](x, axes, keepdims)
-    if p in extremes:
-        return extremes[p](abs(x), axes, keepdims)
-    if p == 0:
-        return dml.reduce_sum((x != 0).astype(x.dtype), axes, keepdims)
-    powers = abs(x.astype(computed_as(x.dtype))) ** p
-    return (dml.reduce_sum(powers, axes, keepdims) ** (1 / p)).astype(x.dtype)
+    return vector_norm(x, axis=axes, keepdims=keepdims, ord=as_number(p, "p"))
 
 
 def _by_channel(

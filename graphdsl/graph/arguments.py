@@ -38,9 +38,14 @@ class ExpressionBase:
 _NOT_LISTS = (str, bytes, set, frozenset, Mapping, ExpressionBase)
 
 
+def is_pytorch_type(value: Any) -> bool:
+    """Whether this is one such as `torch.float32`. It needs no import of PyTorch."""
+    return (type(value).__module__, type(value).__name__) == ("torch", "dtype")
+
+
 def as_dtype(value: Any) -> DType:
     """Convert a NumPy or PyTorch type, a string or a `TensorDataType` to a NumPy type."""
-    if type(value).__module__ == "torch":
+    if is_pytorch_type(value):
         value = str(value).removeprefix("torch.")
     try:
         dtype = np.dtype(value.value if isinstance(value, TensorDataType) else value)
@@ -71,7 +76,7 @@ def _as_array(data: Any, what: str, dtype: DType | None, copy: Copy) -> Array:
         if hasattr(data, "detach"):
             # PyTorch refuses to share a tensor that records gradients, is on a GPU, or is bfloat16.
             data = data.detach().cpu()
-            data = data.float() if str(data.dtype) == "torch.bfloat16" else data
+            data = np.asarray(data.float() if str(data.dtype) == "torch.bfloat16" else data)
         array = np.asarray(data.get() if hasattr(data, "__cuda_array_interface__") else data)
     except (TypeError, ValueError, NotImplementedError) as error:
         raise ArgumentTypeError(f"{what} cannot be read as an array: {error}") from None

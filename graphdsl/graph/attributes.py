@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from graphdsl.graph import enums
-from graphdsl.graph.arguments import as_list
+from graphdsl.graph.arguments import as_dtype, as_list, is_pytorch_type
 from graphdsl.graph.descriptions import FusedActivation, Size2D
 from graphdsl.graph.size_text import parse_size
 from graphdsl.ir.index import Symbolic
@@ -43,6 +43,8 @@ def to_json(value: Any) -> Any:
             return {"ellipsis": None}
         case np.dtype() | type():
             return np.dtype(value).name
+        case _ if is_pytorch_type(value):
+            return as_dtype(value).name
         case _ if dataclasses.is_dataclass(value):
             return {type(value).__name__: to_json(list(vars(value).values()))}
     return [to_json(item) for item in as_list(value, "an argument")]

@@ -14,7 +14,7 @@ from typing import Any, NoReturn, TypeVar
 
 from graphdsl.errors import ArgumentTypeError, GraphDSLError
 from graphdsl.graph.arguments import as_bool, as_list
-from graphdsl.numpy_api.operands import as_operand
+from graphdsl.numpy_api.operands import as_array_operand
 from graphdsl.ops.core.expression import Expression
 from graphdsl.ops.core.operator import users_line
 from graphdsl.ops.core.outputs import expect_not_outputs
@@ -34,6 +34,8 @@ _NO_EFFECT: dict[str, tuple[Any, ...]] = {
     "where": (True,),
 }
 """Beside None, the values of these keywords that ask for nothing that is not done anyway."""
+
+_PYTORCH_KEYWORDS = {"dim": "axis", "keepdim": "keepdims"}
 
 _signature = functools.cache(inspect.signature)
 
@@ -101,6 +103,8 @@ def _refuse_argument(key: str) -> NoReturn:
     message = f"the argument {key}= is not supported on expressions"
     if key == "out":
         message += ", which are never written to. Use the result, as in `a = a + x` for `a += x`."
+    elif key in _PYTORCH_KEYWORDS:
+        message += f"; NumPy calls it {_PYTORCH_KEYWORDS[key]}="
     raise ArgumentTypeError(message)
 
 
@@ -126,5 +130,5 @@ def _convert(bound: inspect.BoundArguments, like: Expression) -> None:
             operands[key] = [value]
     given = [x for values in operands.values() for x in values if isinstance(x, Expression)]
     for key, values in operands.items():
-        converted = [as_operand(value, given or [like]) for value in values]
+        converted = [as_array_operand(value, given or [like]) for value in values]
         bound.arguments[key] = converted if key in lists else converted[0]

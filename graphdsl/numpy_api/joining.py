@@ -13,7 +13,7 @@ from graphdsl.ir.index import Index, maximum
 from graphdsl.numpy_api.dispatch import implements
 from graphdsl.numpy_api.operands import (
     along,
-    as_operand,
+    as_array_operand,
     as_type,
     axes_of,
     listed,
@@ -83,7 +83,7 @@ def _block(arrays: Any, *, like: Expression) -> Expression:
     def joined(item: Any, rank: int) -> tuple[Expression, int]:
         """Return a block with at least `rank` axes, and the depth of its lists."""
         if not isinstance(item, list):
-            return with_leading_ones(as_operand(item, [like]), rank), 0
+            return with_leading_ones(as_array_operand(item, [like]), rank), 0
         blocks = [joined(part, rank + 1) for part in item]
         if len(depths := {depth + 1 for _, depth in blocks}) != 1:
             raise ShapeError("the lists must all be nested equally deeply, and none may be empty")
@@ -232,11 +232,12 @@ def _pad_with_statistic(
     if before[axis] == after[axis] == 0:
         return x
     value = _STATISTIC_MODES[mode](x, axis, keepdims=True)
-    value = value if value.dtype == x.dtype else ops.round(value).astype(x.dtype)
+    value = as_type(ops.round(value) if x.dtype.kind in "iu" else value, x.dtype)
     start, end = (
         ops.broadcast_to(value, replace_axis(x.shape, axis, side[axis])) for side in (before, after)
     )
-    return ops.join([start, x, end], axis)
+    padded = ops.join([start, x, end], axis)
+    return requiring(padded, f"an empty axis has no {mode} to pad with", x.shape[axis] - 1)
 
 
 def _pairs(values: Any, rank: int, what: str) -> Any:

@@ -35,6 +35,15 @@ def as_operand(value: Any, beside: Sequence[Expression]) -> Expression:
     return as_expression(value, beside)
 
 
+def as_array_operand(value: Any, beside: Sequence[Expression]) -> Expression:
+    """Like `as_operand`, for a function that makes an array of each argument, as ufuncs do not.
+
+    A Python integer is then an int64, so `np.diff(pixels, prepend=0)` does not wrap as uint8.
+    """
+    is_wide = type(value) is int and all(x.dtype.kind != "f" for x in beside)
+    return as_operand(np.asarray(value) if is_wide else value, beside)
+
+
 def as_indices(value: Any, like: Expression) -> Expression:
     """Return integers in any form as an expression of the graph of `like`."""
     if isinstance(value, Symbolic):

@@ -11,8 +11,8 @@ from graphdsl.graph.arguments import as_axes, as_integer, as_list, as_number, is
 from graphdsl.ir.shapes import describe
 from graphdsl.numpy_api.dispatch import implements
 from graphdsl.numpy_api.operands import (
+    as_array_operand,
     as_floats,
-    as_operand,
     as_type,
     axes_of,
     builder_for,
@@ -38,7 +38,7 @@ def _einsum(*operands: Any, dtype: Any = None, optimize: Any = False) -> Express
         tensors, terms = list(operands[:-1:2]), list(map(_term, operands[1::2]))
         equation = ",".join(terms) + (f"->{_term(operands[-1])}" if len(operands) % 2 else "")
     given = [x for x in tensors if isinstance(x, Expression)]
-    factors = [as_type(as_operand(x, given), dtype) for x in tensors]
+    factors = [as_type(as_array_operand(x, given), dtype) for x in tensors]
     return keeping_bools(ops.einsum(equation, *factors), *factors)
 
 
@@ -165,7 +165,7 @@ def _last_trace(x: Expression, *, offset: Any = 0, dtype: Any = None) -> Express
 def _norm(x: Expression, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Expression:
     axes = axes_of(axis, x.ndim)
     if len(axes) == 1 or (ord is None and axis is None):
-        return _vector_norm(x, axis=axes, keepdims=keepdims, ord=2 if ord is None else ord)
+        return vector_norm(x, axis=axes, keepdims=keepdims, ord=2 if ord is None else ord)
     if len(axes) != 2:
         raise ShapeError(f"a norm is over one axis or two, not over {axes} of {describe(x.shape)}")
     if ord is None or ord == "fro":
@@ -174,8 +174,10 @@ def _norm(x: Expression, ord: Any = None, axis: Any = None, keepdims: bool = Fal
         raise ArgumentTypeError(
             f"ord={ord!r} is not supported for matrices; 'fro', 1, -1, inf and -inf are"
         )
-    sums = _vector_norm(x, axis=axes[abs(ord) != 1], keepdims=True, ord=1)
-    return (sums.max if ord > 0 else sums.min)(axes, keepdims=keepdims)
+    sums = vector_norm(x, axis=axes[abs(ord) != 1], keepdims=True, ord=1)
+    if ord > 0:
+        return sums.max(axes, keepdims=keepdims, initial=0)
+    return sums.min(axes, keepdims=keepdims)
 
 
 @implements("linalg.matrix_norm")
@@ -184,7 +186,7 @@ def _matrix_norm(x: Expression, *, keepdims: bool = False, ord: Any = "fro") -> 
 
 
 @implements("linalg.vector_norm")
-def _vector_norm(
+def vector_norm(
     x: Expression, *, axis: Any = None, keepdims: bool = False, ord: Any = 2
 ) -> Expression:
     axes, power = axes_of(axis, x.ndim), as_number(ord, "the ord of a vector's norm")

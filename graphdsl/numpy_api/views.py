@@ -4,9 +4,17 @@ from typing import Any
 
 import numpy as np
 
-from graphdsl.errors import ArgumentError, ShapeError
-from graphdsl.graph.arguments import as_axes, as_axis, as_choice, as_dtype, as_integer, as_size
-from graphdsl.ir.index import Index, Shape, maximum, minimum, product
+from graphdsl.errors import ArgumentError, ArgumentTypeError, ShapeError
+from graphdsl.graph.arguments import (
+    as_axes,
+    as_axis,
+    as_choice,
+    as_dtype,
+    as_integer,
+    as_size,
+    is_list,
+)
+from graphdsl.ir.index import Index, Shape, Symbolic, maximum, minimum, product
 from graphdsl.ir.shapes import describe
 from graphdsl.ir.tensor import DType
 from graphdsl.numpy_api.dispatch import implements
@@ -56,9 +64,7 @@ def _iscomplexobj(x: Expression) -> bool:
 
 @implements("reshape")
 def _reshape(a: Expression, shape: Any, order: str = "C") -> Expression:
-    if as_choice(order, ["C", "F"], "order") == "F":
-        return a.T.reshape(listed(shape)[::-1]).T
-    return a.reshape(listed(shape))
+    return a.reshape(listed(shape), order=order)
 
 
 @implements("ravel")
@@ -234,8 +240,10 @@ def _diag(v: Expression, k: int = 0) -> Expression:
 
 
 @implements("ndarray.view")
-def _view(a: Expression, dtype: Any) -> Expression:
+def _view(a: Expression, dtype: Any, *sizes: Any) -> Expression:
     """The same bytes as another type, with the last axis resized to suit."""
+    if sizes or isinstance(dtype, int | Symbolic) or is_list(dtype):
+        raise ArgumentTypeError("it takes a type, as in NumPy. For another shape, use .reshape")
     old, new = a.dtype.itemsize, as_dtype(dtype).itemsize
     if old != new and not a.ndim:
         raise ShapeError("a scalar can be viewed only as a type of the same width")

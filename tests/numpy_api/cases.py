@@ -133,6 +133,9 @@ ANY_SIZE = [
     np.linalg.norm(x, -1, (axis, other), keep), np.linalg.norm(x, -np.inf, (axis, other))
     np.linalg.vector_norm(x, axis=axes, ord=3, keepdims=keep), np.linalg.matrix_norm(x)
 
+    np.diff(u, prepend=0), np.dot(u, 100), np.append(u, 1), np.einsum("...,->...", u, 100)
+    np.pad(b, 1, "mean"), np.linalg.norm(m[:, :0], 1), m.reshape(m.shape[::-1], order="F")
+    i.astype("float32", copy=False), u.astype("int64", casting="safe")
     np.diff(x, n, axis), np.diff(b), np.diff(u, axis=axis), np.diff(x, prepend=0, append=y)
     np.gradient(x, 0.5, axis=axis), *np.gradient(j, 2, 3)
     np.trapezoid(x, dx=0.5, axis=axis), np.trapezoid(x, w, axis=1), np.trapezoid(i, y)

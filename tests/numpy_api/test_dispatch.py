@@ -33,6 +33,8 @@ from tests.support import noise
         (lambda x: np.pad(x, 1, "median"), ["np.pad", "'median'"]),
         (lambda x: np.pad(x, -1), ["np.pad", "negative"]),
         (lambda x: np.linalg.norm(x, 2), ["np.linalg.norm", "ord=2"]),
+        (lambda x: x.mean(dim=1), ["np.mean", "NumPy calls it axis="]),
+        (lambda x: x.view(-1, 3), ["np.ndarray.view", "use .reshape"]),
         (lambda x: np.where(x > 0), ["np.where", "depend on the data"]),
         (lambda x: np.repeat(x, x.argmax()), ["np.repeat", "must be known"]),
         (lambda x: np.concatenate([x, x.T]), ["np.concatenate", "[2, 3], [3, 2]"]),
@@ -105,3 +107,8 @@ def test_the_manual_lists_exactly_what_is_supported():
     )
     listed = set(re.findall(r"`([\w.]+)`", " ".join(rows.values())))
     assert listed == {*FUNCTIONS, *UFUNCS} - {"ndarray.view"}
+
+
+def test_astype_keeps_to_the_casting_rule():
+    with refused(dml.ArgumentTypeError, "casting='safe' forbids", "int32"):
+        declare([2]).astype("int32", casting="safe")

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn, Protocol
 
+import numpy as np
+
 from graphdsl.errors import ArgumentError, ArgumentTypeError
-from graphdsl.graph.arguments import ExpressionBase, is_list
+from graphdsl.graph.arguments import ExpressionBase, as_choice, as_dtype, as_list, is_list
 from graphdsl.graph.descriptions import TensorDesc
 from graphdsl.graph.operator_graph import OperatorGraph
 from graphdsl.ir.index import Index, Shape, product
@@ -111,13 +113,22 @@ class Expression(ExpressionBase):
         """Compile and run what this value needs. `inputs` is a dict by name, or the only input."""
         return self._scope.evaluate(self._tensor, inputs)
 
-    def reshape(self, *shape: Any) -> Expression:
+    def reshape(self, *shape: Any, order: str = "C", copy: bool | None = None) -> Expression:
+        """See `numpy.reshape`. `copy` has no effect, since an expression never changes."""
+        if as_choice(order, ["C", "F"], "order") == "F":
+            return self.T.reshape(as_list(_unpacked(shape), "shape")[::-1]).T
         return _declare("reshape", self, _unpacked(shape))
 
     def transpose(self, *axes: Any) -> Expression:
         return _declare("transpose", self, _unpacked(axes) if axes else None)
 
-    def astype(self, dtype: Any) -> Expression:
+    def astype(self, dtype: Any, *, casting: str = "unsafe", copy: bool = True) -> Expression:
+        """See `numpy.ndarray.astype`. `copy` has no effect, since an expression never changes."""
+        rule: Any = as_choice(casting, ["no", "equiv", "safe", "same_kind", "unsafe"], "casting")
+        if rule != "unsafe" and not np.can_cast(self.dtype, as_dtype(dtype), rule):
+            raise ArgumentTypeError(
+                f"casting={rule!r} forbids casting {self!r} to {as_dtype(dtype)}"
+            )
         return _declare("cast", self, dtype)
 
     all, any = _array_method("all"), _array_method("any")
