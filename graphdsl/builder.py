@@ -52,13 +52,14 @@ class GraphBuilder(BuilderBase):
     def device(self) -> Device:
         return self._scope.device
 
-    def scope(self, name: str | int) -> AbstractContextManager[None]:
+    def scope(self, name: str | int, *, prefix: bool = True) -> AbstractContextManager[None]:
         """Group what a `with` block declares, and put `name` and a dot before each name in it.
 
         Scopes nest, and `scope("layer1.0")` is `scope(0)` inside `scope("layer1")`. So weights get
-        the names that a state dict gives them. Drawings and summaries follow the scopes.
+        the names that a state dict gives them. Drawings and summaries follow the scopes. With
+        `prefix=False` a scope only groups, and adds nothing to names.
         """
-        return self._scope.graph.scoped(as_scope(name))
+        return self._scope.graph.scoped(as_scope(name), as_bool(prefix, "prefix"))
 
     def input(self, name: str, shape: Sequence[Any], dtype: Any = "float32") -> Expression:
         """A run-time input. Each size is an integer, a symbol like "N" or a formula like "12*N"."""

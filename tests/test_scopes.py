@@ -145,3 +145,18 @@ def test_a_weight_declared_by_its_shape_is_bound_after_the_build(device):
 def test_a_weight_needs_values_or_known_sizes(arguments, complaint):
     with pytest.raises(dml.GraphDSLError, match=complaint):
         dml.GraphBuilder("reference").weight("w", **arguments)
+
+
+def test_a_scope_with_no_prefix_only_groups():
+    builder = dml.GraphBuilder("reference")
+    with builder.scope("a"), builder.scope("b", prefix=False), builder.scope("c"):
+        assert dml.negate(builder.input("x", [2]), name="y").name == "a.c.y"
+    assert builder.operators[0].scope == ("a", "b", "c")
+
+
+def test_an_imported_weight_keeps_its_name_and_its_scope_in_a_script(tmp_path):
+    dml.to_script(dml.from_onnx(one_node("/layer1/conv/Mul")), tmp_path / "network.py")
+    network = engine_of(runpy.run_path(str(tmp_path / "network.py"))["build"]("reference")).network
+    assert [(x.name, x.scope) for x in network.weights] == [("w", ("layer1", "conv"))]
+    assert [x.scope for x in network.operators] == [("layer1", "conv")]
+    assert_passes_ruff(tmp_path)

@@ -38,11 +38,17 @@ class Network:
     weights: tuple[Source, ...]
     outputs: Mapping[str, Tensor]
     declarations: tuple[Declaration, ...]
-    """The declarations of `inputs` and `weights`, then of the needed constants and operators."""
+    """Those of `inputs`, `weights` and `frozen`, then of the needed constants and operators."""
     further_requirements: tuple[tuple[Tensor, Requirement], ...]
     """The conditions that `OperatorGraph.require` added, each with its tensor."""
     operators: tuple[Operator, ...]
     """Every declared operator, whether or not it is needed."""
+
+    @property
+    def frozen(self) -> list[Source]:
+        """The constants that were weights, and so may be in a state dict."""
+        subjects = (x.subject for x in self.declarations)
+        return [x for x in subjects if isinstance(x, Source) and x.is_frozen]
 
     @property
     def requirements(self) -> list[Requirement]:
@@ -114,12 +120,13 @@ class OperatorGraph:
             name = f"{base}_{number}"
         return name
 
-    def scoped(self, inner: ScopePath) -> AbstractContextManager[None]:
-        """Within the block, declare in a scope inside the current one, which prefixes names."""
+    def scoped(self, inner: ScopePath, is_prefix: bool) -> AbstractContextManager[None]:
+        """Within the block, declare in a scope inside the current one, which may prefix names."""
         scope = self.scope + inner
         if len(scope) > SCOPE_DEPTH:
             raise ArgumentError(f"scopes are nested more than {SCOPE_DEPTH} deep")
-        return self._using(replace(self._naming, scope=scope, prefix=name_prefix(scope)))
+        prefix = self.qualified(name_prefix(inner) if is_prefix else "")
+        return self._using(replace(self._naming, scope=scope, prefix=prefix))
 
     def naming(
         self, stem: str, reserved: Container[str], inner: ScopePath = ()
@@ -153,7 +160,8 @@ class OperatorGraph:
         old = self._declaration_of[tensor]
         assert isinstance(old.subject, Source)
         value = self.value_of(old.subject)
-        new = replace(old, subject=replace(old.subject, role="constant", array=value))
+        frozen = replace(old.subject, role="constant", array=value, is_frozen=True)
+        new = replace(old, subject=frozen)
         self._history[new] = self._history.pop(old)
         self._declaration_of[tensor] = self._current[new.subject.name] = new
 
@@ -224,9 +232,10 @@ class OperatorGraph:
                 x.buffer: x.array for x in used if x.role == "constant" and x.array is not None
             },
         )
-        replaceable = [self._current[source.name] for source in inputs + weights]
+        frozen = (source for source in self.sources("constant") if source.is_frozen)
+        named = [self._current[source.name] for source in (*inputs, *weights, *frozen)]
         needed.sort(key=lambda x: isinstance(x.subject, Operator))
-        declarations = tuple(dict.fromkeys(replaceable + needed))
+        declarations = tuple(dict.fromkeys(named + needed))
         results = (tensor for x in needed for tensor in x.results.values())
         further = tuple((tensor, x) for tensor in results for x in self._further.get(tensor, ()))
         return Network(

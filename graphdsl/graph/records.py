@@ -60,6 +60,8 @@ class Source:
     array: Array | None = None
     """The value of a constant."""
     scope: ScopePath = ()
+    is_frozen: bool = False
+    """Whether this constant was a weight, until its value decided a shape or an attribute."""
 
 
 @dataclass(frozen=True)

@@ -165,6 +165,8 @@ def _describe_source(source: Source, weights: Mapping[Source, Array], arrays: li
         "sizes": to_json(desc.sizes),
         **_describe_scope(source.scope),
     }
+    if source.is_frozen:
+        entry["frozen"] = True
     if desc.strides is not None:
         entry["strides"] = desc.strides
     least = TensorDesc(desc.data_type, desc.sizes, desc.strides).total_tensor_size_in_bytes
@@ -202,6 +204,8 @@ def _restore_source(
     elif read_array and role == "weight" and "array" in entry:
         weights[source] = read_array(entry["array"], source.buffer)
     graph.add(declaration)
+    if role == "constant" and entry.get("frozen"):
+        graph.freeze(*declaration.results.values())
     return declaration
 
 

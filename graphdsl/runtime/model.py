@@ -25,7 +25,7 @@ from graphdsl.runtime.device import Device, as_device
 from graphdsl.runtime.engine import Engine
 from graphdsl.runtime.manifest import Saved
 from graphdsl.runtime.profiles import Profile
-from graphdsl.runtime.state_dict import UnmatchedNames, as_state_dict, match_names
+from graphdsl.runtime.state_dict import UnmatchedNames, as_state_dict, match_names, unchanged
 from graphdsl.runtime.tuning import inherited_choices
 from graphdsl.runtime.weights import NamedWeights
 
@@ -69,7 +69,8 @@ class Model(BindingQueries):
         matches. A run in another thread sees all the old weights or all the new.
         """
         given, sources = as_state_dict(weights), {x.name: x for x in self._engine.network.weights}
-        unmatched = match_names(given, sources, as_bool(strict, "strict"))
+        settled = unchanged(given, self._engine.network.frozen, as_bool(strict, "strict"))
+        unmatched = match_names(given, sources, settled, strict)
         named = [source for name, source in sources.items() if name in given]
         self._engine.replace_weights({x: as_buffer(x, given[x.name], copy="weight") for x in named})
         return unmatched

@@ -2,7 +2,7 @@
 
 import difflib
 import os
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -10,7 +10,9 @@ import numpy as np
 
 from graphdsl.errors import ArgumentError, ArgumentTypeError
 from graphdsl.files import as_path, open_to_read, quote_start
+from graphdsl.graph.records import Source
 from graphdsl.ir.tensor import Array
+from graphdsl.runtime.binding import as_buffer
 from graphdsl.runtime.numpy_files import read_arrays
 
 _PICKLES = (".pt", ".pth", ".bin", ".ckpt", ".pkl", ".pickle")
@@ -45,13 +47,30 @@ def as_state_dict(weights: Any) -> Mapping[str, Any]:
     return read_arrays(path) if path.suffix.lower() == ".npz" else _SafetensorsFile(path)
 
 
-def match_names(given: Mapping[str, Any], names: Collection[str], strict: bool) -> UnmatchedNames:
+def unchanged(given: Mapping[str, Any], frozen: Iterable[Source], strict: bool) -> list[str]:
+    """Return the frozen weights that are given their own values. If `strict`, raise for others."""
+    names = []
+    for source in (x for x in frozen if x.name in given):
+        assert source.array is not None
+        if np.array_equal(as_buffer(source, given[source.name], copy=False), source.array, True):
+            names.append(source.name)
+        elif strict:
+            raise ArgumentError(
+                f"{source.name!r} cannot change, because its value decided a shape or an attribute "
+                "when the model was imported. Import the model again with the new value."
+            )
+    return names
+
+
+def match_names(
+    given: Mapping[str, Any], names: Collection[str], settled: Collection[str], strict: bool
+) -> UnmatchedNames:
     """Compare given names with a model's. Raise if none match, or if `strict` and some do not.
 
-    A state dict has two kinds of entry that no model needs, and they are not counted: a batch
+    Some entries of a state dict need no binding, and are not counted: those in `settled`, a batch
     normalisation's counter, and a further name of a tied weight that is bound by another.
     """
-    matched = [name for name in names if name in given]
+    matched = [name for name in (*names, *settled) if name in given]
     bound = {_identity(given, name) for name in matched}
     unexpected = [
         name
@@ -86,7 +105,8 @@ def _identity(given: Mapping[str, Any], name: str) -> str:
     """Return a key that is equal for the names of one tensor: in a file, or in PyTorch's memory."""
     if isinstance(given, _SafetensorsFile):
         return given.stored_names[name]
-    if hasattr(tensor := given[name], "data_ptr") and not tensor.is_sparse and tensor.data_ptr():
+    tensor = given[name]
+    if str(getattr(tensor, "layout", None)) == "torch.strided" and tensor.data_ptr():
         return str((tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype))
     return name
 

@@ -1,3 +1,4 @@
+import pickle
 import sys
 
 import numpy as np
@@ -109,3 +110,25 @@ def test_the_missing_exporter_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxscript", None)
     with refused(dml.MissingDependencyError, "pip install torch onnxscript"):
         dml.from_torch(nn.ReLU(), torch.ones(2), "reference")
+
+
+@pytest.mark.slow
+def test_an_entry_that_decides_a_shape_binds_only_with_its_own_value():
+    class Head(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.scale = nn.Parameter(torch.randn(4))
+            self.register_buffer("rows", torch.tensor(2))
+
+        def forward(self, x):
+            return x[: self.rows.item()] * self.scale
+
+    module, x = Head(), torch.randn(3, 4)
+    model, state = dml.from_torch(module, x, "reference").build(), Head().state_dict()
+    module.load_state_dict(state)
+    for each in (model, pickle.loads(pickle.dumps(model))):
+        assert each.bind(state) == ([], [])
+        assert_close(each(x), module(x).detach())
+        with refused(dml.ArgumentError, "'rows' cannot change", "decided a shape"):
+            each.bind(state | {"rows": 1})
+        assert each.bind(state | {"rows": 1}, strict=False).unexpected_keys == ["rows"]

@@ -97,6 +97,7 @@ def test_pytorch_s_types_declare_weights():
 
     builder = dml.GraphBuilder("reference")
     assert builder.weight("w", shape=torch.Size([2]), dtype=torch.float16).dtype == np.float16
+    assert builder.weights["w"].astype(torch.int64).dtype == np.int64
     with refused(dml.ArgumentTypeError, "use float32"):
         builder.weight("w", shape=[2], dtype=torch.bfloat16)
 
@@ -147,3 +148,13 @@ def test_a_type_that_is_not_read_is_named(tmp_path):
     safetensors.numpy.save_file(arrays, tmp_path / "narrow.safetensors")
     with refused(dml.ArgumentTypeError, "'fc.bias'", "F8_E4M3"):
         unbound().bind(tmp_path / "narrow.safetensors")
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
+def test_a_sparse_tensor_is_refused_by_name():
+    import torch
+
+    builder = dml.GraphBuilder("reference")
+    model = builder.build(outputs=[-builder.weight("w", shape=[2, 2])])
+    with refused(dml.ArgumentTypeError, "'w' cannot be read"):
+        model.bind({"w": torch.eye(2).to_sparse_csr()})

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from graphdsl.graph.descriptions import TensorDesc
 from graphdsl.graph.operator_graph import Network
-from graphdsl.graph.records import ScopePath, Source, name_prefix
+from graphdsl.graph.records import Operator, ScopePath, Source, name_prefix
 from graphdsl.ir.index import Symbol, Symbolic
 from graphdsl.ir.tensor import Array, Tensor
 from graphdsl.tools.script.layout import INDENT, Brackets, Code, call, fits, prefixed, statement
@@ -38,13 +38,21 @@ class Body:
         self._uses.update(network.outputs.values())
         self._used_in = {x: y.subject.scope for y in network.declarations for x in y.operands}
         self._scope: ScopePath = ()
+        subjects = (x.subject for x in network.declarations)
+        self._unprefixed = {x.scope for x in subjects if _lacks_prefix(x)}
+        """Scopes with a name that does not start with theirs, as an imported one may not."""
+
+    def local_name(self, subject: Source | Operator) -> str:
+        """Return the name that, declared in the subject's scope, gives the subject's full name."""
+        is_prefixed = subject.scope not in self._unprefixed
+        return subject.name.removeprefix(name_prefix(subject.scope) * is_prefixed)
 
     def enter(self, scope: ScopePath) -> None:
         """Put the next statements in this scope. Blocks are not nested: Python allows only 20."""
         if scope and scope != self._scope:
-            self.lines += statement(
-                Brackets("with builder.scope(", [quoted(".".join(scope))], "):")
-            )
+            options = ["prefix=False"] * (scope in self._unprefixed)
+            opening = Brackets("with builder.scope(", [quoted(".".join(scope)), *options], "):")
+            self.lines += statement(opening)
         self._scope = scope
 
     def add(self, code: Code, comment: str = "") -> None:
@@ -76,9 +84,10 @@ class Body:
 
     def declare(self, source: Source, tensor: Tensor) -> None:
         """Declare an input, a weight or a constant: in a statement, or inline where it is used."""
+        if source.role == "constant" and not self._uses[tensor]:
+            return
         array = self._weights.get(source, source.array)
-        scope = _declaring_scope(source)
-        name = source.name.removeprefix(name_prefix(scope))
+        scope, name = source.scope, self.local_name(source)
         if array is None:
             code, is_repeatable = _without_value(source, name), False
         else:
@@ -129,12 +138,13 @@ class Body:
         return code, False
 
 
-def _declaring_scope(source: Source) -> ScopePath:
-    """Return as much of a source's scope as its name starts with. An imported name may not."""
-    scope = source.scope
-    while source.role != "constant" and not source.name[:-1].startswith(name_prefix(scope)):
-        scope = scope[:-1]
-    return scope
+def _lacks_prefix(subject: Source | Operator) -> bool:
+    """Whether a script must keep this name, and it is not its scope's name and something more."""
+    if isinstance(subject, Source):
+        is_kept = subject.role != "constant"
+    else:
+        is_kept = not is_automatic(subject.name)
+    return is_kept and not subject.name[:-1].startswith(name_prefix(subject.scope))
 
 
 def _without_value(source: Source, name: str) -> Code:

@@ -55,7 +55,7 @@ def _write_body(network: Network, weights: Mapping[Source, Array]) -> Body:
         # The public interface has no way to state a condition, so the reader is told of it.
         for condition in requirement.conditions:
             if not isinstance(condition, int):
-                body.lines.append("    # The ONNX file is valid only where this is not negative:")
+                body.lines.append("    # The network is valid only where this is not negative:")
                 body.lines.append(f"    # {formula(condition)[1:-1].replace(' ', '')}")
     for name, tensor in network.outputs.items():
         body.add(call("builder.output", quoted(name), body.values[tensor]))

@@ -7,7 +7,7 @@ from typing import Any
 
 from graphdsl.graph.attributes import from_json, to_json
 from graphdsl.graph.operator_graph import OperatorGraph
-from graphdsl.graph.records import Declaration, Operator, name_prefix
+from graphdsl.graph.records import Declaration, Operator
 from graphdsl.ir.index import Symbolic
 from graphdsl.ir.shapes import describe
 from graphdsl.ir.tensor import FLOAT32, FLOAT64, Tensor
@@ -50,7 +50,7 @@ def write_operator(operator: Operator, declaration: Declaration, body: Body) -> 
     parameters = inspect.signature(OPERATORS[operator.kind]).parameters
     operands = write_operands(declaration, body)
     attributes = _needed_attributes(operator, declaration, parameters)
-    name = operator.name.removeprefix(name_prefix(operator.scope))
+    name = body.local_name(operator)
     variable = body.new_variable(name)
     code: Code
     if operator.kind == "subscript":
