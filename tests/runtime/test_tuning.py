@@ -177,7 +177,8 @@ def test_an_untuned_model_saves_no_tuning(tmp_path):
 
 def test_sizes_that_cannot_be_guessed_ask_for_a_profile(bench):
     builder = dml.GraphBuilder(bench.device)
-    builder.output("y", builder.input("x", ["N", 24])[:200] @ noise(24, 40))
+    rows = dml.slice(builder.input("x", ["N", 24]), [0, 0], [200, 24], [1, 1])
+    builder.output("y", rows @ noise(24, 40))
     with pytest.raises(dml.ShapeError, match="tune=True needs a profile"):
         builder.build(tune=True)
 
