@@ -55,7 +55,7 @@ class CpuProgram:
         self._running = Executable(compiled.running, machine, pool.threads)
         self._binding = Executable(compiled.binding, machine, pool.threads)
         self.compiled = replace(compiled, binding=self._binding.plan, running=self._running.plan)
-        self.kernels = describe_kernels(self._running.plan, [x.write for x in self._running.codes])
+        self.kernels = describe_kernels(self._running.plan, self._running.writers)
 
     def prepare(
         self, weights: Sequence[Array], release: Release | None = None

@@ -1,5 +1,6 @@
 """Generates, compiles and loads the machine code for a plan."""
 
+import functools
 from dataclasses import replace
 from typing import assert_never
 
@@ -56,6 +57,9 @@ class Executable:
             PipelineSchedule(x, plan.kernels, self.codes) for x in find_pipelines(plan, self.codes)
         ]
         writers = {key: code.write for key, code in zip(keys, self.codes, strict=True)}
+        # Equal kernels share their text as they do their machine code, so it is written once.
+        shared = {key: functools.cache(write) for key, write in writers.items()}
+        self.writers = [shared[key] for key in keys]
         writers |= {x.key(keys): x.write for x in schedules}
         libraries = load_all(writers, machine, ["kernel"], threads)
         self.launchers = [
