@@ -33,6 +33,7 @@ def view(
     The model is timed as by `profile`. An output that ends in .svg is a picture of the graph.
     """
     from graphdsl.cli import feeds, loading
+    from graphdsl.tools.viewing import require_layout
 
     path = output or Path(f"{source.path.stem}.html")
     if path.suffix.lower() not in (".html", ".htm", ".svg"):
@@ -41,6 +42,7 @@ def view(
     if graph_only and (files or sizes):
         raise click.UsageError("--graph-only and .svg run nothing, so take no files or --size")
     options.refuse_to_overwrite(path, force)
+    require_layout()  # Before the model is compiled and timed, which may take minutes.
     model, cost = loading.open_model(source, "reference" if graph_only else None), None
     if not graph_only:
         inputs = feeds.read_feed(model, files, pictures) if files else None

@@ -1,7 +1,9 @@
 """Turns a graph or a plan into cards, the boxes that `folding` groups and `drawing` draws."""
 
 import functools
+import hashlib
 import math
+import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -19,6 +21,10 @@ from graphdsl.ir.tensor import DType, Tensor
 
 _MOST_ROWS = 8
 _LONGEST_SIZE = 22
+_QUANTIZED = re.compile("quantize|_integer$")
+
+Result = tuple["Card", int]
+"""A card, and the position of a tensor among those that it gives."""
 
 
 @dataclass(frozen=True)
@@ -41,10 +47,15 @@ class Card:
     rows: Sequence[Row]
     structure: Hashable
     """Equal for two cards that do the same work, whatever their names and their weights' values."""
-    reads: Sequence["Card"] = field(default=(), repr=False)
+    operands: Sequence[Result] = field(default=(), repr=False)
+    """What it takes from other cards, in order."""
     scope: ScopePath = ()
     declaration: Declaration | None = field(default=None, repr=False)
     """That of an operator, or of the tensor that enters or leaves."""
+
+    @functools.cached_property
+    def reads(self) -> Sequence["Card"]:
+        return list(dict.fromkeys(card for card, _ in self.operands))
 
     @property
     def cards(self) -> Sequence["Card"]:
@@ -70,22 +81,22 @@ def operator_cards(
     declarations: Sequence[Declaration], outputs: Mapping[str, Tensor], fixed: Sizes | None = None
 ) -> list[Card]:
     """Return a card for each input, operator and output. Weights appear on their readers' cards."""
-    writer, cards = _Writer(declarations, fixed), []
-    card_of: dict[Tensor, Card] = {}
+    writer, cards = _Writer(declarations, outputs, fixed), []
+    results: dict[Tensor, Result] = {}
     for declaration, scope in _beside_readers(declarations):
         subject = declaration.subject
         if isinstance(subject, Operator):
-            reads = _distinct(card_of[x] for x in declaration.operands if x in card_of)
-            rows, structure = [writer.row(declaration)], _structure(declaration)
+            reads = [results[x] for x in declaration.operands if x in results]
+            rows, structure = [writer.row(declaration)], writer.structure(declaration)
             cards.append(Card("operator", subject.name, rows, structure, reads, scope, declaration))
         elif subject.role == "input" or len(declarations) == 1:
             tensor = declaration.results[subject.name]
             cards.append(writer.terminal(subject.role, subject.name, tensor))
         else:
             continue
-        card_of |= dict.fromkeys(declaration.results.values(), cards[-1])
+        results |= {x: (cards[-1], place) for place, x in enumerate(declaration.results.values())}
     for name, tensor in outputs.items():
-        reads = [card_of[tensor]] if tensor in card_of else []
+        reads = [results[tensor]] if tensor in results else []
         cards.append(writer.terminal("output", name, tensor, reads))
     return cards
 
@@ -97,26 +108,26 @@ def kernel_cards(
 
     A kernel may span several scopes. It belongs to its anchor's, or else to its last operator's.
     """
-    writer, cards = _Writer(network.declarations, fixed), []
+    writer, cards = _Writer(network.declarations, network.outputs, fixed), []
     declared = {x.subject.name: x for x in network.declarations}
     order = {name: place for place, name in enumerate(declared)}
-    writers: dict[Tensor, list[Card]] = defaultdict(list)
+    writers: dict[Tensor, list[Result]] = defaultdict(list)
     for tensor, buffer in zip(network.graph.inputs, plan.inputs, strict=True):
         cards.append(writer.terminal("input", tensor.name, tensor))
-        writers[buffer].append(cards[-1])
+        writers[buffer].append((cards[-1], 0))
     for info, kernel in zip(kernels, plan.kernels, strict=True):
         names = sorted((x for x in info.operators if x in order), key=order.__getitem__)
         rows = [writer.row(declared[x]) for x in names] or [Row("a copy")]
         if len(hidden := rows[_MOST_ROWS - 2 : -1]) > 1:
             listed = "\n".join(x.path for x in hidden)
             rows[_MOST_ROWS - 2 : -1] = [Row("…", f"{len(hidden):,} more", "", listed)]
-        reads = _distinct(card for buffer in kernel.reads for card in writers[buffer])
-        structure = kernel.kind, tuple(_structure(declared[x]) for x in names)
+        reads = [result for buffer in kernel.reads for result in writers[buffer]]
+        structure = kernel.kind, tuple(writer.structure(declared[x]) for x in names)
         main = kernel.anchor if kernel.anchor in names else names[-1] if names else None
-        scope = declared[main].subject.scope if main else reads[-1].scope if reads else ()
+        scope = declared[main].subject.scope if main else reads[-1][0].scope if reads else ()
         cards.append(Card("kernel", info.name, rows, structure, reads, scope))
-        for buffer in kernel.writes:
-            writers[buffer].append(cards[-1])
+        for place, buffer in enumerate(kernel.writes):
+            writers[buffer].append((cards[-1], place))
     for (name, tensor), buffer in zip(network.outputs.items(), plan.outputs, strict=True):
         cards.append(writer.terminal("output", name, tensor, writers[buffer]))
     return cards
@@ -150,12 +161,21 @@ def _beside_readers(declarations: Sequence[Declaration]) -> list[tuple[Declarati
 class _Writer:
     """Writes the text on cards, with the values of `fixed` in place of their symbols."""
 
-    def __init__(self, declarations: Sequence[Declaration], fixed: Sizes | None) -> None:
+    def __init__(
+        self,
+        declarations: Sequence[Declaration],
+        outputs: Mapping[str, Tensor],
+        fixed: Sizes | None,
+    ) -> None:
         self._fixed = fixed or {}
+        self._used = {*outputs.values(), *(y for x in declarations for y in x.operands)}
         self._declaration_of = {y: x for x in declarations for y in x.results.values()}
         self._shapes: dict[Sequence[Index], str] = {}
         self._weights: dict[Tensor, str] = {}
+        self._sources: dict[Tensor, Hashable] = {}
         for x in declarations:
+            if isinstance(x.subject, Source) and x.subject.role != "input":
+                self._sources |= dict.fromkeys(x.results.values(), _contents(x.subject))
             is_weight = isinstance(x.subject, Source) and x.subject.role == "weight"
             if is_weight or (x.operands and all(y in self._weights for y in x.operands)):
                 self._weights |= {tensor: name for name, tensor in x.results.items()}
@@ -165,27 +185,43 @@ class _Writer:
         kind: Literal["input", "weight", "constant", "output"],
         name: str,
         tensor: Tensor,
-        reads: Sequence[Card] = (),
+        reads: Sequence[Result] = (),
     ) -> Card:
         row = Row(name, str(tensor.dtype), self._shape(tensor.shape), f"{kind} {name}")
         structure = kind, tensor.dtype, tensor.shape
         return Card(kind, name, [row], structure, reads, (), self._declaration_of.get(tensor))
 
     def row(self, declaration: Declaration) -> Row:
-        subject, result = declaration.subject, next(iter(declaration.results.values()))
+        """Return an operator's line. Of several results, it has the first that is used."""
+        subject, results = declaration.subject, list(declaration.results.values())
         assert isinstance(subject, Operator)
+        result = next((x for x in results if x in self._used), results[0])
         weights = [x for x in declaration.operands if x in self._weights]
         path = _path(subject)
         details = [] if subject.kind in path.rpartition(".")[2] else [subject.kind]
         if filters := [x for x in weights if len(x.shape) > 1]:
             largest = max(filters, key=lambda x: estimate(math.prod(x.shape)))
             details.append(f"[{self._shape(largest.shape)}]")
+        types = dict.fromkeys(type_text(x.dtype, x.shape) for x in results)
         lines = [
-            f"{subject} gives {type_text(result.dtype, result.shape)}",
+            f"{subject} gives {', '.join(types)}",
             *(f"{self._weights[x]}: {self._shape(x.shape)}" for x in weights),
             *(shorten(f"{key} = {value}", 80) for key, value in subject.attributes.items()),
         ]
         return Row(path, " ".join(details), self._shape(result.shape), "\n".join(lines))
+
+    def structure(self, declaration: Declaration) -> Hashable:
+        """Return all that sets an operator apart, except for its wiring and its weights' values."""
+        subject = declaration.subject
+        assert isinstance(subject, Operator)
+        # An imported file's quantized filters, biases and zero points are constants.
+        sources = {} if _QUANTIZED.search(subject.kind) else self._sources
+        operands = tuple(
+            (parameter, (x.dtype, x.shape, sources.get(x)) if isinstance(x, Tensor) else x)
+            for parameter, x in declaration.passed
+        )
+        results = tuple((x.dtype, x.shape) for x in declaration.results.values())
+        return subject.kind, repr(subject.attributes), operands, results
 
     def _shape(self, shape: Sequence[Index]) -> str:
         if shape not in self._shapes:
@@ -211,11 +247,8 @@ def _path(operator: Operator) -> str:
     return prefix + (operator.name.rpartition("/")[2] or operator.name)
 
 
-def _structure(declaration: Declaration) -> Hashable:
-    subject, tensors = declaration.subject, (*declaration.operands, *declaration.results.values())
-    assert isinstance(subject, Operator)
-    return subject.kind, repr(subject.attributes), *((x.dtype, x.shape) for x in tensors)
-
-
-def _distinct(cards: Iterable[Card]) -> list[Card]:
-    return list(dict.fromkeys(cards))
+def _contents(source: Source) -> Hashable:
+    """Return what stands for a source's values: a constant's digest, or the same for any weight."""
+    if source.array is None:
+        return source.role
+    return hashlib.sha256(source.array.tobytes()).digest()

@@ -27,10 +27,10 @@ from graphdsl.display.markup import (
 from graphdsl.graph.records import ScopePath
 
 _ROW, _HEADER, _PADDING, _PORT = 22, 20, 12, 12
-_MOST_PORTS = 3
+_MOST_PORTS = 5
 _SCREEN = 960, 1040
 _SMALL = 300
-"""A picture no taller than this says too little, so a group is opened even if it does not fit."""
+"""A picture no taller than this says too little, so a group that adds height opens, fit or not."""
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ def groups_to_open(root: Group) -> list[Group]:
             is_most = group in root.parts and 2 * len(group.cards) > len(root.cards)
             tallest = _SCREEN[1] * (1.25 if is_most else 1)
             fits = trial.width <= max(_SCREEN[0], level.width) and trial.height <= tallest
-            if fits or level.height <= _SMALL:
+            if fits or (level.height <= _SMALL and trial.height > level.height):
                 level = trial
                 opened.append(group)
                 frames.append(group)
@@ -104,11 +104,11 @@ def lay_out(group: Group, opened: Collection[Group] = (), *, tooltips: bool = Tr
         for part in group.parts
     ]
     edges = [edge for edge in group.edges if edge[0] != OUTSIDE]
-    for name, readers in _ports(group):
+    for name, readers in (ports := _ports(group)):
         edges += ((len(boxes), reader) for reader in readers)
         width = round(width_of(name))
         boxes.append(Box(None, width, _PORT, text(name, width / 2, 8, "middle", opacity=MUTED)))
-    layout = arrange([(box.width, box.height) for box in boxes], edges)
+    layout = arrange([(box.width, box.height) for box in boxes], edges, len(ports))
     arrows = [(edge[0], _arrow(tuple(layout.routes[edge]))) for edge in edges]
     return Level(layout.width, layout.height, list(zip(boxes, layout.tops, strict=True)), arrows)
 
@@ -124,6 +124,7 @@ def _ports(group: Group) -> list[tuple[str, Sequence[int]]]:
     """Name what a group reads from outside, with the positions of the parts that read each.
 
     An arrow to a group ends at its frame, so without these a skip connection would not be seen.
+    There are none if that arrow can only lead to the one part at the top.
     """
     inside, readers = set(group.cards), defaultdict(set)
     for place, part in enumerate(group.parts):
@@ -131,8 +132,20 @@ def _ports(group: Group) -> list[tuple[str, Sequence[int]]]:
             readers[source].add(place)
     if len(readers) > _MOST_PORTS:
         return [(counted(len(readers), "input"), sorted(set().union(*readers.values())))]
-    ports = [(label(x, x.scope), sorted(places)) for x, places in readers.items()]
-    return list(ports) if sum(len(places) for _, places in ports) > 1 else []
+    fed = {target for source, target in group.edges if source != OUTSIDE}
+    if list(readers.values()) == [{0}] and len(fed) == len(group.parts) - 1:
+        return []
+    return [(_origin(x, group.scope), sorted(places)) for x, places in readers.items()]
+
+
+def _origin(card: Card, reader: ScopePath) -> str:
+    """Name a card as seen from the scope `reader`: by its own scope, unless that is around both."""
+    shared = reader
+    while card.scope[: len(shared)] != shared:
+        shared = shared[:-1]
+    if shared == card.scope:
+        return label(card, shared)
+    return shorten(within(".".join(card.scope), shared), 32)
 
 
 def _rows(part: Part, outer: ScopePath, tooltips: bool) -> list[Row]:

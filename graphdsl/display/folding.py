@@ -10,14 +10,14 @@ import heapq
 import itertools
 import math
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 import numpy as np
 
-from graphdsl.display.diagram import Card
+from graphdsl.display.diagram import Card, Result
 from graphdsl.display.markup import shorten
 from graphdsl.graph.records import ScopePath, name_prefix
 
@@ -26,6 +26,8 @@ OUTSIDE = -1
 
 _MOST_LINES = 22
 """A level is crowded if its boxes, one under another, are taller than this many operators'."""
+_MOST_ABREAST = 5
+"""A level is crowded too if more boxes than this would stand side by side."""
 _MOST_TERMINALS = 4
 _MOST_RUNS = 10
 _LONGEST_PERIOD = 1000
@@ -55,7 +57,7 @@ class Group:
     @functools.cached_property
     def structure(self) -> Hashable:
         """Equal for two groups of equal parts that are joined in the same way."""
-        return self.kind == "repeat", tuple(x.structure for x in self.parts), tuple(self.edges)
+        return self.kind == "repeat", tuple(x.structure for x in self.parts), _wiring(self.cards)
 
     @property
     def blocks(self) -> Sequence["Group"]:
@@ -83,7 +85,7 @@ def fold(cards: Sequence[Card], *, only_scopes: bool = False) -> Group:
 def label(part: Part, outer: ScopePath = ()) -> str:
     """Return a part's name as it reads inside the scope `outer`, such as "layer.0…11"."""
     first, last = (within(_end(part, side), outer) for side in (0, -1))
-    if first == last:
+    if first == last and (isinstance(part, Card) or part.kind == "scope" or _is_series(part)):
         return shorten(first, _LONGEST_LABEL)
     stem = first.rstrip("0123456789")
     if _is_series(part) and stem != first and last.rstrip("0123456789") == stem != last:
@@ -119,7 +121,7 @@ def _level(cards: Sequence[Card], scope: ScopePath, only_scopes: bool) -> list[P
         inside = _level(piece, inner, only_scopes) if len(piece) > 1 else piece
         parts.append(inside[0] if len(inside) == 1 else Group("scope", inner, inside))
     parts = list(_repeated_scopes(parts, scope))
-    if only_scopes or _lines(parts) <= _MOST_LINES:
+    if only_scopes or not _is_crowded(parts):
         return parts
     return _thinned(_repeated_operators(parts, scope), scope)
 
@@ -221,20 +223,36 @@ def _periods(parts: Sequence[Part]) -> list[tuple[int, int, int]]:
 
 
 def _series(blocks: Sequence[Group]) -> Iterator[Sequence[Group]]:
-    """Split blocks into series of equal ones, in which each reads the one before or none does."""
-    sources = defaultdict(list)
-    for source, target in _edges(blocks):
-        sources[target].append(source)
-    start, steps = 0, None
+    """Split blocks into series of equal ones. Each reads the one before alike, or none does."""
+    places = {y: (i, j) for i, x in enumerate(blocks) for j, y in enumerate(x.cards)}
+    start, links = 0, None
     for place in range(1, len(blocks)):
-        own = [place - x for x in sources[place] if x >= start]
-        is_regular = own in ([], [1]) and steps in (None, own)
+        operands = (x for card in blocks[place].cards for x in card.operands)
+        own = [
+            (place - places[card][0], places[card][1], result, operand)
+            for operand, (card, result) in enumerate(operands)
+            if card in places and start <= places[card][0] < place
+        ]
+        is_regular = all(distance == 1 for distance, *_ in own) and links in (None, own)
         if is_regular and blocks[place].structure == blocks[start].structure:
-            steps = own
+            links = own
         else:
             yield blocks[start:place]
-            start, steps = place, None
+            start, links = place, None
     yield blocks[start:]
+
+
+def _wiring(cards: Sequence[Card]) -> Hashable:
+    """Return where each operand comes from. Those from outside are numbered as they are met."""
+    places = {card: place for place, card in enumerate(cards)}
+    outside: dict[Result, int] = {}
+    return tuple(
+        (places[source], result)
+        if source in places
+        else (OUTSIDE, outside.setdefault((source, result), len(outside)))
+        for card in cards
+        for source, result in card.operands
+    )
 
 
 # Runs
@@ -246,9 +264,10 @@ def _run(parts: Sequence[Part], scope: ScopePath) -> Group:
 
 def _thinned(parts: Sequence[Part], scope: ScopePath) -> list[Part]:
     """Cut a crowded level into a few runs."""
-    if _lines(parts) <= _MOST_LINES:
+    if not _is_crowded(parts):
         return list(parts)
-    cuts = _around_large_groups(parts) or _narrow_places(parts)
+    cuts = _around_large_groups(parts) if _lines(parts) > _MOST_LINES else []
+    cuts = cuts or _narrow_places(parts)
     runs = (parts[start:end] for start, end in itertools.pairwise(sorted({0, *cuts, len(parts)})))
     return [run[0] if len(run) == 1 else _run(run, scope) for run in runs]
 
@@ -262,7 +281,8 @@ def _around_large_groups(parts: Sequence[Part]) -> list[int]:
 
 def _narrow_places(parts: Sequence[Part]) -> list[int]:
     """Return cuts at roughly equal distances, each where the fewest edges cross."""
-    count = min(math.ceil(2 * _lines(parts) / _MOST_LINES), _MOST_RUNS, len(parts) // 2)
+    needed = max(2 * _lines(parts) / _MOST_LINES, _abreast(parts) / _MOST_ABREAST)
+    count = min(math.ceil(needed), _MOST_RUNS, len(parts) // 2)
     crossings, step, cuts = _crossings(parts), len(parts) / count, []
     for middle in (step * number for number in range(1, count)):
         near = range(math.ceil(middle - step / 3), math.floor(middle + step / 3) + 1)
@@ -284,6 +304,25 @@ def _edges(parts: Sequence[Part]) -> list[tuple[int, int]]:
     place_of = {card: place for place, part in enumerate(parts) for card in part.cards}
     pairs = {(place_of.get(x, OUTSIDE), y) for card, y in place_of.items() for x in card.reads}
     return sorted((source, target) for source, target in pairs if source != target)
+
+
+def _is_crowded(parts: Sequence[Part]) -> bool:
+    return _lines(parts) > _MOST_LINES or _abreast(parts) > _MOST_ABREAST
+
+
+def _abreast(parts: Sequence[Part]) -> int:
+    """Estimate the boxes in the widest layer, with all as high as they can be or all as low."""
+    edges = _edges(parts)
+    inner = [edge for edge in edges if edge[0] != OUTSIDE]
+    depths, heights = [0] * len(parts), [0] * len(parts)
+    for source, target in inner:
+        depths[target] = max(depths[target], depths[source] + 1)
+    for source, target in reversed(inner):
+        heights[source] = max(heights[source], heights[target] + 1)
+    # A layout stacks the boxes that no edge touches.
+    joined = set(itertools.chain(*edges)) - {OUTSIDE}
+    widths = (Counter(layers[x] for x in joined).values() for layers in (depths, heights))
+    return min(max(x, default=1) for x in widths)
 
 
 def _lines(parts: Sequence[Part]) -> float:

@@ -29,8 +29,11 @@ class Layout:
     """For each edge, where it enters and leaves each layer that it touches."""
 
 
-def arrange(sizes: Sequence[Point], edges: Sequence[Edge]) -> Layout:
-    """Place boxes of these widths and heights, so that every edge points down the page."""
+def arrange(sizes: Sequence[Point], edges: Sequence[Edge], labels: int = 0) -> Layout:
+    """Place boxes of these widths and heights, so that every edge points down the page.
+
+    The last few may be `labels`, which give way so that the other boxes line up.
+    """
     from fast_sugiyama import from_edges
 
     if not sizes:
@@ -42,7 +45,7 @@ def arrange(sizes: Sequence[Point], edges: Sequence[Edge]) -> Layout:
         layers[places[node][1]].append(node)
 
     rows = list(layers.values())
-    columns = _straighten(rows, {node: x for node, (x, _) in places.items()}, len(sizes))
+    columns = _straighten(rows, {node: x for node, (x, _) in places.items()}, len(sizes) - labels)
     widths = {node: size[node][0] for node in places}
     left = _pack(rows, columns, widths)
     right = _pack([row[::-1] for row in rows], {n: -x for n, x in columns.items()}, widths)
@@ -72,9 +75,7 @@ def arrange(sizes: Sequence[Point], edges: Sequence[Edge]) -> Layout:
     return Layout(width, max(bottom.values()) + _MARGIN, tops, routes)
 
 
-@functools.lru_cache(
-    maxsize=256
-)  # The blocks of a network have few patterns of edges between them.
+@functools.lru_cache(maxsize=256)  # A network's blocks have few patterns of edges between them.
 def _rank(
     count: int, edges: tuple[Edge, ...], from_edges: Callable[..., Any]
 ) -> tuple[dict[int, tuple[float, int]], dict[int, list[int]]]:
@@ -92,15 +93,23 @@ def _rank(
         node = {key: ~int(key) if int(key) < 0 else next(dummies) for key, _ in positions}
         levels = sorted({y for _, (_, y) in positions}, reverse=True)
         layer = {y: number for number, y in enumerate(levels)}
-        first = min(x for _, (x, _) in positions)
+        boxes = [(y, x, node[key]) for key, (x, y) in positions if node[key] < count]
+        side = -1 if _is_backwards(boxes) else 1
+        first = min(side * x for _, (x, _) in positions)
         for key, (x, y) in positions:
-            places[node[key]] = (start + round((x - first) / 10), layer[y])
+            places[node[key]] = (start + round((side * x - first) / 10), layer[y])
         for source, target in links or ():
             successors[node[source]].append(node[target])
         start = max(column for column, _ in places.values()) + 1
     isolated = [node for node in range(count) if node not in places]
     places |= {node: (start, layer) for layer, node in enumerate(isolated)}
     return places, successors
+
+
+def _is_backwards(boxes: Sequence[tuple[float, float, int]]) -> bool:
+    """Whether most neighbours in a layer have the later node on the left. A box is (y, x, node)."""
+    pairs = itertools.pairwise(sorted(boxes))
+    return sum(1 if a > b else -1 for (y, _, a), (z, _, b) in pairs if y == z) > 0
 
 
 def _components(count: int, edges: Sequence[Edge]) -> list[list[Edge]]:

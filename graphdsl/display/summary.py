@@ -53,7 +53,10 @@ def summarize(
     """Return the summary of some declarations, to `depth` levels and with symbols as `given`."""
     sizes = _checked(given, declarations)
     cards = operator_cards(declarations, outputs, sizes)
-    figures = Figures(declarations, cards, sizes)
+    figures, root = Figures(declarations, cards, sizes), fold(cards, only_scopes=True)
+    # A scope round the whole network says nothing of it, so it is not one of the levels.
+    body = [x for x in root.parts if x.kind not in ("input", "output")]
+    depth += len(body) == 1 and body[0].kind == "scope"
 
     def counts(cards: Sequence[Card]) -> list[str]:
         parameters = figures.parameters(cards)
@@ -69,7 +72,7 @@ def summarize(
             for inner in zip(*(block.parts for block in blocks), strict=True):
                 yield from rows(inner, blocks[0].scope, level + 1)
 
-    table = [row for part in fold(cards, only_scopes=True).parts for row in rows([part], (), 0)]
+    table = [row for part in root.parts for row in rows([part], (), 0)]
     operators = markup.counted(sum(x.kind == "operator" for x in cards), "operator")
     table.append(["Total", operators, "", *(x or "0" for x in counts(cards))])
     assumed = figures.assumptions

@@ -87,6 +87,12 @@ class Declaration:
     """The text of the user's line, for the interactive view. It is not saved with a model."""
 
     @property
+    def passed(self) -> list[tuple[str, Tensor | Index]]:
+        """Each tensor or size among the arguments, with its parameter."""
+        groups = ((key, x if isinstance(x, list) else [x]) for key, x in self.arguments.items())
+        return [(key, x.value) for key, group in groups for x in group]
+
+    @property
     def operands(self) -> list[Tensor]:
         groups = (x if isinstance(x, list) else [x] for x in self.arguments.values())
         return [x.value for group in groups for x in group if isinstance(x.value, Tensor)]

@@ -78,10 +78,15 @@ def view(source: GraphBuilder | Model, cost: CostData | None = None) -> View:
         raise ArgumentTypeError(f"expected a Model or a GraphBuilder, not {type(source).__name__}")
     if not isinstance(cost, CostData | None):
         raise ArgumentTypeError(f"cost must come from CostModel, and not be {type(cost).__name__}")
-    _require("fast_sugiyama")
+    require_layout()
     return View(
         _model_scene(source, cost) if isinstance(source, Model) else _builder_scene(source, cost)
     )
+
+
+def require_layout() -> None:
+    """Raise, with what to install, unless the library that lays graphs out is there."""
+    _require("fast_sugiyama")
 
 
 def _builder_scene(builder: GraphBuilder, cost: CostData | None) -> Scene:

@@ -1,5 +1,6 @@
 """How a graph's boxes are grouped by scope, into repeats, and into runs."""
 
+import numpy as np
 import pytest
 
 import graphdsl as dml
@@ -74,6 +75,65 @@ def test_layers_are_found_in_a_graph_with_no_scopes():
 def test_a_block_that_differs_is_not_a_repeat(other):
     builder = blocks(("b.0", residual), ("b.1", residual), ("b.2", other))
     assert labels(folded(builder).parts[1]) == ["b.0…1", "b.2"]
+
+
+def nested(builder, x, which):
+    with builder.scope("p"):
+        values = [first := dml.sin(x), dml.cos(first)]
+    with builder.scope("q"):
+        return dml.exp(values[which]) * values[1 - which]
+
+
+def weighted(builder, x, is_weight):
+    ones = np.ones((4, 4), np.float32)
+    return dml.exp(x) @ (builder.weight("w", ones) if is_weight else ones)
+
+
+VARIANTS = {
+    "number": lambda _, x, which: dml.exp(x * (2 + which)),
+    "array": lambda _, x, which: dml.exp(x)[[which, 1, 2, 3]],
+    "weight or constant": weighted,
+    "order of operands": lambda _, x, which: dml.exp(x) - x if which else x - dml.exp(x),
+    "which input": lambda builder, x, which: dml.exp(x) + (x if which else builder.inputs["x"]),
+    "which result": lambda _, x, which: x + dml.split(x, 0, [1, 1, 2])[which],
+    "edges between inner scopes": nested,
+}
+
+
+@pytest.mark.parametrize("variant", VARIANTS.values(), ids=VARIANTS)
+def test_blocks_that_only_look_alike_are_not_a_repeat(variant):
+    builder = dml.GraphBuilder("reference")
+    x = dml.abs(builder.input("x", [4, 4]))
+    for number in range(4):
+        with builder.scope(f"b.{number}"):
+            x = variant(builder, x, number // 2)
+    assert labels(folded(builder).parts[-1]) == ["b.0…1", "b.2…3"]
+
+
+def test_a_repeat_ends_where_a_block_reads_another_part_of_the_one_before():
+    builder = dml.GraphBuilder("reference")
+    x = builder.input("x", [2])
+    for number, which in enumerate([1, 1, 0, 0]):
+        with builder.scope(f"b{number}"):
+            x = [inner := dml.sin(x), dml.cos(inner)][which]
+    assert labels(folded(builder)) == ["x", "b0…2", "b3"]
+
+
+def test_quantized_layers_are_a_repeat_whatever_their_scales_and_zero_points():
+    def layer(seed):
+        zero = np.int8(seed)
+        return lambda x: x @ dml.dequantize_linear(x.astype("int8"), 0.1 + seed, zero)
+
+    assert labels(folded(blocks(("a0", layer(0)), ("a1", layer(1))))) == ["x", "a0…1"]
+
+
+@pytest.mark.parametrize("differ", [False, True])
+def test_no_level_has_a_long_row_of_boxes(differ):
+    builder = dml.GraphBuilder("reference")
+    x = builder.input("x", [2])
+    builder.output("y", dml.join([x * (number if differ else 2) for number in range(18)], 0))
+    for group in (x for x in groups(folded(builder)) if x.kind != "repeat"):
+        assert len([target for source, target in group.edges if source == 0]) <= 5
 
 
 def test_blocks_side_by_side_are_a_repeat_only_if_they_are_numbered():

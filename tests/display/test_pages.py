@@ -14,6 +14,7 @@ from graphdsl.display.layout import arrange
 from graphdsl.display.markup import TIMES
 from tests.display.networks import tangle, transformer
 from tests.display.pictures import boxes, parsed, picture_of
+from tests.optional import require
 
 
 def words(thing):
@@ -97,12 +98,12 @@ def test_an_output_of_a_replaced_input_is_pointed_out(builder):
 
 
 def test_a_long_graph_is_drawn_whole_and_an_expression_by_its_last_steps(builder):
-    x = first = builder.input("x", [2])
+    x, step = builder.input("x", [2]), builder.input("step", [2])
     for _ in range(500):
-        x = x + first
+        x = x + step
     assert ["add_0…499", f"{TIMES}500"] in boxes(builder)
     assert boxes(x)[-1][0] == x.name
-    assert "489 earlier steps" in words(x)
+    assert "490 earlier steps" in words(x)
 
 
 @pytest.mark.parametrize(
@@ -119,6 +120,40 @@ def test_a_large_network_fits_a_screen_and_counts_its_repeats(declared, count):
     assert 300 < int(picture.get("height")) < 1100
     assert int(picture.get("width")) < 1100
     assert count is None or f"{TIMES}{count}" in "".join(picture.itertext())
+
+
+def test_many_branches_side_by_side_fit_a_screens_width(builder):
+    x, results = builder.input("x", [1, 8]), []
+    for number in range(8):
+        with builder.scope(f"expert.{number}"):
+            results.append(dml.exp(x @ builder.weight("weight", shape=[8, 4 + number])))
+    builder.output("y", dml.join(results, 1))
+    assert int(picture_of(builder).get("width")) < 1200
+
+
+def test_an_open_group_names_what_it_reads_by_where_that_comes_from(builder):
+    x, skips = builder.input("x", [2]), []
+    for number, step in enumerate([dml.sin, dml.cos, dml.tan, dml.abs]):
+        with builder.scope(f"down.{number}"):
+            skips.append(x := step(x))
+    with builder.scope("up"):
+        for skip in reversed(skips):
+            x = dml.exp(x) + skip
+    assert {f"down.{x}" for x in range(4)} <= set(picture_of(builder).itertext())
+
+
+def test_an_open_group_shows_which_of_its_first_boxes_reads_its_input(builder):
+    x = builder.input("x", [2, 4])
+    with builder.scope("linear"):
+        builder.output("y", x @ builder.weight("weight", shape=[3, 4]).T)
+    assert list(picture_of(builder).itertext()).count("x") == 2
+
+
+@pytest.mark.parametrize("edges", [[(0, 1), (0, 2), (0, 3)], [(1, 0), (2, 0), (3, 0)]])
+def test_boxes_side_by_side_are_in_the_order_of_their_declaration(edges):
+    require("fast_sugiyama")
+    across = [x for x, _ in arrange([(50, 20)] * 4, edges).tops[1:]]
+    assert across == sorted(across)
 
 
 def test_a_models_kernels_are_folded_by_their_operators_scopes(builder):

@@ -43,6 +43,21 @@ def test_depth_chooses_the_levels():
     assert shown == [set(), {"mlp"}, {"mlp", "up"}]
 
 
+def test_a_scope_round_the_whole_network_is_not_one_of_the_levels():
+    builder = dml.GraphBuilder("reference")
+    x = builder.input("x", [2])
+    for name, step in [("first", dml.sin), ("second", dml.cos)]:
+        with builder.scope(f"model.{name}"):
+            x = dml.exp(step(x))
+    assert {"model", "first", "second"} <= rows(builder.summary(depth=1)).keys()
+
+
+def test_an_operator_with_several_results_shows_the_shape_of_one_that_is_used():
+    builder = dml.GraphBuilder("reference")
+    builder.output("y", dml.split(builder.input("x", [10]), 0, [3, 7], name="split")[1])
+    assert rows(builder.summary())["split"] == ["7"]
+
+
 def test_flops_are_a_formula_in_symbols_and_agree_with_the_cost_model():
     builder = transformer(1)
     assert rows(builder.summary())["Total"][-1] == "32·N·S^2 + 1.54 k·N·S"

@@ -92,6 +92,13 @@ def test_without_the_extra_a_view_says_what_to_install(monkeypatch):
         dml.view(declare())
 
 
+def test_without_the_extra_the_command_says_so_before_it_reads_the_model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(sys.modules, "fast_sugiyama", None)
+    (tmp_path / "net.gdsl").write_text("not a model")
+    assert ".[notebook]" in CliRunner().invoke(main, ["view", "net.gdsl"]).output
+
+
 def test_the_command_writes_one_file(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     declare().build().save("net.gdsl")

@@ -19,7 +19,7 @@ from graphdsl.display.folding import Group, Part, fold, label
 from graphdsl.display.markup import colour_of, duration, plain, plain_lines, shorten
 from graphdsl.display.pages import totals
 from graphdsl.garbage import collecting_rarely
-from graphdsl.graph.records import Declaration, Operator
+from graphdsl.graph.records import Declaration, Operator, Source
 from graphdsl.ir.evaluation import Sizes
 from graphdsl.ir.index import substitute
 from graphdsl.ir.tensor import Tensor
@@ -57,7 +57,7 @@ class Scene:
         self._at_sizes = functools.cache(lambda size: substitute(size, sizes))
         self._figures = Figures(declarations, cards, sizes)
         self._whole_time = sum(times.operators.values())
-        self._names = {y: name for x in declarations for name, y in x.results.items()}
+        self._names = {y: _named(x, name) for x in declarations for name, y in x.results.items()}
         self._numbers = {part: number for number, part in enumerate(_walk(self.root))}
         self._kernels_of: dict[str, list[int]] = defaultdict(list)
         for number, kernel in enumerate(kernels):
@@ -129,12 +129,8 @@ class Scene:
             yield "Shape", self._type(self._outputs[card.name])
             return
         assert card.declaration
-        for parameter, given in card.declaration.arguments.items():
-            for x in (operand.value for operand in (given if isinstance(given, list) else [given])):
-                yield (
-                    parameter,
-                    f"{self._type(x)} {self._names[x]}" if isinstance(x, Tensor) else str(x),
-                )
+        for key, x in card.declaration.passed:
+            yield key, f"{self._type(x)} {self._names[x]}" if isinstance(x, Tensor) else str(x)
         for result in card.declaration.results.values():
             yield "Result" if card.kind == "operator" else "Shape", self._type(result)
         if isinstance(subject := card.declaration.subject, Operator):
@@ -148,6 +144,14 @@ class Scene:
         spent = self._times.kernels.get(kernel.name)
         time = "" if spent is None else duration(spent)
         return {"name": kernel.name, "colour": colour_of(kernel.name), "time": time}
+
+
+def _named(declaration: Declaration, result: str) -> str:
+    """Return a result's name, or its value if it is a constant number, whose name says nothing."""
+    source = declaration.subject
+    if isinstance(source, Source) and source.array is not None and source.array.size == 1:
+        return f"= {source.array.flat[0]!s}"
+    return result
 
 
 def _walk(part: Part) -> Iterator[Part]:

@@ -38,15 +38,20 @@ class Tree {
   /** Return the scopes and cards that have every word of a query, with exact names first. */
   search(query) {
     const wanted = query.trim().toLowerCase();
-    const words = wanted.split(/\s+/);
+    const words = loosely(wanted).split(/\s+/);
     const found = this.nodes.filter((node) => {
       const kernels = node.kernels.map((kernel) => kernel.name);
-      node.words ??= [node.name, node.path, node.kind, ...kernels].join(" ").toLowerCase();
+      node.words ??= loosely([node.name, node.path, node.kind, ...kernels].join(" "));
       return (node.isScope || !node.isGroup) && words.every((word) => node.words.includes(word));
     });
     const isExact = (node) => node.name.toLowerCase() === wanted;
     return found.sort((a, b) => isExact(b) - isExact(a));
   }
+}
+
+/** Drop case and underscores, so that "Softmax" finds `activation_soft_max`. */
+function loosely(words) {
+  return words.toLowerCase().replaceAll("_", "");
 }
 
 /** Return the node whose box stands for this one. A repeat's blocks all share the repeat's. */

@@ -121,11 +121,12 @@ def test_dragging_pans_and_opens_nothing_and_the_wheel_zooms(page, show):
     assert node(page, "head").bounding_box() == pytest.approx(before, abs=2)
 
 
-def test_search_steps_through_operators_that_are_folded_away(page, show):
+@pytest.mark.parametrize("query", ["SOFT_MAX", "softmax"])
+def test_search_steps_through_operators_that_are_folded_away(page, show, query):
     builder = transformer()
     show(builder)
     names = [x.name for x in builder.operators if x.kind == "activation_soft_max"]
-    page.get_by_role("searchbox").fill("SOFT_MAX")
+    page.get_by_role("searchbox").fill(query)
     expect(page.locator("aside h3")).to_have_text("12 matches")
     for name in names[:3]:
         page.keyboard.press("Enter")
@@ -159,6 +160,14 @@ def test_an_operator_shows_its_shapes_line_kernel_and_time(page, show):
     expect(node(page, "dense.relu")).to_have_class(re.compile("fused"))
     page.get_by_text("The kernel's text").click()
     expect(page.locator(".source")).to_have_js_property("textContent", model.kernels[0].source)
+
+
+def test_a_number_among_the_operands_shows_its_value(page, show):
+    builder = dml.GraphBuilder("reference")
+    builder.output("y", dml.multiply(builder.input("x", [2]), 0.1, name="scaled"))
+    show(builder)
+    node(page, "scaled").click()
+    expect(page.locator("dd").nth(1)).to_have_text("float32[] = 0.1")
 
 
 def test_names_stay_text(page, show):
