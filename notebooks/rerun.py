@@ -14,6 +14,8 @@ import nbformat
 
 # A stored output keeps the first of these that it has. No widget works without its kernel.
 RICH_FORMATS = "text/html", "image/jpeg", "image/png"
+# A cell with this tag stores only what it prints, since its pictures may not be redistributed.
+UNSTORED = "personal-use"
 
 
 def run(path: Path) -> nbformat.NotebookNode:
@@ -28,6 +30,8 @@ def trim(notebook: nbformat.NotebookNode) -> None:
     notebook.metadata.language_info = {"name": "python"}
     for cell in (x for x in notebook.cells if x.cell_type == "code"):
         cell.outputs = [x for x in cell.outputs if x.get("name") != "stderr"]
+        if UNSTORED in cell.metadata.get("tags", ()):
+            cell.outputs = [x for x in cell.outputs if "data" not in x]
         for output in (x for x in cell.outputs if "data" in x):
             kept = ["text/plain", *[x for x in RICH_FORMATS if x in output.data][:1]]
             output.data = {x: output.data[x] for x in kept}

@@ -1,5 +1,6 @@
 """Every notebook runs from its own folder, and is stored with small outputs."""
 
+import itertools
 import json
 import re
 from pathlib import Path
@@ -41,6 +42,17 @@ def test_notebook_is_stored_with_small_outputs_that_any_reader_can_see(path):
     expect_outputs(cells, path.name)
     assert len(stored) < 400_000
     assert not re.search(r"<svg|<script|widget-view|[ \"'](/(home|Users|root|tmp)/|C:\\)", stored)
+
+
+@every_notebook
+def test_nothing_painted_in_a_published_style_is_stored(path):
+    """Those styles are for personal use only. From the cell that reads one, none may show data."""
+    stored = path.read_text(encoding="utf-8")
+    cells = [x for x in json.loads(stored)["cells"] if x["cell_type"] == "code"]
+    restricted = itertools.dropwhile(lambda x: "published_weights" not in str(x["source"]), cells)
+    for cell in restricted if "style_transfer" in stored else ():
+        assert "personal-use" in cell["metadata"].get("tags", ())
+        assert not [x for x in cell["outputs"] if "data" in x]
 
 
 @pytest.mark.slow
