@@ -12,6 +12,7 @@ import graphdsl as dml
 import graphdsl.functional as F
 from models import published
 from models.command_line import (
+    DATA,
     Arguments,
     add_force,
     check_picture_destination,
@@ -19,10 +20,11 @@ from models.command_line import (
     make_parser,
     run_timed,
 )
-from models.weights import Array, Weights, declarer, from_published
+from models.weights import Array, Weights, declarer, from_archive, from_published
 
+BUNDLED = "strokes"
 STYLES = ("candy", "mosaic", "udnie", "la_muse")
-LICENCE = 'The styles are by Justin Johnson, and are "free for personal or research use".'
+LICENCE = 'The published styles are by Justin Johnson, and are "free for personal or research use".'
 MEAN = np.array([103.939, 116.779, 123.68], np.float32).reshape(3, 1, 1)
 # The residual blocks do not pad, so they eat this much from each edge: 5 blocks, 2 pixels each,
 # at a quarter of the size. It is added first, by reflection, which needs a picture wider than it.
@@ -85,6 +87,11 @@ def declare(
     )
 
 
+def bundled_weights() -> Weights:
+    """Return the weights that `models.train_style` made, which need no download."""
+    return from_archive(DATA / "style_weights.npz")
+
+
 def published_weights(style: str = "candy") -> Weights:
     return from_published(published.fetch(f"{style}_tensor_data"))
 
@@ -103,7 +110,12 @@ def to_picture(result: Array, height: int, width: int) -> NDArray[np.uint8]:
 @command
 def main(argv: Arguments) -> None:
     parser = make_parser("style_transfer", f"{__doc__} {LICENCE}", picture="cat.png")
-    parser.add_argument("--style", choices=STYLES, default="candy", help="default: candy")
+    parser.add_argument(
+        "--style",
+        choices=[BUNDLED, *STYLES],
+        default=BUNDLED,
+        help=f"{BUNDLED} (the default) is in data/; the others are published, and are downloaded",
+    )
     parser.add_argument("-o", "--output", type=Path, help="default: ./<picture>_<style>.png")
     add_force(parser)
     options = parser.parse_args(argv)
@@ -118,10 +130,13 @@ def main(argv: Arguments) -> None:
     check_picture_destination(output, options.picture, options.force)
 
     builder = dml.GraphBuilder(options.device)
-    declare(builder, published_weights(options.style), height=height, width=width)
+    weights = published_weights(options.style) if options.style in STYLES else bundled_weights()
+    declare(builder, weights, height=height, width=width)
     result = run_timed(builder, options.precision, to_input(picture))
     dml.write_picture(output, to_picture(result, height, width), overwrite=options.force)
-    print(f"Wrote {output} ({width}x{height})\n{LICENCE}")
+    print(f"Wrote {output} ({width}x{height})")
+    if options.style in STYLES:
+        print(LICENCE)
 
 
 if __name__ == "__main__":

@@ -31,9 +31,9 @@ def from_arrays(arrays: Mapping[str, Array]) -> Weights:
 
 
 def from_archive(path: Path) -> Weights:
-    """Return the arrays of an `.npz` file."""
+    """Return the arrays of an `.npz` file, widened to float32 if they are stored narrower."""
     with np.load(path) as arrays:
-        return from_arrays(dict(arrays))
+        return from_arrays({name: array.astype(np.float32) for name, array in arrays.items()})
 
 
 def from_published(paths: Iterable[Path]) -> Weights:

@@ -18,6 +18,7 @@ EXPECTED = {
     "4_swapping_weights.ipynb": ["Bound la_muse"],
     "5_dynamic_batch.ipynb": ["N = 100 gives (100, 16)", "N = 65 is outside every profile"],
     "6_roofline.ipynb": ["Every kernel, in order", "The graph&#x27;s operators", "N = 32"],
+    "7_style_by_hand.ipynb": ["becomes 1.0", "3 of 64 channels", "of the sample: True"],
 }
 
 every_notebook = pytest.mark.parametrize(

@@ -208,6 +208,22 @@ def test_an_enlarged_picture_is_nearer_the_original_than_a_stretched_one(succeed
     )
 
 
+def test_the_default_style_needs_no_download_and_keeps_the_subject(succeed, first_use, site):
+    picture = small_cat(100, 152)
+    printed = succeed(style_transfer, picture, "--device", "reference")
+    assert "small_strokes.png (152x100)" in printed
+    assert "personal or research use" not in printed
+    assert site.requested == []
+    assert (DATA / "style_weights.npz").stat().st_size < 2_000_000
+
+    photo, painting = read_picture(picture), read_picture("small_strokes.png")
+    tones = [resize(x, 12, 19).mean(axis=2).ravel() for x in (photo, painting)]
+    assert np.corrcoef(tones)[0, 1] > 0.7
+    # The cat is brown all over, and the style's shadows are blue.
+    blue = [np.mean(x[..., 2] > x[..., 0] + 20.0) for x in (photo, painting)]
+    assert blue[0] < 0.01 < 0.1 < blue[1]
+
+
 def test_each_style_paints_its_own_picture_and_states_its_licence(succeed):
     published_folder()
     for style in style_transfer.STYLES:
@@ -219,8 +235,7 @@ def test_each_style_paints_its_own_picture_and_states_its_licence(succeed):
 
 @pytest.mark.parametrize(("height", "width"), [(41, 41), (42, 63), (103, 44)])
 @pytest.mark.parametrize("name", ["reference", pytest.param("cpu", marks=pytest.mark.slow)])
-def test_a_styled_picture_keeps_its_size(name, height, width, succeed, monkeypatch):
-    monkeypatch.setattr(style_transfer, "published_weights", lambda style: random_weights)
+def test_a_styled_picture_keeps_its_size(name, height, width, succeed):
     succeed(style_transfer, small_cat(height, width), "--output", "styled.jpg", "--device", name)
     assert read_picture("styled.jpg").shape == (height, width, 3)
 
@@ -265,7 +280,7 @@ def test_another_kind_of_file_is_replaced_only_with_force(sample, fail, succeed,
     ("output", "reason"), [("absent/styled.png", "no folder absent"), ("styled", ".png or .jpg")]
 )
 def test_a_bad_destination_is_refused_before_any_work(output, reason, fail, first_use, site):
-    assert reason in fail(style_transfer, "--output", output)
+    assert reason in fail(style_transfer, "--style", "candy", "--output", output)
     assert site.requested == []
 
 
@@ -298,6 +313,6 @@ def test_an_unknown_precision_is_refused(sample, capsys):
 )
 @pytest.mark.needs("pooch", "tqdm")
 def test_a_failed_download_names_every_file_needed(sample, entries, fail, first_use):
-    message = fail(sample)
+    message = fail(sample, *(["--style", "candy"] if sample is style_transfer else []))
     for part in [*entries, str(first_use)]:
         assert part in message
