@@ -51,13 +51,21 @@ def varying_tensors(graph: Graph) -> set[Tensor]:
     return varying
 
 
+def by_primitive(graph: Graph, count: Callable[[Primitive], Index]) -> dict[Primitive, Index]:
+    """Return a count, such as `declared_flops`, over one run, for each primitive that it runs."""
+    varying, steps = varying_tensors(graph), graph.loop_steps
+    return {
+        x: (step.count if (step := steps.get(x.outputs[0])) else 1) * count(x)
+        for x in graph.primitives
+        if x.outputs[0] in varying
+    }
+
+
 def by_operator(graph: Graph, count: Callable[[Primitive], Index]) -> dict[str, Index]:
-    """Add up a count, such as `declared_flops`, over what each operator computes in one run."""
-    varying, parts = varying_tensors(graph), defaultdict(list)
-    for primitive in graph.primitives:
-        if primitive.outputs[0] in varying:
-            step = graph.loop_steps.get(primitive.outputs[0])
-            parts[primitive.operator].append((step.count if step else 1) * count(primitive))
+    """Add up `by_primitive` for each operator."""
+    parts = defaultdict(list)
+    for primitive, amount in by_primitive(graph, count).items():
+        parts[primitive.operator].append(amount)
     return {name: total(counts) for name, counts in parts.items()}
 
 

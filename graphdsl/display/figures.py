@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from graphdsl.compiler.costs import by_operator, declared_flops
+from graphdsl.compiler.costs import by_primitive, declared_flops
 from graphdsl.display.diagram import Card
 from graphdsl.display.markup import amount
 from graphdsl.graph.records import Declaration, Source
@@ -37,11 +37,13 @@ class Figures:
     ) -> None:
         inputs = tuple(x.buffer for x, _ in _sources(declarations, "input"))
         graph = Graph(inputs, (), tuple(y for x in declarations for y in x.primitives), ())
-        flops = by_operator(graph, declared_flops)
+        flops = by_primitive(graph, declared_flops)
         self._flops = {
-            x: substitute(flops[x.name], sizes)
-            for x in cards
-            if x.kind == "operator" and flops.get(x.name, 0) != 0
+            card: substitute(total(counts), sizes)
+            for card in cards
+            if card.kind == "operator"
+            and card.declaration
+            and (counts := [flops[x] for x in card.declaration.primitives if flops.get(x, 0) != 0])
         }
         uncounted = {tensor for _, tensor in _sources(declarations, "weight")}
         self._parameters: Counter[Card] = Counter()

@@ -105,3 +105,10 @@ def test_an_empty_builder_has_totals():
 def test_wrong_arguments_are_named(builder, arguments, message):
     with pytest.raises(dml.ArgumentError, match=message):
         builder.summary(**arguments)
+
+
+def test_two_operators_that_share_a_name_are_each_counted_once():
+    builder = dml.GraphBuilder("reference")
+    x = dml.matmul(builder.input("x", [2, 3]), np.ones((3, 4)), name="product")
+    builder.output("y", dml.matmul(x, np.ones((4, 5)), name="product"))
+    assert builder.summary().flops == 2 * (2 * 3 * 4 + 2 * 4 * 5)
