@@ -32,18 +32,19 @@ class Binding:
         source = scope_of(expr).graph.source_of(tensor)
         if source is None or source.role == "constant":
             raise ArgumentError(f"only inputs and weights can be bound, and {expr!r} is neither")
-        self._source, self._buffer = source, as_buffer(source, data, copy=True)
+        self._source, self._buffer = source, as_buffer(source, data, copy=True, padded=True)
 
 
 def contents(binding: Binding) -> tuple[Source, Array]:
     return binding._source, binding._buffer
 
 
-def as_buffer(source: Source, data: Any, *, copy: Copy) -> Array:
+def as_buffer(source: Source, data: Any, *, copy: Copy, padded: bool = False) -> Array:
     """Convert `data` to the type and the shape of the source's buffer.
 
     It may be flat, or have the tensor's sizes in order of falling stride. Axes of size 1 and
-    axes of stride 0 do not count.
+    axes of stride 0 do not count. If the tensor has strides or `padded` is set, flat data may fill
+    the whole of DirectML's buffer, which is rounded up to 4 bytes or more.
     """
     what = f"the data for {source.name!r}"
     array = as_array(data, what, source.buffer.dtype, copy=copy)
@@ -53,7 +54,9 @@ def as_buffer(source: Source, data: Any, *, copy: Copy) -> Array:
     expected = [size for size in _in_memory_order(source.desc) if size != 1]
     given = [size for size in array.shape if size != 1]
     needed = 0 if 0 in shape else estimate(*shape)
-    room = estimate(source.desc.total_tensor_size_in_bytes) // array.itemsize
+    room = needed
+    if padded or source.desc.strides is not None:
+        room = estimate(source.desc.total_tensor_size_in_bytes) // array.itemsize
     is_flat = len(given) <= 1 and needed <= array.size <= room
     if not is_flat and (given != expected or array.size != needed):
         mismatch = f"{what} is {describe(array.shape)}, but the tensor is {describe(sizes)}."

@@ -158,3 +158,13 @@ def test_a_sparse_tensor_is_refused_by_name():
     model = builder.build(outputs=[-builder.weight("w", shape=[2, 2])])
     with refused(dml.ArgumentTypeError, "'w' cannot be read"):
         model.bind({"w": torch.eye(2).to_sparse_csr()})
+
+
+@pytest.mark.parametrize("dtype", ["float16", "int8"])
+def test_a_value_too_many_is_refused_though_directmls_buffer_has_room_for_it(dtype):
+    builder = dml.GraphBuilder("reference")
+    bias = builder.weight("bias", shape=[3], dtype=dtype)
+    builder.output("y", -bias)
+    with refused(dml.ShapeError, "'bias' is [4], but the tensor is [3]"):
+        builder.build().bind({"bias": np.ones(4, dtype)})
+    dml.Binding(bias, np.ones(4, dtype))  # PyDirectML's programs may give the whole buffer.
