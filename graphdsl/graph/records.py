@@ -94,5 +94,4 @@ class Declaration:
 
     @property
     def operands(self) -> list[Tensor]:
-        groups = (x if isinstance(x, list) else [x] for x in self.arguments.values())
-        return [x.value for group in groups for x in group if isinstance(x.value, Tensor)]
+        return [value for _, value in self.passed if isinstance(value, Tensor)]
