@@ -6,6 +6,7 @@ import numpy as np
 
 from graphdsl.cli.options import PictureOptions
 from graphdsl.errors import ArgumentError, ShapeError
+from graphdsl.graph.arguments import as_dtype
 from graphdsl.graph.descriptions import TensorDesc
 from graphdsl.ir.index import Index
 from graphdsl.ir.tensor import Array
@@ -27,7 +28,7 @@ def to_tensor(picture: Picture, name: str, desc: TensorDesc, options: PictureOpt
         raise ShapeError(f"{what} is {desc.sizes}; to resize to another size, also give --shape")
     if tuple(sides) != picture.shape[:2]:
         picture = resize(picture, sides[0], sides[1], crop=options.crop)
-    dtype = np.dtype(desc.data_type.value)
+    dtype = as_dtype(desc.data_type)
     pixels = picture @ np.array(_LUMA)[:, None] if channels == 1 else picture
     white, mean, std = _scaling(options, dtype)
     if max(len(mean), len(std)) > channels:

@@ -12,7 +12,7 @@ from graphdsl.cli.terminal import say, say_table, tensor_text
 from graphdsl.display.markup import plain
 from graphdsl.errors import ArgumentError
 from graphdsl.files import saving
-from graphdsl.ir.tensor import Array
+from graphdsl.ir.tensor import Array, is_float
 from graphdsl.runtime.numpy_files import write_arrays
 from graphdsl.tools.images import pillow_format, write_picture
 
@@ -93,6 +93,6 @@ def write(path: Path, outputs: Mapping[str, Array], pictures: PictureOptions, fo
 def _as_scores(array: Array) -> Array | None:
     """Return `[classes]`, `[N, classes]` or `[N, classes, 1, 1]` floats as rows, and else None."""
     shape = array.shape if array.ndim > 1 else (1, *array.shape, 1)
-    if array.dtype.kind != "f" or shape[1] < 2 or any(size != 1 for size in shape[2:]):
+    if not is_float(array.dtype) or shape[1] < 2 or any(size != 1 for size in shape[2:]):
         return None
     return array.reshape(shape[:2])

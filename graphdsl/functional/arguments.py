@@ -13,7 +13,7 @@ from graphdsl.graph.arguments import as_array, as_bool, as_size, is_list
 from graphdsl.graph.records import Requirement
 from graphdsl.ir.index import Index, expand, high
 from graphdsl.ir.shapes import describe, unproven
-from graphdsl.ir.tensor import FLOAT64, INT64
+from graphdsl.ir.tensor import FLOAT64, INT64, is_float
 from graphdsl.ops import library as dml
 from graphdsl.ops.core.expression import Expression, scope_of, tensor_of
 from graphdsl.ops.core.operator import is_stored_double, users_line
@@ -131,7 +131,7 @@ def _bind(signature: inspect.Signature, arguments: Any, keywords: Any) -> inspec
     for key, value in tensors.items():
         if not isinstance(value, Expression):
             array = as_array(value, key)
-            dtype = floats if array.dtype.kind == "f" else None
+            dtype = floats if is_float(array.dtype) else None
             bound.arguments[key] = builder_of(given[0]).constant(array, dtype)
     return bound
 

@@ -9,7 +9,7 @@ from graphdsl.functional.arguments import expect_rank, expect_shape, layer, requ
 from graphdsl.graph.arguments import as_integer
 from graphdsl.ir.index import product
 from graphdsl.ir.shapes import describe
-from graphdsl.ir.tensor import BOOL, DType
+from graphdsl.ir.tensor import BOOL, DType, is_float
 from graphdsl.ops import library as dml
 from graphdsl.ops.core.expression import Expression
 
@@ -160,7 +160,7 @@ def _linear(input: Expression, weight: Expression, bias: Expression | None) -> E
         f"axis of the input {describe(input.shape)}"
     )
     require(message, have - wanted, wanted - have)
-    if input.ndim > 1 and weight.ndim == 2 and input.dtype.kind == "f":
+    if input.ndim > 1 and weight.ndim == 2 and is_float(input.dtype):
         return dml.gemm(input, weight, bias, trans_b=dml.MatrixTransform.TRANSPOSE)
     result = input @ weight.transpose()
     return result if bias is None else result + bias

@@ -19,11 +19,11 @@ from graphdsl.errors import ArgumentError, ArgumentTypeError, OutOfMemoryError, 
 from graphdsl.graph.enums import TensorDataType
 from graphdsl.graph.size_text import parse_size
 from graphdsl.ir.index import Index, Shape, Symbolic
-from graphdsl.ir.tensor import Array, DType
+from graphdsl.ir.tensor import Array, DType, bfloat16, is_float
 
 E = TypeVar("E", bound=Enum)
 
-_DTYPES = {np.dtype(kind.value) for kind in TensorDataType if kind is not TensorDataType.UNKNOWN}
+_TYPE_NAMES = {kind.value for kind in TensorDataType}
 
 Copy: TypeAlias = bool | Literal["weight"]
 """Whether to copy an array. The copy of a weight goes back to the system when it is freed."""
@@ -47,17 +47,23 @@ def as_dtype(value: Any) -> DType:
     """Convert a NumPy or PyTorch type, a string or a `TensorDataType` to a NumPy type."""
     if is_pytorch_type(value):
         value = str(value).removeprefix("torch.")
+    given = value.value if isinstance(value, TensorDataType) else value
+    if isinstance(given, str) and given == "bfloat16":
+        return bfloat16()
     try:
-        dtype = np.dtype(value.value if isinstance(value, TensorDataType) else value)
+        dtype = np.dtype(given)
     except (TypeError, ValueError, SyntaxError):
         dtype = np.dtype(object)
-    if value is None or dtype.newbyteorder("=") not in _DTYPES:
-        if "bfloat16" in repr(value):
-            raise ArgumentTypeError(
-                "no tensor is bfloat16; use float32, which takes such data exactly"
-            )
+    if value is None or (name := dtype.name) not in _TYPE_NAMES:
         raise ArgumentTypeError(f"{value!r} is not a float, integer or bool type of up to 64 bits")
-    return np.dtype(dtype.name)
+    return np.dtype(name)
+
+
+def shared_array(data: Any) -> Array:
+    """Return a NumPy view of another library's host array. PyTorch shares bfloat16 only as bits."""
+    if is_pytorch_type(dtype := getattr(data, "dtype", None)) and str(dtype) == "torch.bfloat16":
+        return np.asarray(data.view(sys.modules["torch"].int16)).view(bfloat16())
+    return np.asarray(data)
 
 
 def as_array(data: Any, what: str, dtype: DType | None = None, *, copy: Copy = False) -> Array:
@@ -74,26 +80,23 @@ def _as_array(data: Any, what: str, dtype: DType | None, copy: Copy) -> Array:
         raise ArgumentError(f"{what} has masked values; choose what they are with .filled(value)")
     try:
         if hasattr(data, "detach"):
-            # PyTorch refuses to share a tensor that records gradients, is on a GPU, or is bfloat16.
-            data = data.detach().cpu()
-            data = np.asarray(data.float() if str(data.dtype) == "torch.bfloat16" else data)
+            # PyTorch refuses to share a tensor that records gradients, or is on a GPU.
+            data = shared_array(data.detach().cpu())
         array = np.asarray(data.get() if hasattr(data, "__cuda_array_interface__") else data)
     except (TypeError, ValueError, NotImplementedError) as error:
         raise ArgumentTypeError(f"{what} cannot be read as an array: {error}") from None
-    if array.dtype.kind == "V" and array.dtype.name == "bfloat16":
-        array = array.astype(np.float32)
-    if array.dtype.kind not in "biuf":
+    if array.dtype.kind not in "biu" and not is_float(array.dtype):
         found = f"an array of {array.dtype}" if array.ndim else type(data).__name__
         raise ArgumentTypeError(f"{what} must hold real numbers, but is {found}")
     dtype = as_dtype(array.dtype) if dtype is None else dtype
-    if isinstance(data, list | tuple) and array.dtype.kind == "f" and dtype.kind in "iu":
+    if isinstance(data, list | tuple) and is_float(array.dtype) and dtype.kind in "iu":
         return _as_integers(data, what, dtype)
     if array.dtype == dtype and array.flags.c_contiguous and array.flags.aligned and not copy:
         return array
     with np.errstate(all="ignore"):
         converted = (_returnable if copy == "weight" else np.empty)(array.shape, dtype)
         np.copyto(converted, array, casting="unsafe")
-    if dtype.kind != "f" and array.dtype != dtype and not np.array_equal(converted, array):
+    if not is_float(dtype) and array.dtype != dtype and not np.array_equal(converted, array):
         raise ArgumentTypeError(f"{what} has {array.dtype} values that {dtype} cannot hold")
     return converted
 
@@ -156,7 +159,8 @@ def as_integer(value: Any, what: str, least: int | None = None) -> int:
 
 
 def as_number(value: Any, what: str) -> float:
-    if not isinstance(value, numbers.Real):
+    is_numpy_float = isinstance(value, np.generic) and is_float(value.dtype)
+    if not is_numpy_float and not isinstance(value, numbers.Real):
         raise ArgumentTypeError(f"{what} must be a number, not {value!r}")
     try:
         return float(value)

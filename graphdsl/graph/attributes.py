@@ -18,6 +18,7 @@ from graphdsl.graph.arguments import as_dtype, as_list, is_pytorch_type
 from graphdsl.graph.descriptions import FusedActivation, Size2D
 from graphdsl.graph.size_text import parse_size
 from graphdsl.ir.index import Symbolic
+from graphdsl.ir.tensor import is_bfloat16
 
 _VALUE_CLASSES = {"FusedActivation": FusedActivation, "Size2D": Size2D}
 _ENUMS = {x.__name__: x for x in vars(enums).values() if isinstance(x, type(Enum))}
@@ -33,6 +34,8 @@ def to_json(value: Any) -> Any:
             return int(value)
         case numbers.Real():
             return float(value) if math.isfinite(value) else {"float": str(float(value))}
+        case np.generic() if is_bfloat16(value.dtype):
+            return to_json(value.item())
         case Enum():
             return {type(value).__name__: value.name}
         case Symbolic():

@@ -17,6 +17,7 @@ class TensorDataType(Enum):
     UINT32 = "uint32"
     UINT64 = "uint64"
     BOOL = "bool"
+    BFLOAT16 = "bfloat16"
 
 
 class TensorFlags(Flag):

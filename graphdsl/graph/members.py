@@ -18,6 +18,7 @@ UINT16 = _enums.TensorDataType.UINT16
 UINT32 = _enums.TensorDataType.UINT32
 UINT64 = _enums.TensorDataType.UINT64
 BOOL = _enums.TensorDataType.BOOL
+BFLOAT16 = _enums.TensorDataType.BFLOAT16
 
 OWNED_BY_DML = _enums.TensorFlags.OWNED_BY_DML
 

@@ -9,17 +9,17 @@ from collections.abc import Callable
 
 import numpy as np
 
-from graphdsl.ir.tensor import Array, DType
+from graphdsl.ir.tensor import FLOAT32, Array, DType, is_bfloat16, is_float, is_narrow_float
 
 
 def _divide(a: Array, b: Array) -> Array:
     """Integers truncate, and give 0 for a divisor of 0."""
-    return a / b if a.dtype.kind == "f" else np.floor_divide(a - np.fmod(a, b), b)
+    return a / b if is_float(a.dtype) else np.floor_divide(a - np.fmod(a, b), b)
 
 
 def _cast(x: Array, dtype: DType) -> Array:
     """A float saturates on its way to an integer, and NaN becomes 0."""
-    if x.dtype.kind != "f" or dtype.kind not in "iu":
+    if not is_float(x.dtype) or dtype.kind not in "iu":
         return x.astype(dtype)
     limits = np.iinfo(dtype)
     below, above = x <= float(limits.min), x >= float(limits.max)
@@ -66,15 +66,20 @@ COMPARISONS: dict[str, Callable[..., Array]] = {
 
 
 def converted(x: Array, dtype: DType) -> Array:
-    """Return `x` as `dtype`, with each NaN's bits carried between float16 and float32.
+    """Return `x` as `dtype`, with each NaN's bits carried between a narrow float and float32.
 
-    On Arm, NumPy's own conversion quiets a signalling NaN, which would spoil a bit cast.
+    ml_dtypes drops a NaN's payload, and on Arm NumPy quiets a signalling one. Either would spoil a
+    bit cast.
     """
     result = np.asarray(x, dtype)
-    if {x.dtype.name, dtype.name} != {"float16", "float32"} or not (is_nan := np.isnan(x)).any():
+    narrow, wide = sorted((x.dtype, dtype), key=lambda each: each.itemsize)
+    if not is_narrow_float(narrow) or wide != FLOAT32 or not (is_nan := np.isnan(x)).any():
         return result
     bits = x.view(f"u{x.itemsize}").astype(np.uint32)
-    if dtype.itemsize == 4:
+    if is_bfloat16(narrow):
+        upper = bits >> 16
+        nans = bits << 16 if dtype == wide else np.where(upper & 0x7F, upper, upper | 0x40)
+    elif dtype == wide:
         nans = (bits & 0x8000) << 16 | 0x7F80_0000 | (bits & 0x3FF) << 13
     else:
         nans = bits >> 16 & 0x8000 | 0x7C00 | np.maximum(bits >> 13 & 0x3FF, 1)

@@ -30,7 +30,7 @@ from graphdsl.ir.primitives import (
 )
 from graphdsl.ir.scalar import Assignment, Call, Constant, Guard, IndexValue, Load, Lookup, Scalar
 from graphdsl.ir.shapes import axes_over
-from graphdsl.ir.tensor import FLOAT64, Array, Tensor
+from graphdsl.ir.tensor import FLOAT64, Array, Tensor, is_float
 
 _INDEX_FUNCTIONS: dict[type, Callable[..., Array]] = {
     ix.Extent: lambda size: size,
@@ -120,7 +120,7 @@ def _contract(contract: Contract, arrays: Mapping[Tensor, Array], sizes: Sizes) 
     """Compute a contraction as a sum of matrix products, one for each tap of the filter."""
     outer, windows = contract.outer, contract.windows
     shape = [evaluate(size, sizes) for size in contract.output.shape]
-    dtype = FLOAT64 if contract.output.dtype.kind == "f" else contract.output.dtype
+    dtype = FLOAT64 if is_float(contract.output.dtype) else contract.output.dtype
     result = np.zeros(shape, dtype)
     if result.size == 0:
         return result

@@ -15,7 +15,7 @@ from typing import TypeAlias
 import numpy as np
 
 from graphdsl.ir.scalar import Scalar, call, constant, select
-from graphdsl.ir.tensor import INT64, Array, DType
+from graphdsl.ir.tensor import INT64, Array, DType, is_float
 
 State: TypeAlias = Sequence[Scalar]
 
@@ -108,7 +108,7 @@ class Total(Reducer):
         return [x + y for x, y in zip(a, b, strict=True)]
 
     def evaluate(self, values: Sequence[Array], axes: tuple[int, ...]) -> Sequence[Array]:
-        return [x.sum(axes, np.float64 if self.dtype.kind == "f" else self.dtype) for x in values]
+        return [x.sum(axes, np.float64 if is_float(self.dtype) else self.dtype) for x in values]
 
 
 class Product(Reducer):
@@ -119,7 +119,7 @@ class Product(Reducer):
         return [a[0] * b[0]]
 
     def evaluate(self, values: Sequence[Array], axes: tuple[int, ...]) -> Sequence[Array]:
-        return [values[0].prod(axes, np.float64 if self.dtype.kind == "f" else self.dtype)]
+        return [values[0].prod(axes, np.float64 if is_float(self.dtype) else self.dtype)]
 
 
 class Largest(Reducer):
@@ -363,8 +363,8 @@ def _sum(terms: Iterable[Scalar]) -> Scalar:
 
 
 def lowest(dtype: DType) -> float:
-    return -np.inf if dtype.kind == "f" else 0 if dtype.kind == "b" else np.iinfo(dtype).min
+    return -np.inf if is_float(dtype) else 0 if dtype.kind == "b" else np.iinfo(dtype).min
 
 
 def highest(dtype: DType) -> float:
-    return np.inf if dtype.kind == "f" else 1 if dtype.kind == "b" else np.iinfo(dtype).max
+    return np.inf if is_float(dtype) else 1 if dtype.kind == "b" else np.iinfo(dtype).max

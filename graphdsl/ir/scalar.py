@@ -1,7 +1,7 @@
 """Scalar expressions: how one element is computed from elements of other tensors.
 
-They are hash-consed, so a value that is used twice is computed once. No scalar is float16: a load
-widens it and a store narrows it.
+They are hash-consed, so a value that is used twice is computed once. No scalar is float16 or
+bfloat16: a load widens those and a store narrows them.
 """
 
 from __future__ import annotations
@@ -15,7 +15,18 @@ from graphdsl.ir.functions import COMPARISONS, FUNCTIONS
 from graphdsl.ir.index import Index, Replacements, Symbolic, Variable, high, substitute, variables
 from graphdsl.ir.interned import Interned
 from graphdsl.ir.shapes import Conditions, unproven
-from graphdsl.ir.tensor import BOOL, FLOAT16, FLOAT32, FLOAT64, INT64, DType, Tensor, computed_as
+from graphdsl.ir.tensor import (
+    BOOL,
+    FLOAT32,
+    FLOAT64,
+    INT64,
+    UINT32,
+    DType,
+    Tensor,
+    computed_as,
+    is_bfloat16,
+    is_narrow_float,
+)
 
 Value: TypeAlias = Union["Scalar", float]
 
@@ -263,20 +274,26 @@ def guard(conditions: Iterable[Index], inside: Value, outside: Value) -> Scalar:
 
 
 def cast(value: Scalar, dtype: DType) -> Scalar:
-    """Return `value` as `dtype`. A cast to float16 rounds, but gives a float32 scalar."""
-    if dtype == FLOAT16:
+    """Return `value` as `dtype`. A cast to a narrow float rounds, but gives a float32 scalar."""
+    if is_narrow_float(dtype):
+        if is_bfloat16(dtype) and value.dtype.kind in "iu" and value.dtype.itemsize >= 4:
+            value = _as_double(value)  # float16 ends before float32 would round an integer.
         single = _rounded_to_odd(value) if value.dtype == FLOAT64 else cast(value, FLOAT32)
-        return from_bits(to_bits(single, FLOAT16), FLOAT16)
+        return from_bits(to_bits(single, dtype), dtype)
     return value if value.dtype == dtype else Call("cast", (value,), dtype)
 
 
 def to_bits(value: Scalar, dtype: DType) -> Scalar:
     """Return the bit pattern that `value` has in a tensor of `dtype`, as an unsigned integer."""
+    if is_bfloat16(dtype):
+        return _upper_half(value)
     function = {"f2": "to_half_bits", "b1": "cast"}.get(dtype.str[1:], "bit_cast")
     return Call(function, (value,), np.dtype(f"u{dtype.itemsize}"))
 
 
 def from_bits(bits: Scalar, dtype: DType) -> Scalar:
+    if is_bfloat16(dtype):
+        return from_bits(cast(bits, UINT32) * 2**16, FLOAT32)
     function = {"f2": "from_half_bits", "b1": "cast"}.get(dtype.str[1:], "bit_cast")
     return Call(function, (bits,), computed_as(dtype))
 
@@ -324,6 +341,25 @@ def rewrite(
 def at(root: Scalar, axes: Sequence[Variable], indices: Sequence[Index]) -> Scalar:
     """Return `root` with `indices` in place of `axes`, so that `x[i]` might become `x[j + 1]`."""
     return rewrite(root, indices=dict(zip(axes, indices, strict=True)))
+
+
+def _upper_half(single: Scalar) -> Scalar:
+    """Return a float32's upper 16 bits, rounded to the nearest and to the even one of a tie."""
+    bits = to_bits(single, FLOAT32)
+    upper = bits / 2**16
+    rounded = (bits + 0x7FFF + call("and", upper, 1)) / 2**16
+    # A NaN keeps its payload, and one whose payload is all in the lower half must gain a bit.
+    nan = select(call("and", upper, 0x7F) > 0, upper, call("or", upper, 0x40))
+    return cast(select(call("equal", single, single), rounded, nan), np.dtype(np.uint16))
+
+
+def _as_double(integer: Scalar) -> Scalar:
+    """Convert an integer to float64, rounding to odd if it is too long, as `_rounded_to_odd`."""
+    if integer.dtype.itemsize == 8:
+        low = call("and", integer, 0x7FF)
+        odd = select(low > 0, call("or", integer - low, 0x800), integer)
+        integer = select(abs(cast(integer, FLOAT64)) < 2.0**53, integer, odd)
+    return cast(integer, FLOAT64)
 
 
 def _rounded_to_odd(double: Scalar) -> Scalar:

@@ -1,5 +1,6 @@
 """Tensors and their element types."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -21,9 +22,32 @@ FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
 
 
+@functools.cache
+def bfloat16() -> DType:
+    """Return the type. It is no constant because ml_dtypes takes longer to import than NumPy."""
+    import ml_dtypes
+
+    dtype: DType = np.dtype(ml_dtypes.bfloat16)
+    return dtype
+
+
+def is_bfloat16(dtype: DType) -> bool:
+    return dtype.type.__name__ == "bfloat16"
+
+
+def is_float(dtype: DType) -> bool:
+    """Whether this is a float type. `dtype.kind` cannot tell, as it is "V" for bfloat16."""
+    return dtype.kind == "f" or is_bfloat16(dtype)
+
+
+def is_narrow_float(dtype: DType) -> bool:
+    """Whether this is float16 or bfloat16: a storage format, which a load widens to float32."""
+    return dtype.itemsize == 2 and is_float(dtype)
+
+
 def computed_as(dtype: DType) -> DType:
-    """Return the type that arithmetic on `dtype` is done in: float32 for float16, else itself."""
-    return FLOAT32 if dtype == FLOAT16 else dtype
+    """Return the type that arithmetic on `dtype` is done in: float32 for a narrow float."""
+    return FLOAT32 if is_narrow_float(dtype) else dtype
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,7 +12,7 @@ import numpy as np
 from graphdsl.errors import ArgumentError
 from graphdsl.graph.arguments import as_array, as_dtype, as_integer, as_number, as_size
 from graphdsl.ir.index import Symbolic, ceil_divide, maximum
-from graphdsl.ir.tensor import FLOAT32, INT64, DType
+from graphdsl.ir.tensor import FLOAT32, INT64, DType, is_float
 from graphdsl.numpy_api.dispatch import implements
 from graphdsl.numpy_api.operands import (
     as_floats,
@@ -44,7 +44,7 @@ def _asarray(a: Any, dtype: Any = None, *, like: Expression) -> Expression:
         return as_type(a, dtype)
     array = as_array(a, "the array")
     if dtype is None:
-        dtype = FLOAT32 if array.dtype.kind == "f" and array.itemsize > 4 else array.dtype
+        dtype = FLOAT32 if is_float(array.dtype) and array.itemsize > 4 else array.dtype
     return as_expression(array.astype(as_dtype(dtype)), [like], as_dtype(dtype))
 
 

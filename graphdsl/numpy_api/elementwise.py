@@ -8,6 +8,7 @@ import numpy as np
 
 from graphdsl.errors import ArgumentError, ArgumentTypeError
 from graphdsl.graph.arguments import as_dtype, as_integer, as_list
+from graphdsl.ir.tensor import is_float
 from graphdsl.numpy_api.dispatch import implements
 from graphdsl.numpy_api.operands import as_floats, as_operand, as_type, filled, joint_type
 from graphdsl.ops import library as ops
@@ -58,12 +59,12 @@ def _clip(
 @implements("round", "around")
 def _round(a: Expression, decimals: int = 0, out: None = None) -> Expression:
     places = as_integer(decimals, "decimals")
-    if a.dtype.kind != "f" and places >= 0:
+    if not is_float(a.dtype) and places >= 0:
         return a
     if places == 0:
         return ops.round(a)
     # NumPy's own steps, in its own types: integers are rounded as float64.
-    x, scale = a if a.dtype.kind == "f" else a.astype("float64"), 10.0 ** min(abs(places), 308)
+    x, scale = a if is_float(a.dtype) else a.astype("float64"), 10.0 ** min(abs(places), 308)
     rounded = ops.round(x * scale) / scale if places > 0 else ops.round(x / scale) * scale
     return as_type(rounded, a.dtype)
 
@@ -79,9 +80,9 @@ def _nan_to_num(
 ) -> Expression:
     if not copy:
         raise ArgumentTypeError("copy=False is not supported, as an expression is never written to")
-    if x.dtype.kind != "f":
+    if not is_float(x.dtype):
         return x
-    largest = float(np.finfo(x.dtype).max)
+    largest = float(np.nextafter(x.dtype.type(np.inf), x.dtype.type(0)))
     result = ops.where(_isposinf(x), largest if posinf is None else posinf, x)
     result = ops.where(_isneginf(x), -largest if neginf is None else neginf, result)
     return ops.where(ops.is_nan(x), nan, result)

@@ -10,7 +10,7 @@ from graphdsl.graph.arguments import as_array, as_axes, as_axis, as_dtype, as_si
 from graphdsl.graph.records import Requirement
 from graphdsl.ir.index import Index, Symbolic, expand, high
 from graphdsl.ir.shapes import unproven
-from graphdsl.ir.tensor import FLOAT64, INT64, DType, computed_as
+from graphdsl.ir.tensor import FLOAT64, INT64, DType, computed_as, is_float
 from graphdsl.ops import library as ops
 from graphdsl.ops.core.expression import Expression, scope_of, tensor_of
 from graphdsl.ops.core.lowering import BuilderBase
@@ -40,7 +40,7 @@ def as_array_operand(value: Any, beside: Sequence[Expression]) -> Expression:
 
     A Python integer is then an int64, so `np.diff(pixels, prepend=0)` does not wrap as uint8.
     """
-    is_wide = type(value) is int and all(x.dtype.kind != "f" for x in beside)
+    is_wide = type(value) is int and all(not is_float(x.dtype) for x in beside)
     return as_operand(np.asarray(value) if is_wide else value, beside)
 
 
@@ -58,7 +58,7 @@ def as_indices(value: Any, like: Expression) -> Expression:
             "a mask cannot be an index, since the result's size would depend on the data. Choose "
             "values with np.where(mask, a, b), or reduce with where=mask."
         )
-    if value.dtype.kind == "f":
+    if is_float(value.dtype):
         raise ArgumentTypeError(f"indices must be integers, not {value.dtype}")
     return as_expression(value, [like], value.dtype)
 

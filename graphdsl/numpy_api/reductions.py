@@ -11,7 +11,7 @@ from graphdsl.graph.arguments import as_axis, as_dtype, as_number
 from graphdsl.ir.index import product
 from graphdsl.ir.reducers import highest, lowest
 from graphdsl.ir.shapes import describe
-from graphdsl.ir.tensor import INT64, DType
+from graphdsl.ir.tensor import INT64, DType, is_float
 from graphdsl.numpy_api.dispatch import FUNCTIONS, call, implements
 from graphdsl.numpy_api.operands import (
     along,
@@ -38,7 +38,7 @@ def _masked(a: Expression, where: Any, neutral: Any) -> Expression:
 
 def _total_type(a: Expression, dtype: Any) -> DType:
     """Return the type of a sum or a product. NumPy widens every integer to 64 bits."""
-    if dtype is not None or a.dtype.kind == "f":
+    if dtype is not None or is_float(a.dtype):
         return a.dtype if dtype is None else as_dtype(dtype)
     return np.dtype(np.uint64) if a.dtype.kind == "u" else INT64
 
@@ -304,7 +304,7 @@ def _spread_skipping_nan(
 ) -> Expression:
     is_number = ~ops.is_nan(a)
     result = _spread(finish, a, axis, dtype, None, ddof, keepdims, where=is_number)
-    if a.dtype.kind != "f":
+    if not is_float(a.dtype):
         return result
     return ops.where(_sum(is_number, axis, keepdims=keepdims) > ddof, result, np.nan)
 
@@ -318,7 +318,7 @@ def _extreme_skipping_nan(
     out: None = None,
     keepdims: bool = False,
 ) -> Expression:
-    if a.dtype.kind != "f":
+    if not is_float(a.dtype):
         return extreme(a, axis, keepdims=keepdims)
     is_number = ~ops.is_nan(a)
     result = extreme(_masked(a, is_number, neutral), axis, keepdims=keepdims)

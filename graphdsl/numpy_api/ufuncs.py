@@ -8,7 +8,7 @@ import numpy as np
 
 from graphdsl.errors import ArgumentTypeError
 from graphdsl.graph.arguments import as_dtype
-from graphdsl.ir.tensor import BOOL, FLOAT64
+from graphdsl.ir.tensor import BOOL, FLOAT64, is_float
 from graphdsl.numpy_api.dispatch import call, honoured, refuse_function, reporting
 from graphdsl.numpy_api.operands import as_floats, as_operand, as_type, keeping_bools
 from graphdsl.ops import library as ops
@@ -68,7 +68,7 @@ def _logical(operator: Formula) -> Formula:
 
 def _is_negative(x: Expression) -> Expression:
     """The sign bit of a number. The reciprocal tells -0.0 from 0.0."""
-    return (x < 0) | (ops.recip(x) < 0) if x.dtype.kind == "f" else x < 0
+    return (x < 0) | (ops.recip(x) < 0) if is_float(x.dtype) else x < 0
 
 
 def _hypot(a: Expression, b: Expression) -> Expression:

@@ -67,7 +67,7 @@ class PreparedModel(BackendRep):
     def _attempt(self, given: Mapping[str, Any]) -> Model | None:
         """Compile for these inputs, or note more inputs to fix and return None, for a retry."""
         arrays = {x: as_array(given[x], f"the input {x!r}") for x in sorted(self._fixed_values)}
-        values = tuple((name, x.dtype.str, x.shape, x.tobytes()) for name, x in arrays.items())
+        values = tuple((name, x.dtype, x.shape, x.tobytes()) for name, x in arrays.items())
         shapes = tuple((name, np.shape(given[name])) for name in sorted(self._fixed_shapes))
         try:
             return self._compile(shapes, values)

@@ -14,6 +14,7 @@ import numpy as np
 from graphdsl.builder import GraphBuilder, builder_of, graph_of
 from graphdsl.errors import ArgumentTypeError, MissingDependencyError, UnsupportedError
 from graphdsl.garbage import collecting_rarely
+from graphdsl.ir.tensor import is_bfloat16
 from graphdsl.limits import reporting_exhaustion
 from graphdsl.ops.core.operator import declared_in
 from graphdsl.runtime.device import Device
@@ -37,8 +38,6 @@ def from_torch(
     if not isinstance(module, torch.nn.Module):
         raise ArgumentTypeError(f"from_torch takes a torch.nn.Module, not {type(module).__name__}")
     state = {x: y for x, y in module.state_dict(keep_vars=True).items() if torch.is_tensor(y)}
-    if any(tensor.dtype == torch.bfloat16 for tensor in state.values()):
-        raise ArgumentTypeError("the module has bfloat16 weights; pass module.float()")
     program = _export(torch, module, example_inputs, dynamic_shapes)
     if changed := list(program.exported_program.graph_signature.buffers_to_mutate.values()):
         message = f"forward changes the buffers {changed}, but a model keeps no state"
@@ -80,6 +79,8 @@ def _export(torch: Any, module: Any, example_inputs: Any, dynamic_shapes: Any) -
     """Return the module's `ONNXProgram`. The optimiser would merge weights and lose their names."""
 
     def as_tensor(value: Any) -> Any:
+        if isinstance(value, np.ndarray) and is_bfloat16(value.dtype):
+            return torch.tensor(value.view(np.int16)).view(torch.bfloat16)
         return torch.tensor(value) if isinstance(value, np.ndarray) else value
 
     arguments = example_inputs

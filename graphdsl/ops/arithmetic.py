@@ -7,7 +7,7 @@ from graphdsl.graph.arguments import as_dtype, as_number
 from graphdsl.graph.descriptions import FusedActivation
 from graphdsl.ir import scalar
 from graphdsl.ir.scalar import Scalar, call, constant, select
-from graphdsl.ir.tensor import BOOL, Tensor
+from graphdsl.ir.tensor import BOOL, Tensor, is_float
 from graphdsl.ops.core.formulas import activate
 from graphdsl.ops.core.lowering import (
     broadcast,
@@ -75,7 +75,7 @@ def pow(input: Tensor, exponent: Tensor) -> Tensor:
     """`input ** exponent`. A negative power of an integer truncates."""
 
     def power(x: Scalar, n: Scalar) -> Scalar:
-        return call("pow", x, n) if x.dtype.kind == "f" else _integer_power(x, n)
+        return call("pow", x, n) if is_float(x.dtype) else _integer_power(x, n)
 
     return map_elements(power, input, exponent)
 
@@ -131,7 +131,7 @@ def greater_than_or_equal(a: Tensor, b: Tensor) -> Tensor:
 @operator
 def where(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
     """`a` where `condition` holds, and `b` elsewhere."""
-    if condition.dtype.kind == "f":
+    if is_float(condition.dtype):
         raise ArgumentTypeError(f"the condition is {condition.dtype}; compare it with something")
     dtype = common_type(a.dtype, b.dtype)
     return map_over(
@@ -164,7 +164,7 @@ def _floored_division(x: Scalar, y: Scalar) -> tuple[Scalar, Scalar]:
     """Python's `divmod`."""
     rest, quotient = call("remainder", x, y), x / y
     rounded_up = select(y < 0, rest > 0, rest < 0)
-    if x.dtype.kind == "f":
+    if is_float(x.dtype):
         # `x / y` may round up to a whole number that the true quotient falls short of.
         whole = select(call("equal", x, rest), 0 * quotient, call("rint", (x - rest) / y))
         quotient = select(call("equal", y, 0), quotient, whole)

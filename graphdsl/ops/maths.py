@@ -13,7 +13,7 @@ from graphdsl.graph.arguments import as_choice, as_size
 from graphdsl.ir import index
 from graphdsl.ir.index import Index, Symbolic
 from graphdsl.ir.scalar import Scalar, call, cast, select
-from graphdsl.ir.tensor import Tensor
+from graphdsl.ir.tensor import Tensor, is_float
 from graphdsl.ops.core.expression import Expression
 from graphdsl.ops.core.lowering import map_elements
 from graphdsl.ops.core.operator import operator, users_line
@@ -209,7 +209,7 @@ def sign(input: Tensor) -> Tensor:
 
     def direction(x: Scalar) -> Scalar:
         step = cast(x > 0, x.dtype) - cast(x < 0, x.dtype)
-        return select(call("equal", x, x), step, x) if x.dtype.kind == "f" else step
+        return select(call("equal", x, x), step, x) if is_float(x.dtype) else step
 
     return map_elements(direction, input)
 
@@ -217,13 +217,13 @@ def sign(input: Tensor) -> Tensor:
 @operator
 def floor(input: Tensor) -> Tensor:
     """The nearest whole number that is not larger, in the input's type."""
-    return map_elements(lambda x: call("floor", x) if x.dtype.kind == "f" else x, input)
+    return map_elements(lambda x: call("floor", x) if is_float(x.dtype) else x, input)
 
 
 @operator
 def ceil(input: Tensor) -> Tensor:
     """The nearest whole number that is not smaller, in the input's type."""
-    return map_elements(lambda x: call("ceil", x) if x.dtype.kind == "f" else x, input)
+    return map_elements(lambda x: call("ceil", x) if is_float(x.dtype) else x, input)
 
 
 def _halves_away_from_zero(x: Scalar) -> Scalar:
@@ -245,7 +245,7 @@ def round(input: Tensor, rounding_mode: str = "halves_to_nearest_even") -> Tenso
         "toward_zero": lambda x: call("trunc", x),
     }
     rounded = modes[as_choice(rounding_mode, modes, "rounding_mode")]
-    return map_elements(lambda x: rounded(x) if x.dtype.kind == "f" else x, input)
+    return map_elements(lambda x: rounded(x) if is_float(x.dtype) else x, input)
 
 
 @operator

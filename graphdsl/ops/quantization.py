@@ -12,7 +12,7 @@ from graphdsl.graph.enums import TensorDataType
 from graphdsl.ir.index import Shape, ceil_divide, product
 from graphdsl.ir.scalar import Scalar, call, cast, constant
 from graphdsl.ir.shapes import describe, volume
-from graphdsl.ir.tensor import INT32, DType, Tensor, computed_as
+from graphdsl.ir.tensor import INT32, DType, Tensor, computed_as, is_float
 from graphdsl.ops.convolution import check_filter, convolve_forward
 from graphdsl.ops.core.lowering import (
     Indices,
@@ -172,7 +172,7 @@ def _parameter_reader(
     block = as_integer(block_size, "block_size", 0)
     if parameter is None:
         return lambda _: constant(0, dtype)
-    if dtype.kind != "f":
+    if not is_float(dtype):
         _expect_integers(parameter, what)
     if len(parameter.shape) < 2 and all(map(broadcasts, parameter.shape)):
         require(f"the {what} is empty", product(parameter.shape) - 1)

@@ -23,7 +23,7 @@ from graphdsl.ir.reducers import (
 )
 from graphdsl.ir.scalar import Scalar, call, cast, number, select
 from graphdsl.ir.shapes import describe, flatten
-from graphdsl.ir.tensor import INT64, UINT32, DType, Tensor, computed_as
+from graphdsl.ir.tensor import INT64, UINT32, DType, Tensor, computed_as, is_float
 from graphdsl.ops.core.formulas import complement
 from graphdsl.ops.core.lowering import (
     Indices,
@@ -224,7 +224,7 @@ class Reduction:
             if function is ReduceFunction.ARGMAX:
                 return x
             # The lowest integer has no negative.
-            return -x if x.dtype.kind == "f" else complement(x)
+            return -x if is_float(x.dtype) else complement(x)
 
         _, places = self._reduce(
             FirstLargest(computed_as(self.input.dtype)),

@@ -17,7 +17,7 @@ from graphdsl.ir.index import Index, expand, maximum, minimum
 from graphdsl.ir.reducers import Smallest, Total
 from graphdsl.ir.scalar import Load, Scalar, call, cast, guard, number, select
 from graphdsl.ir.shapes import describe, estimate
-from graphdsl.ir.tensor import INT64, DType, Tensor, computed_as
+from graphdsl.ir.tensor import INT64, DType, Tensor, computed_as, is_float
 from graphdsl.ops.core.interpolation import InterpolationFilter, summed
 from graphdsl.ops.core.lowering import (
     Indices,
@@ -247,7 +247,7 @@ def _resized(
 
     def finished(at: Indices) -> Scalar:
         value = read(result, at)
-        needs_rounding = value.dtype.kind == "f" and input.dtype.kind != "f"
+        needs_rounding = is_float(value.dtype) and not is_float(input.dtype)
         return cast(call("rint", value), input.dtype) if needs_rounding else value
 
     return map_over(result.shape, input.dtype, finished)
@@ -312,8 +312,8 @@ def _antialiased(
         )
         weight = read(weights, [at[axis], *tap])
         # A window may be longer than its filter, and must not spread a NaN that lies in the excess.
-        is_float = input.dtype.kind == "f"
-        return weight * (select(call("equal", weight, 0), 0, value) if is_float else value)
+        is_real = is_float(input.dtype)
+        return weight * (select(call("equal", weight, 0), 0, value) if is_real else value)
 
     shape = replace_axis(input.shape, axis, transform.count)
     return reduce_over(shape, [length], Total(dtype), term)[0]

@@ -2,16 +2,29 @@
 
 import numpy as np
 
-from graphdsl.ir.primitives import Graph, Precision
-from graphdsl.ir.tensor import FLOAT16, Array
+from graphdsl.ir.primitives import Concat, Graph, Map, Precision, Primitive
+from graphdsl.ir.scalar import Call, walk
+from graphdsl.ir.tensor import FLOAT16, Array, is_bfloat16, is_float
 
 SINGLE_TOLERANCE, HALF_TOLERANCE = 1e-4, 1e-2
+BFLOAT_TOLERANCE = 8 * HALF_TOLERANCE
+"""bfloat16 has three bits fewer than float16."""
 
 
 def default_tolerance(graph: Graph, precision: Precision) -> float:
     """Return the relative error that rounding can explain in a whole network."""
-    rounds_to_half = any(x.dtype == FLOAT16 for step in graph.primitives for x in step.outputs)
-    return HALF_TOLERANCE if rounds_to_half or precision != "float32" else SINGLE_TOLERANCE
+    rounded = {x.dtype for step in graph.primitives if _rounds(step) for x in step.outputs}
+    if any(map(is_bfloat16, rounded)):
+        return BFLOAT_TOLERANCE
+    return HALF_TOLERANCE if FLOAT16 in rounded or precision != "float32" else SINGLE_TOLERANCE
+
+
+def _rounds(step: Primitive) -> bool:
+    """Whether a step computes floats, unlike a view or a gather of a narrow weight."""
+    nodes = walk(*step.values)
+    return not isinstance(step, Map | Concat) or any(
+        isinstance(x, Call) and is_float(x.dtype) for x in nodes
+    )
 
 
 def relative_error(found: Array, expected: Array) -> float:

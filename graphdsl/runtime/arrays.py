@@ -10,10 +10,10 @@ import numpy as np
 from graphdsl.backends.interface import is_gpu_array
 from graphdsl.backends.overlap import overlaps_itself
 from graphdsl.errors import ArgumentError, ArgumentTypeError, OutOfMemoryError, ShapeError
-from graphdsl.graph.arguments import as_array
+from graphdsl.graph.arguments import as_array, shared_array
 from graphdsl.graph.records import Source
 from graphdsl.ir.shapes import describe
-from graphdsl.ir.tensor import Array, DType
+from graphdsl.ir.tensor import Array, DType, is_float
 from graphdsl.runtime.binding import as_buffer
 
 
@@ -33,7 +33,7 @@ def as_input(source: Source, data: Any, gpu_array_type: type | None) -> Any:
     if source.desc.strides is not None:
         return as_buffer(source, data, copy=False)
     array = as_array(data, what)
-    if array.dtype.kind == "f" and dtype.kind != "f":
+    if is_float(array.dtype) and not is_float(dtype):
         raise ArgumentTypeError(f"{what} is {dtype}, but was given {array.dtype} data")
     return array if array.dtype == dtype else as_array(array, what, dtype)
 
@@ -96,7 +96,7 @@ def _host_view(buffer: Any, name: str) -> Any:
             raise ArgumentTypeError(
                 f"{_title(name)} must be an array that this device can write to"
             )
-        buffer = np.asarray(buffer)
+        buffer = shared_array(buffer)
     flags = buffer.flags
     if not flags.writeable:
         raise ArgumentError(f"{_title(name)} is read-only")

@@ -10,7 +10,7 @@ import numpy as np
 
 from graphdsl.errors import ArgumentError, OutOfMemoryError
 from graphdsl.files import read_bytes
-from graphdsl.ir.tensor import Array
+from graphdsl.ir.tensor import Array, bfloat16
 
 
 def read_arrays(path: Path) -> dict[str, Array]:
@@ -28,12 +28,7 @@ def read_arrays(path: Path) -> dict[str, Array]:
 
 def _with_type(array: Array) -> Array:
     """NumPy has no name for bfloat16, and saves it as elements of two bytes with no type."""
-    if array.dtype != np.dtype("V2"):
-        return array
-    import ml_dtypes
-
-    typed: Array = array.view(ml_dtypes.bfloat16)
-    return typed
+    return array.view(bfloat16()) if array.dtype == np.dtype("V2") else array
 
 
 def write_arrays(file: BinaryIO, arrays: Mapping[str, Array]) -> None:

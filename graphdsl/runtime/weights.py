@@ -52,8 +52,9 @@ class NamedWeights(Mapping[str, Array]):
         self._weights, self._sources = weights, {source.name: source for source in weights}
 
     def __getitem__(self, name: str) -> Array:
-        # A plain view of mapped memory could be made writable again.
-        return np.asarray(self._weights[self._sources[name]].data.toreadonly())
+        # A plain view of mapped memory could be made writable again. A buffer has no bfloat16.
+        array = self._weights[self._sources[name]]
+        return np.asarray(array.view(f"u{array.itemsize}").data.toreadonly()).view(array.dtype)
 
     def __contains__(self, name: object) -> bool:
         return name in self._sources

@@ -14,6 +14,7 @@ import numpy as np
 import onnx
 
 import graphdsl as dml
+from graphdsl.ir.tensor import is_float, is_narrow_float
 from graphdsl.onnx import backend
 from graphdsl.onnx.importer.folding import NotKnownError
 from graphdsl.onnx.importer.functions import is_function
@@ -22,7 +23,7 @@ from graphdsl.onnx.importer.registry import converters
 
 LIST = Path(__file__).with_name("refused.txt")
 PAGE = Path(__file__).parents[2] / "docs" / "onnx.md"
-NEAR_MISS = "it runs, but misses the tolerance: values are up to two steps of float16 off"
+NEAR_MISS = "it runs, but misses the tolerance: values are up to two steps of their type off"
 MARKER = "<!-- From here on the page is written by `python -m tests.onnx.conformance`. -->\n"
 
 
@@ -46,8 +47,10 @@ def refusal(case, device):
             for result, expected in zip(results, map(_as_array, outputs), strict=True):
                 if _is_near_miss(result, expected, case):
                     reason = NEAR_MISS
-                elif result.dtype.kind == "f":
-                    np.testing.assert_allclose(result, expected, case.rtol, case.atol, strict=True)
+                elif is_float(result.dtype):
+                    assert result.dtype == expected.dtype
+                    wide = result.astype(np.float64), expected.astype(np.float64)
+                    np.testing.assert_allclose(*wide, case.rtol, case.atol, strict=True)
                 else:
                     np.testing.assert_array_equal(result, expected, strict=True)
     except RefusedModelError as error:
@@ -97,13 +100,14 @@ def support_table():
 
 
 def _is_near_miss(result, expected, case):
-    """ONNX's tolerance is about one step of float16, and its own answers round at every stage."""
-    return (
-        result.dtype == expected.dtype == np.float16
-        and result.shape == expected.shape
-        and not np.allclose(result, expected, case.rtol, case.atol, equal_nan=True)
-        and np.all(abs(result - expected) <= 2 * abs(np.spacing(expected)))
-    )
+    """ONNX's tolerance is at most a step of a 16-bit float, and its answers round at each stage."""
+    is_alike = (result.dtype, result.shape) == (expected.dtype, expected.shape)
+    if not is_alike or not is_narrow_float(result.dtype):
+        return False
+    found, wanted = result.astype(np.float64), expected.astype(np.float64)
+    if np.allclose(found, wanted, case.rtol, case.atol, equal_nan=True):
+        return False
+    return np.all(abs(found - wanted) <= 2 * abs(np.spacing(expected)))
 
 
 def _version():

@@ -4,11 +4,12 @@ import sys
 import numpy as np
 import pytest
 import torch
+from ml_dtypes import bfloat16
 from torch import nn
 
 import graphdsl as dml
 from tests.ops.checks import refused
-from tests.support import assert_close
+from tests.support import assert_close, noise
 
 
 class Tagger(nn.Module):
@@ -99,11 +100,20 @@ def test_a_module_that_cannot_be_exported_is_refused_with_the_cause():
 
 
 @pytest.mark.slow
-def test_what_is_no_module_or_is_bfloat16_is_refused():
+def test_what_is_no_module_is_refused():
     with refused(dml.ArgumentTypeError, "nn.Module"):
         dml.from_torch(torch.relu, torch.ones(2), "reference")
-    with refused(dml.ArgumentTypeError, "module.float()"):
-        dml.from_torch(nn.Linear(2, 2).bfloat16(), torch.ones(2), "reference")
+
+
+@pytest.mark.slow
+def test_a_module_in_bfloat16_keeps_its_type():
+    torch.manual_seed(0)
+    module = nn.Sequential(nn.Linear(8, 16), nn.LayerNorm(16), nn.GELU()).bfloat16()
+    x = noise(3, 8, dtype=bfloat16)
+    model = dml.from_torch(module, x, "reference").build()
+    assert model.weights["0.weight"].dtype == model(x).dtype == bfloat16
+    expected = module.float()(torch.tensor(x.astype(np.float32)))
+    assert_close(model(x), expected.detach().numpy(), 1e-2)
 
 
 def test_the_missing_exporter_is_named(monkeypatch):

@@ -98,8 +98,7 @@ def test_pytorch_s_types_declare_weights():
     builder = dml.GraphBuilder("reference")
     assert builder.weight("w", shape=torch.Size([2]), dtype=torch.float16).dtype == np.float16
     assert builder.weights["w"].astype(torch.int64).dtype == np.int64
-    with refused(dml.ArgumentTypeError, "use float32"):
-        builder.weight("w", shape=[2], dtype=torch.bfloat16)
+    assert builder.weight("v", shape=[2], dtype=torch.bfloat16).dtype == ml_dtypes.bfloat16
 
 
 @pytest.mark.parametrize(

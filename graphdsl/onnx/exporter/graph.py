@@ -14,10 +14,13 @@ from onnx import helper, numpy_helper, shape_inference
 
 from graphdsl.ir import index
 from graphdsl.ir.index import Index, Shape, Symbolic
-from graphdsl.ir.tensor import INT64, Array, DType
+from graphdsl.ir.tensor import FLOAT32, INT64, Array, DType, is_bfloat16
 
 OPSET = 21
 """What a model declares, unless it needs an operator that came later."""
+_GIVEN_BFLOAT16 = {"Concat", "Gather", "Identity", "Reshape", "Shape", "Slice", "Transpose"}
+_GIVEN_BFLOAT16 |= {"BitCast", "Cast", "QuantizeLinear"}
+"""Nodes that move bfloat16, or depend on its bits. For others, engines have few kernels in it."""
 
 
 class Inexpressible(Exception):
@@ -106,6 +109,8 @@ class OnnxGraph:
     ) -> list[Value]:
         """Emit a node with `count` outputs. Attributes that are None keep their defaults."""
         schema = self._schema(kind)
+        if kind not in _GIVEN_BFLOAT16 or any(x and x.dtype == FLOAT32 for x in inputs):
+            inputs = tuple(x and x.astype(_arithmetic_type(x.dtype)) for x in inputs)
         given = [x for x in inputs if x]
         names = [x.name if x else "" for x in inputs]
         while names and not names[-1]:
@@ -135,7 +140,7 @@ class OnnxGraph:
         if isinstance(number, Value):
             return number.astype(dtype)
         with np.errstate(over="ignore"):
-            return self.store(np.array(number).astype(dtype))
+            return self.store(np.array(number).astype(_arithmetic_type(dtype)))
 
     def sizes(self, sizes: Iterable[Index]) -> Value:
         """Return sizes as an int64 vector, which is computed at run time if any is symbolic."""
@@ -187,6 +192,10 @@ class OnnxGraph:
                 self.opset = opset
                 return onnx.defs.get_schema(kind, opset)
         raise Inexpressible(f"onnx {onnx.__version__} is too old to have {kind}")
+
+
+def _arithmetic_type(dtype: DType) -> DType:
+    return FLOAT32 if is_bfloat16(dtype) else dtype
 
 
 def element_type(dtype: DType) -> int:

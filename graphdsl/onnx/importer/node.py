@@ -14,7 +14,7 @@ from graphdsl.errors import ArgumentError, ArgumentTypeError, ShapeError, Unsupp
 from graphdsl.graph.records import Requirement
 from graphdsl.ir.index import Index, high
 from graphdsl.ir.shapes import unproven
-from graphdsl.ir.tensor import Array, DType
+from graphdsl.ir.tensor import Array, DType, is_float
 from graphdsl.onnx.importer.folding import NotKnownError
 from graphdsl.onnx.importer.reading import element_type
 from graphdsl.onnx.importer.translation import Translation
@@ -197,7 +197,7 @@ class Node:
 
     def _as_sizes(self, key: Key, array: Array) -> list[Index]:
         self.expect_few_parts(array.size, self._describe(key))
-        if array.dtype.kind == "f" and not np.isfinite(array).all():
+        if is_float(array.dtype) and not np.isfinite(array).all():
             raise ArgumentError(f"{self._describe(key)} must be integers, not {array.tolist()}")
         return [x if array.dtype == object else int(x) for x in array.flat]
 

@@ -12,11 +12,12 @@ from onnx import ModelProto, SparseTensorProto, TensorProto
 import graphdsl.limits as limits
 from graphdsl.errors import ArgumentError, ArgumentTypeError, ShapeError, UnsupportedError
 from graphdsl.files import quote_start, read_bytes
-from graphdsl.ir.tensor import Array, DType
+from graphdsl.ir.tensor import Array, DType, bfloat16
 
 _DTYPES: dict[int, DType] = {
     TensorProto.BOOL: np.dtype("bool"),
     TensorProto.FLOAT16: np.dtype("float16"),
+    TensorProto.BFLOAT16: bfloat16(),
     TensorProto.FLOAT: np.dtype("float32"),
     TensorProto.DOUBLE: np.dtype("float64"),
     **{

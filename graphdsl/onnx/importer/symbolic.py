@@ -28,7 +28,7 @@ from graphdsl.ir.primitives import Concat, Map, Primitive, Reduce
 from graphdsl.ir.scalar import Call, Constant, Guard, IndexValue, Load, Lookup, Scalar, Slot
 from graphdsl.ir.shapes import extents
 from graphdsl.ir.size_limits import expect_formula_in_limits
-from graphdsl.ir.tensor import Array, DType, Tensor
+from graphdsl.ir.tensor import Array, DType, Tensor, is_float
 
 _MOST_ELEMENTS = 1024
 _LARGEST_DENOMINATOR = 1024
@@ -178,7 +178,7 @@ def _cast(element: Any, dtype: DType) -> Any:
         return 1 - _on_sizes("equal", getattr(element, "top", element), 0)
     if dtype.itemsize < 4:
         return None  # Sizes do not fit in it.
-    if dtype.kind == "f":
+    if is_float(dtype):
         return element if isinstance(element, Ratio) else Ratio(element)
     size = _truncated(element.top, element.bottom) if isinstance(element, Ratio) else element
     return size if dtype.kind == "i" or never_negative(size) else None

@@ -8,7 +8,7 @@ from onnx import ModelProto
 
 from graphdsl.builder import GraphBuilder, graph_of
 from graphdsl.errors import GraphDSLError
-from graphdsl.ir.tensor import FLOAT64, Array
+from graphdsl.ir.tensor import FLOAT64, Array, is_float
 from graphdsl.onnx.importer import functions, validation
 from graphdsl.onnx.importer.batches import BatchSizes
 from graphdsl.onnx.importer.budget import Budget, expect_few_nodes, expect_small_expansion
@@ -67,7 +67,7 @@ class Translation:
             return expression
         array = self.read(tensor)
         chosen = self._weight_names
-        is_weight = array.dtype.kind == "f" if chosen is None else name in chosen
+        is_weight = is_float(array.dtype) if chosen is None else name in chosen
         # Two branches may each have a tensor of one name, and only one can be the weight.
         if not is_weight or expression is not None:
             return self.constant(array)

@@ -8,6 +8,7 @@ from graphdsl.graph.descriptions import FusedActivation
 from graphdsl.graph.enums import OperatorType
 from graphdsl.ir.reducers import highest
 from graphdsl.ir.scalar import Scalar, call, select
+from graphdsl.ir.tensor import is_float
 
 
 def complement(x: Scalar) -> Scalar:
@@ -82,7 +83,7 @@ def activate(x: Scalar, activation: FusedActivation | None) -> Scalar:
     kind = activation.activation
     if kind not in _FORMULAS:
         raise ArgumentError(f"{kind.name} cannot be fused; apply it as an operator of its own")
-    if x.dtype.kind != "f" and kind not in EXACT_ON_INTEGERS:
+    if not is_float(x.dtype) and kind not in EXACT_ON_INTEGERS:
         raise ArgumentTypeError(f"{kind.name} needs floats, but the result is {x.dtype}")
     if kind is OperatorType.ACTIVATION_SOFTPLUS and activation.param_1 <= 0:
         raise ArgumentError(f"the steepness of softplus must be above 0, not {activation.param_1}")

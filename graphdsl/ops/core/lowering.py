@@ -36,7 +36,7 @@ from graphdsl.ir.reducers import Reducer, highest
 from graphdsl.ir.scalar import Load, Lookup, Scalar, call, cast, guard
 from graphdsl.ir.shapes import axes_over, describe, position, unproven
 from graphdsl.ir.size_limits import expect_shape_in_limits
-from graphdsl.ir.tensor import INT64, DType, Tensor, computed_as
+from graphdsl.ir.tensor import INT64, DType, Tensor, computed_as, is_float
 from graphdsl.ops.core.promotion import number_type
 
 Indices = tuple[Index, ...]
@@ -374,7 +374,7 @@ def expect_offsets_to_fit(extents: Sequence[Index], dtype: DType) -> None:
 
 
 def expect_float(tensor: Tensor, what: str = "input") -> None:
-    if tensor.dtype.kind != "f":
+    if not is_float(tensor.dtype):
         raise ArgumentTypeError(
             f"the {what} is {tensor.dtype}, but must be a float; try {what}.astype('float32')"
         )

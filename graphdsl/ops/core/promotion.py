@@ -8,15 +8,30 @@ from typing import Any
 import numpy as np
 
 from graphdsl.errors import ArgumentTypeError
-from graphdsl.ir.tensor import BOOL, FLOAT32, INT32, INT64, Array, DType
+from graphdsl.ir.tensor import (
+    BOOL,
+    FLOAT32,
+    INT32,
+    INT64,
+    Array,
+    DType,
+    computed_as,
+    is_float,
+    is_narrow_float,
+)
 
 VIEWS = frozenset(["broadcast_to", "reshape", "slice", "split", "subscript", "transpose"])
 """The operators after which a float64 weight still takes the type of the operands beside it."""
 
 
 def common_type(*dtypes: DType) -> DType:
-    """Promote as NumPy does, except that an integer with a float gives float32, not float64."""
-    if any(dtype.kind == "f" for dtype in dtypes):
+    """Promote as NumPy does, except that an integer with a float gives float32, not float64.
+
+    So does float16 with bfloat16, as neither holds the other.
+    """
+    if len(set(filter(is_narrow_float, dtypes))) > 1:
+        dtypes = tuple(map(computed_as, dtypes))
+    if any(is_float(dtype) for dtype in dtypes):
         dtypes = tuple(FLOAT32 if dtype.kind in "iu" else dtype for dtype in dtypes)
     return np.result_type(*dtypes)
 
@@ -29,20 +44,20 @@ def number_type(*dtypes: DType) -> DType:
 
 def total_type(dtype: DType) -> DType:
     """Return the type of a sum or a product. Bools and integers under 32 bits widen to 64."""
-    if dtype.kind == "f" or dtype.itemsize >= INT32.itemsize:
+    if is_float(dtype) or dtype.itemsize >= INT32.itemsize:
         return dtype
     return np.dtype(np.uint64) if dtype.kind == "u" else INT64
 
 
 def float_type(*dtypes: DType) -> DType:
     """Promote for a function of real numbers, in which integers alone become float32."""
-    return common_type(*dtypes) if any(dtype.kind == "f" for dtype in dtypes) else FLOAT32
+    return common_type(*dtypes) if any(is_float(dtype) for dtype in dtypes) else FLOAT32
 
 
 def bits_type(*dtypes: DType) -> DType:
     """Promote for an operation on bits, which refuses floats."""
     dtype = common_type(*dtypes)
-    if dtype.kind == "f":
+    if is_float(dtype):
         found = " and ".join(map(str, dtypes))
         raise ArgumentTypeError(f"it needs integers or bools that share a type, but got {found}")
     return dtype
@@ -55,12 +70,12 @@ def types_beside(parameter: str, beside: list[DType]) -> list[DType]:
 
 def float_beside(beside: list[DType]) -> DType:
     """Return the type for a float number or array: the expressions' float type, or float32."""
-    return float_type(*(dtype for dtype in beside if dtype.kind == "f"))
+    return float_type(*(dtype for dtype in beside if is_float(dtype)))
 
 
 def size_type(beside: list[DType]) -> DType:
     """Return the type for a symbolic size: the expressions' type, or int64 for narrow integers."""
-    if any(dtype.kind == "f" for dtype in beside):
+    if any(is_float(dtype) for dtype in beside):
         return float_beside(beside)
     dtype = number_type(*beside)
     return dtype if dtype.itemsize >= INT32.itemsize else INT64
@@ -68,10 +83,10 @@ def size_type(beside: list[DType]) -> DType:
 
 def operand_type(given: Any, array: Array, beside: list[DType]) -> DType:
     """Return the type for a number or an array. `array` is `given` as NumPy reads it."""
-    if array.dtype.kind == "f" or (array.ndim == 0 and any(x.kind == "f" for x in beside)):
+    if is_float(array.dtype) or (array.ndim == 0 and any(is_float(x) for x in beside)):
         return float_beside(beside)
     dtype = number_type(*beside)
-    if isinstance(given, int) and not isinstance(given, bool) and dtype.kind != "f":
+    if isinstance(given, int) and not isinstance(given, bool) and not is_float(dtype):
         limits = np.iinfo(dtype)
         if limits.min <= given <= limits.max:
             return dtype

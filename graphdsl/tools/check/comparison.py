@@ -12,7 +12,7 @@ from graphdsl.graph.arguments import as_number
 from graphdsl.graph.records import Operator
 from graphdsl.ir.interpreter import compute, interpret
 from graphdsl.ir.primitives import Graph, Map, Primitive
-from graphdsl.ir.tensor import FLOAT16, Array, Tensor
+from graphdsl.ir.tensor import FLOAT16, Array, Tensor, is_float
 from graphdsl.runtime.accuracy import default_tolerance, relative_error
 from graphdsl.runtime.model import Model
 from graphdsl.tools.check.report import CheckReport, KernelCheck
@@ -136,7 +136,7 @@ class _Checker:
     ) -> _Verdict | None:
         """Say what is wrong with a tensor that a kernel stored as `found`, or return None."""
         touched = (x for primitive in needed for x in (*primitive.inputs, *primitive.outputs))
-        values = {x: expected[x] for x in touched if x in expected and x.dtype.kind == "f"}
+        values = {x: expected[x] for x in touched if x in expected and is_float(x.dtype)}
         if np.isnan(expected[tensor]).any():
             first = next((x for x, array in values.items() if np.isnan(array).any()), tensor)
             return self._overflow(values) or self._blame("nan", first, "{} gives NaN")

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from graphdsl.ir.index import Symbolic
-from graphdsl.ir.tensor import Array, DType
+from graphdsl.ir.tensor import Array, DType, is_float
 from graphdsl.tools.script.layout import Brackets, Code, call
 
 _LONGEST_WITH_SPACES = 60
@@ -74,4 +74,4 @@ def elements(array: Array) -> Any:
     """Like `array.tolist()`, without the digits that the array's type does not hold."""
     if array.ndim:
         return [elements(np.asarray(row)) for row in array]
-    return shortest(array.item(), array.dtype) if array.dtype.kind == "f" else array.item()
+    return shortest(array.item(), array.dtype) if is_float(array.dtype) else array.item()

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from graphdsl.graph.operator_graph import Network
 from graphdsl.graph.records import Source
-from graphdsl.ir.tensor import Array
+from graphdsl.ir.tensor import Array, is_bfloat16
 from graphdsl.runtime.manifest import Saved
 from graphdsl.tools.script.body import Body
 from graphdsl.tools.script.layout import Brackets, Code, call, prefixed, statement
@@ -20,6 +20,10 @@ def size(formula):
 _LOAD = """\
     with np.load(Path(__file__).with_suffix(".npz")) as file:
         arrays = dict(file)
+"""
+_RETYPE = """\
+    # NumPy saves bfloat16 as two bytes with no type.
+    arrays |= {name: x.view(bfloat16) for name, x in arrays.items() if x.dtype == "V2"}
 """
 _WEIGHT = """
     def weight(name):
@@ -37,7 +41,8 @@ def write_module(saved: Saved) -> tuple[str, Mapping[str, Array]]:
     declare = "def declare(device=None):\n"
     declare += '    """The network, on a builder that you can add to."""\n'
     declare += "    builder = dml.GraphBuilder(device)\n"
-    declare += _LOAD * bool(body.arrays) + _WEIGHT * ("weight" in body.helpers)
+    declare += _LOAD * bool(body.arrays) + _RETYPE * _has_bfloat16(body)
+    declare += _WEIGHT * ("weight" in body.helpers)
     declare += "\n".join(["", *body.lines, "    return builder", ""])
     functions = [_SIZE] * ("size" in body.helpers) + [declare, _build(saved), _MAIN]
     return "\n\n".join([_header(body), *functions]), body.arrays
@@ -62,6 +67,10 @@ def _write_body(network: Network, weights: Mapping[Source, Array]) -> Body:
     return body
 
 
+def _has_bfloat16(body: Body) -> bool:
+    return any(is_bfloat16(array.dtype) for array in body.arrays.values())
+
+
 def _header(body: Body) -> str:
     summary = "A network, written out by graphdsl."
     if body.arrays:
@@ -72,7 +81,8 @@ def _header(body: Body) -> str:
         lines += ["from pathlib import Path", ""]
     if body.arrays or re.search(r"\bnp\.", code):
         # Whether graphdsl sorts beside NumPy or after it depends on the project around the script.
-        lines += ["import numpy as np", "", "# isort: split", ""]
+        lines += ["import numpy as np", *["from ml_dtypes import bfloat16"] * _has_bfloat16(body)]
+        lines += ["", "# isort: split", ""]
     return "\n".join([*lines, "import graphdsl as dml", ""])
 
 

@@ -10,7 +10,7 @@ from graphdsl.graph.operator_graph import OperatorGraph
 from graphdsl.graph.records import Declaration, Operator
 from graphdsl.ir.index import Symbolic
 from graphdsl.ir.shapes import describe
-from graphdsl.ir.tensor import FLOAT32, FLOAT64, Tensor
+from graphdsl.ir.tensor import FLOAT32, FLOAT64, Tensor, is_float
 from graphdsl.ops.core.promotion import VIEWS
 from graphdsl.ops.core.recording import Invocation, record
 from graphdsl.ops.library import OPERATORS
@@ -127,7 +127,7 @@ def _shorthand(kind: str, declaration: Declaration, arguments: Mapping[str, Code
     if isinstance(leading, list) or not isinstance(leading.value, Tensor):
         return None
     is_variable = bool(re.fullmatch(r"(?!np\.)[a-z][\w.]*", str(first)))
-    if kind == "divide" and all(x.dtype.kind == "f" for x in operands):
+    if kind == "divide" and all(is_float(x.dtype) for x in operands):
         kind = "true_divide"
     if kind in _INFIX:
         return f"{first} {_INFIX[kind]} {others[0]}"

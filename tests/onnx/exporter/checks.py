@@ -14,13 +14,17 @@ def declare(network, *arrays, shapes=None):
     builder = dml.GraphBuilder("reference")
     declared = zip(arrays, shapes or [x.shape for x in arrays], strict=True)
     inputs = [builder.input(f"x{i}", shape, x.dtype) for i, (x, shape) in enumerate(declared)]
+    for i, result in enumerate(results_of(network, builder, inputs)):
+        builder.output(f"y{i}", result)
+    return builder
+
+
+def results_of(network, builder, inputs):
     code = getattr(network, "__code__", None)
     wants_builder = code and code.co_varnames[:1] == ("builder",)
     results = network(builder, *inputs) if wants_builder else network(*inputs)
     listed = results if isinstance(results, tuple | list) else [results]
-    for i, result in enumerate(x for x in listed if x is not None):
-        builder.output(f"y{i}", result)
-    return builder
+    return [x for x in listed if x is not None]
 
 
 def open_session(proto):

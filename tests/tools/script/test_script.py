@@ -141,6 +141,15 @@ def test_operands_keep_their_types(tmp_path):
     assert_passes_ruff(tmp_path)
 
 
+def test_bfloat16_weights_and_constants_keep_their_type(tmp_path):
+    builder = dml.GraphBuilder("reference")
+    x = builder.input("bfloat16", [3, 40], "bfloat16")
+    w = builder.weight("w", noise(40, 40), "bfloat16")
+    builder.output("y", x @ w * 0.1 + noise(40) + builder.constant([0.3], "bfloat16"))
+    assert_reproduces(builder, tmp_path / "network.py", {"bfloat16": noise(3, 40)})
+    assert_passes_ruff(tmp_path)
+
+
 def test_a_zero_point_keeps_its_type(tmp_path):
     builder = dml.GraphBuilder("reference")
     q, scale = builder.input("q", [256], "uint8"), builder.input("scale", [], "float16")

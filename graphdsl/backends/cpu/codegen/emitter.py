@@ -47,7 +47,7 @@ from graphdsl.ir.scalar import (
     walk,
 )
 from graphdsl.ir.shapes import Conditions, estimate, unproven
-from graphdsl.ir.tensor import DType, Tensor, computed_as
+from graphdsl.ir.tensor import BOOL, DType, Tensor, computed_as, is_narrow_float
 
 
 @dataclass(frozen=True)
@@ -463,5 +463,5 @@ class Emitter:
 
 
 def _stored_type(dtype: DType) -> DType:
-    """Return the type in which `dtype` is loaded and stored: bools and halves move as bits."""
-    return np.dtype(f"u{dtype.itemsize}") if dtype.name in ("bool", "float16") else dtype
+    """Return the type in which `dtype` is loaded and stored: bits for a bool or a narrow float."""
+    return np.dtype(f"u{dtype.itemsize}") if dtype == BOOL or is_narrow_float(dtype) else dtype

@@ -7,10 +7,11 @@ import numpy as np
 
 from graphdsl.ir.functions import MATHS, ROUNDINGS
 from graphdsl.ir.scalar import Call
-from graphdsl.ir.tensor import FLOAT16, DType
+from graphdsl.ir.tensor import FLOAT16, DType, is_narrow_float
 
 _TYPES = {
     "bool": "bool",
+    "bfloat16": "BFloat",
     "float16": "Half",
     "float32": "float",
     "float64": "double",
@@ -23,6 +24,8 @@ _TYPES = {
     "uint32": "unsigned",
     "uint64": "unsigned long long",
 }
+_CONVERSIONS = {"float16": ("to_float", "to_half"), "bfloat16": ("from_bfloat", "to_bfloat")}
+"""The functions that widen and narrow each storage format."""
 _ARITHMETIC = {"add": "+", "subtract": "-", "multiply": "*"}
 _INFIX = {"equal": "==", "less": "<", "less_equal": "<=", "and": "&", "or": "|", "xor": "^"}
 _LIBRARY = {x: x for x in MATHS | ROUNDINGS} | {"sqrt": "sqrt", "abs": "fabs", "remainder": "fmod"}
@@ -48,17 +51,18 @@ def literal(value: float, dtype: DType) -> str:
 
 def widened(element: str, dtype: DType) -> str:
     """Return C++ that converts a stored element to the type that it is computed in."""
-    return f"to_float({element})" if dtype == FLOAT16 else element
+    return f"{_CONVERSIONS[dtype.name][0]}({element})" if is_narrow_float(dtype) else element
 
 
 def narrowed(value: str, dtype: DType) -> str:
     """Return C++ that converts a value to its stored type.
 
-    A half that was only widened is unwrapped instead, so that it keeps its bits even as a NaN.
+    A value that was only widened is unwrapped instead, so that it keeps its bits even as a NaN.
     """
-    if dtype != FLOAT16:
+    if not is_narrow_float(dtype):
         return value
-    return value.removeprefix("to_float") if value.startswith("to_float(") else f"to_half({value})"
+    widen, narrow = _CONVERSIONS[dtype.name]
+    return value.removeprefix(widen) if value.startswith(f"{widen}(") else f"{narrow}({value})"
 
 
 def call(node: Call, operands: Sequence[str]) -> str:

@@ -20,6 +20,21 @@ INLINE void store(T* address, const Vector<T, WIDTH>& value) {
   *reinterpret_cast<Vector<T, WIDTH>*>(address) = value;
 }
 
+// bfloat16, a storage format like Half: the upper half of a float. Cards before sm_80 have no
+// instruction for it.
+struct BFloat {
+  unsigned short bits;
+};
+
+INLINE float from_bfloat(BFloat value) { return bit_cast<float>(unsigned(value.bits) << 16); }
+
+// Rounds to the nearest, and to the even one of a tie. A NaN keeps what it can of its payload.
+INLINE BFloat to_bfloat(float value) {
+  const unsigned bits = bit_cast<unsigned>(value), upper = bits >> 16;
+  const unsigned rounded = (bits + 0x7fff + (upper & 1)) >> 16;
+  return {static_cast<unsigned short>(value == value ? rounded : upper & 0x7f ? upper : upper | 0x40)};
+}
+
 // Unlike fmaxf and fminf, these carry NaN.
 template <class T>
 INLINE T maximum(T a, T b) { return b > a || b != b ? b : a; }

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from graphdsl.graph.descriptions import FusedActivation
 from graphdsl.graph.enums import OperatorType
+from graphdsl.ir.tensor import is_float
 from graphdsl.onnx.exporter.graph import Value
 from graphdsl.onnx.exporter.registry import WRITERS, Result, Writer, writer
 from graphdsl.onnx.exporter.writers.normalization import per_channel
@@ -17,7 +18,7 @@ def _scaled(x: Value, factor: float) -> Value:
 def _relu(x: Value) -> Value:
     if x.dtype.kind == "i":  # ONNX Runtime has no Relu for int64.
         return x.apply("Max", x.graph.number(0, x.dtype))
-    return x.apply("Relu") if x.dtype.kind == "f" else x
+    return x.apply("Relu") if is_float(x.dtype) else x
 
 
 _FORMULAS: dict[str, Callable[..., Value]] = {

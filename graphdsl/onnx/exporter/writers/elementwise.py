@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from graphdsl.ir.tensor import BOOL, computed_as
+from graphdsl.ir.tensor import BOOL, computed_as, is_float
 from graphdsl.onnx.exporter.graph import Value
 from graphdsl.onnx.exporter.registry import WRITERS, Result, Writer, writer
 from graphdsl.ops.core.promotion import float_type, number_type
@@ -60,16 +60,16 @@ def _bitwise(kind: str) -> Callable[..., Value]:
 
 
 def _to_whole(kind: str) -> Callable[[Value], Value]:
-    return lambda x: x.apply(kind) if x.dtype.kind == "f" else x
+    return lambda x: x.apply(kind) if is_float(x.dtype) else x
 
 
 def _modulus_truncate(a: Value, b: Value) -> Value:
     # On integers, engines compute this form through floats, which rounds the large ones.
-    return a.apply("Mod", b, fmod=1) if a.dtype.kind == "f" else a - a / b * b
+    return a.apply("Mod", b, fmod=1) if is_float(a.dtype) else a - a / b * b
 
 
 def _modulus_floor(a: Value, b: Value) -> Value:
-    if a.dtype.kind != "f":
+    if not is_float(a.dtype):
         return a.apply("Mod", b)
     remainder = _modulus_truncate(a, b)
     return (remainder * b.apply("Sign") < 0).apply("Where", remainder + b, remainder)
@@ -77,7 +77,7 @@ def _modulus_floor(a: Value, b: Value) -> Value:
 
 def _floor_divide(a: Value, b: Value) -> Value:
     remainder = _modulus_floor(a, b)
-    if a.dtype.kind == "f":
+    if is_float(a.dtype):
         return ((a - remainder) / b).apply("Round")
     # `a - remainder` may not fit in the type. Div rounded up wherever it leaves another remainder.
     quotient = a / b
@@ -182,7 +182,7 @@ def is_infinity(result: Result, input: Value, infinity_mode: str) -> Value:
 
 @writer
 def round(result: Result, input: Value, rounding_mode: str) -> Value:
-    if rounding_mode == "halves_to_nearest_even" or input.dtype.kind != "f":
+    if rounding_mode == "halves_to_nearest_even" or not is_float(input.dtype):
         return _to_whole("Round")(input)
     size = input.apply("Abs")
     whole = size.apply("Floor")

@@ -4,7 +4,7 @@ from typing import Any
 
 from graphdsl.graph.arguments import as_size
 from graphdsl.ir.index import product
-from graphdsl.ir.tensor import INT64, computed_as
+from graphdsl.ir.tensor import INT64, computed_as, is_float
 from graphdsl.onnx.exporter.graph import Value
 from graphdsl.onnx.exporter.registry import Result, writer
 
@@ -23,7 +23,7 @@ def fill_value_constant(result: Result, value: Any, **_: Any) -> Value:
 def fill_value_sequence(result: Result, value_start: Any, value_delta: Any, **_: Any) -> Value:
     graph = result.graph
     places = graph.emit("Range", *(graph.number(x, INT64) for x in (0, product(result.shape), 1)))
-    dtype = computed_as(result.dtype) if result.dtype.kind == "f" else INT64
+    dtype = computed_as(result.dtype) if is_float(result.dtype) else INT64
     values: Value = places.astype(dtype) * value_delta + value_start
     return values.reshape(result.shape)
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from graphdsl.graph.descriptions import Size2D
 from graphdsl.graph.enums import InterpolationMode, PaddingMode, ReduceFunction
-from graphdsl.ir.tensor import INT64
+from graphdsl.ir.tensor import INT64, is_float
 from graphdsl.onnx.exporter.graph import Inexpressible, Value
 from graphdsl.onnx.exporter.registry import Result, writer
 from graphdsl.onnx.exporter.writers.gathering import with_rank
@@ -114,7 +114,7 @@ def up_sample_2d(
 
 
 def _resize(input: Value, mode: InterpolationMode, *target: Value | None, **options: Any) -> Value:
-    if input.dtype.kind == "f" or mode is InterpolationMode.NEAREST_NEIGHBOR:
+    if is_float(input.dtype) or mode is InterpolationMode.NEAREST_NEIGHBOR:
         return input.apply("Resize", None, *target, mode=_MODES[mode], **options)
     raise Inexpressible("ONNX does not say how blended integers are rounded")
 

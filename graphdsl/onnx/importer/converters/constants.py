@@ -7,6 +7,7 @@ import numpy as np
 from graphdsl.errors import ArgumentError, ShapeError
 from graphdsl.ir.index import ceil_divide, maximum, product
 from graphdsl.ir.shapes import describe
+from graphdsl.ir.tensor import is_float
 from graphdsl.onnx.importer.folding import NotKnownError
 from graphdsl.onnx.importer.node import Node
 from graphdsl.onnx.importer.registry import converter
@@ -51,7 +52,7 @@ def range_(node: Node) -> Expression:
     dtype, delta = node.input(0).dtype, node.number("delta")
     if any(x.shape not in ((), (1,)) for x in node.inputs) or delta == 0:
         raise ArgumentError("it needs three single numbers, and a delta that is not 0")
-    if dtype.kind == "f":
+    if is_float(dtype):
         return _range_of_floats(node, delta)
     start, limit = node.size("start"), node.size("limit")
     count = maximum(ceil_divide(limit - start if delta > 0 else start - limit, abs(delta)), 0)

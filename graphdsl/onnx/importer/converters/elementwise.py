@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from graphdsl.errors import ArgumentTypeError
 from graphdsl.graph.arguments import as_choice
-from graphdsl.ir.tensor import FLOAT64
+from graphdsl.ir.tensor import FLOAT64, is_float
 from graphdsl.onnx.importer.node import Node, with_type
 from graphdsl.onnx.importer.registry import converter
 from graphdsl.ops import library as dml
@@ -79,7 +79,7 @@ def erf(node: Node) -> Expression:
 @converter("Pow")
 def power(node: Node) -> Expression:
     x, exponent = node.inputs
-    if x.dtype.kind != "f" and exponent.dtype.kind == "f":
+    if not is_float(x.dtype) and is_float(exponent.dtype):
         # Single precision would round the larger integers.
         return with_type(x.astype(FLOAT64) ** exponent.astype(FLOAT64), x)
     return with_type(x**exponent, x)

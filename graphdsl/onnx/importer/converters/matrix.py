@@ -1,5 +1,6 @@
 """Converters for matrix products."""
 
+from graphdsl.ir.tensor import is_float
 from graphdsl.onnx.importer.node import Node
 from graphdsl.onnx.importer.registry import converter
 from graphdsl.ops import library as dml
@@ -34,7 +35,7 @@ def _gemm(
     beta: float,
 ) -> Expression:
     forms = [dml.MatrixTransform.TRANSPOSE if x else dml.MatrixTransform.NONE for x in transposed]
-    if a.dtype.kind == "f":
+    if is_float(a.dtype):
         return dml.gemm(a, b, c, *forms, alpha, beta)
     left, right = "...ki" if transposed[0] else "...ik", "jk" if transposed[1] else "kj"
     terms = [(dml.einsum(f"{left},{right}->...ij", a, b), alpha)]

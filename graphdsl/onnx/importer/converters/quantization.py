@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from graphdsl.ir.tensor import is_float
 from graphdsl.onnx.importer.converters.windows import window_options
 from graphdsl.onnx.importer.node import Node
 from graphdsl.onnx.importer.registry import converter
@@ -13,7 +14,7 @@ from graphdsl.ops.core.expression import Expression
 def quantize_linear(node: Node) -> Expression:
     x, scale, zero_point = node.input(0), node.input(1), node.optional(2)
     dtype = node.dtype("output_dtype", "uint8" if zero_point is None else zero_point.dtype)
-    if node["precision"] or (scale.dtype.kind == "f" and x.dtype != scale.dtype):
+    if node["precision"] or (is_float(scale.dtype) and x.dtype != scale.dtype):
         precision = node.dtype("precision", scale.dtype)
         x, scale = x.astype(precision), scale.astype(precision)
     return dml.quantize_linear(x, scale, zero_point, dtype, **_layout(node))

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from graphdsl.graph.records import Operator
-from graphdsl.ir.tensor import FLOAT64
+from graphdsl.ir.tensor import FLOAT64, is_float
 from graphdsl.onnx.importer.node import Node, with_type
 from graphdsl.onnx.importer.registry import converter
 from graphdsl.ops import library as dml
@@ -33,7 +33,7 @@ def reduce(node: Node) -> Expression:
     axes = node.integers("axes") or ([] if node["noop_with_empty_axes"] else None)
     if node.op_type in _EXACT_ON_INTEGERS:
         return with_type(_EXACT_ON_INTEGERS[node.op_type](x, axes, keepdims), x)
-    if x.dtype.kind == "f":
+    if is_float(x.dtype):
         return _OF_FLOATS[node.op_type](x, axes, keepdims)
     return _OF_FLOATS[node.op_type](x.astype(FLOAT64), axes, keepdims).astype(x.dtype)
 
