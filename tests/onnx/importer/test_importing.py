@@ -130,7 +130,7 @@ def test_one_error_lists_every_unsupported_node():
         between = Relu(first)
         second = Det(between)
         custom = com.example.Mystery(x)
-        narrow = Cast<to = 16>(x)
+        narrow = Cast<to = 19>(x)
         y = If(c) <
             then_branch = yes () => (float[] a) { a = NonZero(x) },
             else_branch = no () => (float[] b) { b = Identity(second) }>
