@@ -7,16 +7,33 @@ from typing import assert_never
 
 from graphdsl.compiler.contraction.winograd import PIECE, pieces
 from graphdsl.compiler.passes.arena import byte_size
-from graphdsl.compiler.plan import ContractKernel, Kernel, MapKernel, ReduceKernel, UpdateKernel
+from graphdsl.compiler.plan import (
+    AttentionKernel,
+    ContractKernel,
+    Kernel,
+    MapKernel,
+    ReduceKernel,
+    UpdateKernel,
+)
 from graphdsl.ir.evaluation import Sizes, evaluate
 from graphdsl.ir.index import Index, product, substitute, total, variables
-from graphdsl.ir.primitives import Contract, Contraction, Graph, Primitive, Reduce, TiledDepthwise
+from graphdsl.ir.primitives import (
+    Attention,
+    Contract,
+    Contraction,
+    Graph,
+    Primitive,
+    Reduce,
+    TiledDepthwise,
+)
 from graphdsl.ir.scalar import Call, InnerProduct, Scalar, loads, walk
 from graphdsl.ir.shapes import estimate, extents
 from graphdsl.ir.tensor import Tensor
 
 _TRANSFORM_OPERATIONS = 7
 """The operations for each point of a Winograd transform: about five, a load and a store."""
+_SOFTMAX_OPERATIONS = 12
+"""The operations for each score: a maximum, an exponential and a sum."""
 
 
 def products(contract: Contraction) -> Index:
@@ -75,7 +92,7 @@ def declared_flops(primitive: Primitive) -> Index:
 
 
 def flops(kernel: Kernel) -> Index:
-    """Return a kernel's nominal FLOPs: `products` for a contraction, or its scalar operations."""
+    """Return a kernel's nominal FLOPs: those of its products, or else its scalar operations."""
     stores = _operations(*(store.value for store in kernel.stores)) * product(extents(kernel.axes))
     match kernel:
         case MapKernel():
@@ -87,6 +104,9 @@ def flops(kernel: Kernel) -> Index:
                 + _operations(*(x.value for x in kernel.broadcast_stores))
             )
             return stores + each * product(extents(kernel.loops()))
+        case AttentionKernel(attention=attention):
+            scores = product(extents((*attention.outer, attention.row, attention.j)))
+            return 2 * scores * (attention.depth + attention.n.extent)
         case UpdateKernel():
             return _operations(kernel.statement) * product(extents(kernel.loops()))
         case ContractKernel(contract=TiledDepthwise(producer=InnerProduct(k=k)) as contract):
@@ -105,6 +125,8 @@ def executed_flops(kernel: Kernel, sizes: Sizes) -> float:
     a multiply-add counts as two, because it takes as long as one.
     """
     direct = evaluate(flops(kernel), sizes)
+    if isinstance(kernel, AttentionKernel):
+        return _attention_flops(kernel.attention, direct, sizes)
     if not isinstance(kernel, ContractKernel):
         return 2 * direct
     contract, results = kernel.contract, evaluate(product(extents(kernel.axes)), sizes)
@@ -117,6 +139,18 @@ def executed_flops(kernel: Kernel, sizes: Sizes) -> float:
     )
     inputs = results * estimate(contract.depth) / estimate(contract.n.extent)
     return multiplying + 2 * _TRANSFORM_OPERATIONS * points * (inputs + results) + epilogue
+
+
+def _attention_flops(attention: Attention, nominal: int, sizes: Sizes) -> float:
+    """Count the softmax too, but only for as many keys as the middle row sees."""
+    middle = {**sizes, **{x: evaluate(x.extent, sizes) // 2 for x in attention.axes}}
+    ranges = (
+        evaluate(attention.end - attention.begin, {**middle, attention.part: part})
+        for part in range(evaluate(attention.tile.parts, sizes))
+    )
+    seen = sum(max(keys, 0) for keys in ranges) / max(evaluate(attention.length, sizes), 1)
+    softmax = _operations(attention.score) + _SOFTMAX_OPERATIONS
+    return nominal * seen * (1 + softmax / (attention.depth + estimate(attention.n.extent)))
 
 
 def bytes_moved(kernel: Kernel, sizes: Sizes) -> int:

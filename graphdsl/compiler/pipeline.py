@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import partial
 
+from graphdsl.compiler.attention.fusing import fuse_attention
 from graphdsl.compiler.contraction.depthwise import tile_depthwise
 from graphdsl.compiler.contraction.siblings import merge_siblings
 from graphdsl.compiler.contraction.sparsity import mark_sparse_inputs
@@ -58,7 +59,8 @@ def compile_graph(graph: Graph, target: Target, choices: Choices | None = None) 
 
 
 def _lower(graph: Graph, target: Target, choices: Choices, cache: PlanCache) -> Compiled:
-    graph = mark_sparse_inputs(_checked(crop_unread(graph)))
+    graph, refusals = fuse_attention(_checked(crop_unread(graph)), target)
+    graph = mark_sparse_inputs(_checked(graph))
     tiler = Tiler(graph, target, choices, cache)
     if model := target.fusion_model:
         graph = _checked(tile_depthwise(graph, tiler, model))
@@ -71,7 +73,7 @@ def _lower(graph: Graph, target: Target, choices: Choices, cache: PlanCache) -> 
     places = {tensor: place for place, tensor in enumerate(binding.weights + binding.outputs)}
     return Compiled(
         binding=join_plans(binding, parts, plans),
-        running=_with_refusals(plan, tiler.missed_fusions),
+        running=_with_refusals(plan, refusals + tiler.missed_fusions),
         weight_sources=tuple(places[weight] for weight in running.weights),
         unpackings=tuple(find_unpackings(graph.weights, binding, running)),
         decisions=tuple(tiler.decisions),

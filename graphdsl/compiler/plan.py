@@ -1,6 +1,6 @@
 """The plan that the compiler hands to a back end: kernels, and the buffers between them.
 
-A kernel is built round an anchor, which is a contraction, a reduction or nothing:
+A kernel is built round an anchor, which is a contraction, attention, a reduction or nothing:
 
     loads -> prologue -> anchor -> epilogue -> stores, and side reductions
 
@@ -21,7 +21,7 @@ import numpy as np
 from graphdsl.ir.evaluation import Sizes, evaluate
 from graphdsl.ir.forking import cached_property
 from graphdsl.ir.index import Index, Replacements, Step, Symbol, Variable, ceil_divide, substitute
-from graphdsl.ir.primitives import Tile, TiledContract
+from graphdsl.ir.primitives import Attention, Tile, TiledContract
 from graphdsl.ir.reducers import Reducer
 from graphdsl.ir.scalar import Assignment, Load, Lookup, Scalar, Slot, loads, rewrite, walk
 from graphdsl.ir.shapes import Conditions, extents, symbols_in, unproven
@@ -142,7 +142,7 @@ class BaseKernel:
             if isinstance(part, tuple):
                 return tuple(map(visit, part))
             if is_dataclass(part) and isinstance(
-                part, BaseKernel | Store | SideReduction | TiledContract
+                part, BaseKernel | Store | SideReduction | TiledContract | Attention
             ):
                 return replace(
                     part, **{x.name: visit(getattr(part, x.name), x.name) for x in fields(part)}
@@ -239,7 +239,26 @@ class ContractKernel(BaseKernel):
         return self.stores + self.reductions
 
 
-Kernel: TypeAlias = MapKernel | ReduceKernel | UpdateKernel | ContractKernel
+@dataclass(frozen=True, eq=False)
+class AttentionKernel(BaseKernel):
+    """Fused attention. Its `axes` are the outer ones, a row and `n`, and it has three results."""
+
+    attention: Attention
+
+    kind = "attention"
+
+    def values(self) -> list[Scalar]:
+        return [*self.attention.values, *super().values()]
+
+    def loops(self) -> tuple[Variable, ...]:
+        return self.attention.loops()
+
+    def indices(self) -> Iterator[Index]:
+        yield from super().indices()
+        yield self.attention.tile.rows
+
+
+Kernel: TypeAlias = MapKernel | ReduceKernel | UpdateKernel | ContractKernel | AttentionKernel
 
 
 def tile_counts(contract: TiledContract) -> tuple[Index, Index, Index]:

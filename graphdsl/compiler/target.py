@@ -1,10 +1,10 @@
-"""The interface through which the compiler asks a back end how to tile a contraction."""
+"""The interface through which the compiler asks a back end how to tile its work."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol, TypeAlias
 
-from graphdsl.ir.primitives import Contract, Form, Tile
+from graphdsl.ir.primitives import Attention, AttentionTile, Contract, Form, Tile
 
 Choices: TypeAlias = Mapping[str, str]
 """Maps a `Decision.key` to the `Option.name` to use. An unknown name is ignored."""
@@ -73,3 +73,6 @@ class Target(Protocol):
 
         The last of `forms` is a plain matrix product, for which there must be a tile.
         """
+
+    def attention_tile(self, attention: Attention) -> AttentionTile | None:
+        """Return the tile for a fused attention, or None if its heads are too large for any."""

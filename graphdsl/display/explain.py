@@ -1,12 +1,14 @@
 """Writes the text of `model.explain()`."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import assert_never
 
 from graphdsl.backends.interface import KernelInfo, Program
 from graphdsl.compiler.costs import bytes_moved, flops
 from graphdsl.compiler.passes.arena import place_buffers
 from graphdsl.compiler.plan import (
+    AttentionKernel,
     ContractKernel,
     Kernel,
     MapKernel,
@@ -16,6 +18,7 @@ from graphdsl.compiler.plan import (
 )
 from graphdsl.display.markup import amount, counted
 from graphdsl.ir.evaluation import Sizes, evaluate
+from graphdsl.ir.index import variables
 
 
 def explain(program: Program, heading: str, sizes: Sizes) -> str:
@@ -48,18 +51,23 @@ def _kernel_lines(plan: Plan, info: KernelInfo, kernel: Kernel, sizes: Sizes) ->
     yield f"{info.name}: {', '.join(info.operators) or 'a copy'}"
     work, traffic = evaluate(flops(kernel), sizes), bytes_moved(kernel, sizes)
     yield f"  cost    {amount(work, 'FLOP')}, {amount(traffic, 'B')}"
-    yield f"  tile    {_tiling(kernel)}"
+    yield f"  tile    {_tiling(kernel, sizes)}"
     if kernel.step:
         yield f"  repeats {kernel.step.count} times, with its neighbours"
     for buffer in kernel.writes:
         yield f"  writes  {buffer.name}: {plan.layouts[buffer]}"
 
 
-def _tiling(kernel: Kernel) -> str:
+def _tiling(kernel: Kernel, sizes: Sizes) -> str:
     match kernel:
         case ContractKernel():
             sides = "".join(f"; partial {side.reducer} for each tile" for side in kernel.reductions)
             return f"{kernel.tile}{sides}"
+        case AttentionKernel(attention=attention):
+            rows, parts = (evaluate(x, sizes) for x in (attention.tile.rows, attention.tile.parts))
+            skips = attention.row in variables(attention.begin) | variables(attention.end)
+            skipping = "; keys that their position hides are skipped" * skips
+            return f"{replace(attention.tile, rows=rows, parts=parts)}{skipping}"
         case ReduceKernel():
             over = " x ".join(str(axis.extent) for axis in kernel.over)
             vectors = "the reduction" if kernel.along_reduction else "the results"

@@ -18,6 +18,7 @@ from graphdsl.ir.evaluation import Sizes, evaluate
 from graphdsl.ir.functions import CONVERSIONS, FUNCTIONS, converted
 from graphdsl.ir.index import Index, Symbolic, Variable
 from graphdsl.ir.primitives import (
+    Attention,
     Concat,
     Contract,
     Graph,
@@ -104,7 +105,7 @@ def compute(primitive: Primitive, arrays: Mapping[Tensor, Array], sizes: Sizes) 
                 results = [_update(primitive, arrays, sizes)]
             case Concat():
                 results = [np.concatenate([arrays[x] for x in primitive.parts], primitive.axis)]
-            case TiledContract() | Loop():
+            case TiledContract() | Attention() | Loop():
                 raise AssertionError(f"this cannot be interpreted by itself: {primitive}")
             case _:
                 assert_never(primitive)

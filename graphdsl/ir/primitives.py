@@ -10,7 +10,7 @@ from typing import Literal, Self, TypeAlias
 from graphdsl.ir.forking import cached_property
 from graphdsl.ir.index import Index, Shape, Step, Symbol, Variable, ceil_divide
 from graphdsl.ir.reducers import Reducer
-from graphdsl.ir.scalar import InnerProduct, Load, Scalar, loads, rewrite, walk
+from graphdsl.ir.scalar import InnerProduct, Load, Scalar, Slot, as_index, loads, rewrite, walk
 from graphdsl.ir.shapes import Conditions, axes_over, estimate, extents, position, symbols_in
 from graphdsl.ir.tensor import FLOAT16, FLOAT32, Array, DType, Tensor
 
@@ -353,6 +353,117 @@ class TiledDepthwise(TiledContract):
         return [(self.input, self.n), *inner]
 
 
+@dataclass(frozen=True)
+class AttentionTile:
+    """How a back end blocks attention. One work item takes `rows` queries through their keys."""
+
+    rows: Index
+    keys: int
+    """How many keys are scored at a time."""
+    parts: Index = 1
+    """The number of items that share a tile's keys. A further kernel merges their states."""
+    operands: Precision = "float32"
+    """The precision that the operands of both products are rounded to."""
+
+    def __str__(self) -> str:
+        operands = f"{self.operands} " * (self.operands != "float32")
+        parts = f", with the keys cut in {self.parts}" * (self.parts != 1)
+        return f"{operands}{self.rows} queries x {self.keys} keys{parts}"
+
+
+PRODUCT = Slot("product", FLOAT32)
+"""The dot product of a query and a key, in the formula for their score."""
+
+
+@dataclass(frozen=True, eq=False)
+class Attention(BasePrimitive):
+    """A product, a softmax and a second product, whose scores never reach memory.
+
+        product = sum over k of query(outer, row, k) * key(outer, j, k)
+        largest[outer, row, n] = the largest over j of score(outer, row, j, product)
+        total[outer, row, n] = sum over j of exp(score - largest)
+        sum[outer, row, n] = sum over j of exp(score - largest) * value(outer, j, n)
+
+    The three outputs are a state of `WeightedExponentials`, and the first two do not vary with
+    `n`. A map divides the sum by the total. No operator declares this: the compiler finds it.
+    """
+
+    values: tuple[Scalar, ...]
+    length: Index
+    """The number of keys, and the extent of `j`."""
+    depth: int
+    """The extent of `k`."""
+    operators: tuple[str, ...]
+    """The user's operators that were fused into it."""
+    tile: AttentionTile = AttentionTile(1, 1)
+
+    @property
+    def outer(self) -> tuple[Variable, ...]:
+        return self.axes[:-2]
+
+    @property
+    def row(self) -> Variable:
+        return self.axes[-2]
+
+    @property
+    def n(self) -> Variable:
+        """Runs along a value. Its extent is never symbolic."""
+        return self.axes[-1]
+
+    @property
+    def j(self) -> Variable:
+        return Variable("j", self.length)
+
+    @property
+    def k(self) -> Variable:
+        return Variable("k", self.depth)
+
+    @property
+    def part(self) -> Variable:
+        """A further outer axis, on which only `begin` and `end` depend."""
+        return Variable("part", self.tile.parts)
+
+    @property
+    def query(self) -> Scalar:
+        return self.values[0]
+
+    @property
+    def key(self) -> Scalar:
+        return self.values[1]
+
+    @property
+    def score(self) -> Scalar:
+        return self.values[2]
+
+    @property
+    def value(self) -> Scalar:
+        return self.values[3]
+
+    @property
+    def begin(self) -> Index:
+        """The first key of a row, which is never negative. See `end`."""
+        return as_index(self.values[4])
+
+    @property
+    def end(self) -> Index:
+        """The end of a row's keys, which is at most `length`, and may lie before `begin`.
+
+        Neither bound falls as `row` rises. Some neighbouring rows take the keys from the `begin`
+        of the first to the `end` of the last, and no others. That gives a row keys outside its own
+        range only where their score is minus infinity.
+        """
+        return as_index(self.values[5])
+
+    def loops(self) -> tuple[Variable, ...]:
+        return (*self.axes, self.part, self.j, self.k)
+
+    def __str__(self) -> str:
+        product = f"{PRODUCT} = sum over {_describe_axes((self.k,))} of {self.query} * {self.key}"
+        weights = f"weighted by the softmax of {self.score}, where {product}"
+        keys = f"{self.begin} <= j < {self.end}"
+        return f"{', '.join(map(str, self.outputs))} = {self.value} over {keys}, {weights}"
+
+
 @dataclass(frozen=True, eq=False)
 class Concat(BasePrimitive):
     """Concatenates tensors along `axis`. Each value is a one-to-one load of a part."""
@@ -411,7 +522,7 @@ class Loop(BasePrimitive):
         return f"for {self.step} < {self.step.count}: {'; '.join(rows)}"
 
 
-Primitive: TypeAlias = Map | Reduce | Contract | TiledContract | Concat | Update | Loop
+Primitive: TypeAlias = Map | Reduce | Contract | TiledContract | Attention | Concat | Update | Loop
 
 
 @dataclass(frozen=True)

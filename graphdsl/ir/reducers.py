@@ -322,6 +322,25 @@ class Exponentials(LesserExponentials, TwoPassReducer):
         return [largest, rest + 1]
 
 
+class WeightedExponentials(Reducer):
+    """The largest score, `sum(exp(score - largest))`, and that sum with a value for each term.
+
+    An attention kernel takes the steps itself. This merges the states of parts of the keys.
+    """
+
+    def start(self) -> State:
+        return [constant(x, self.dtype) for x in (float(np.finfo(self.dtype).min), 0, 0)]
+
+    def merge(self, a: State, b: State) -> State:
+        ratio, rises = call("exp", -abs(a[0] - b[0])), b[0] > a[0]
+        pairs = zip(a[1:], b[1:], strict=True)
+        sums = (select(rises, y, x) + select(rises, x, y) * ratio for x, y in pairs)
+        return [call("maximum", a[0], b[0]), *sums]
+
+    def __str__(self) -> str:
+        return "merged attention"
+
+
 @dataclass(frozen=True)
 class Partial(Reducer):
     """The first half of a split reduction: it runs `base`, but returns the unfinished state."""

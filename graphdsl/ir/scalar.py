@@ -252,6 +252,11 @@ def number(index: Index, dtype: DType) -> Scalar:
     return constant(index, dtype) if isinstance(index, int) else cast(IndexValue(index), dtype)
 
 
+def as_index(value: Scalar) -> Index:
+    """Return the index that `number` made an int64 of."""
+    return int(value.value) if isinstance(value, Constant) else value.indices[0]
+
+
 def call(function: str, *operands: Value) -> Scalar:
     assert function in FUNCTIONS, f"ir/functions.py has no function {function!r}"
     values = _same_type(operands)

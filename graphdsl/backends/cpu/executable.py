@@ -17,6 +17,7 @@ from graphdsl.backends.cpu.runtime.library import load_all
 from graphdsl.backends.cpu.runtime.machine import Machine
 from graphdsl.cache import digest_of_sources
 from graphdsl.compiler.plan import (
+    AttentionKernel,
     ContractKernel,
     Kernel,
     MapKernel,
@@ -41,6 +42,8 @@ def generate(kernel: Kernel, machine: Machine) -> KernelCode:
             tile = kernel.tile
             template = Winograd if tile.winograd else Sparse if tile.skips_zeros else Direct
             return template.code_for(kernel, machine)
+        case AttentionKernel():
+            raise AssertionError("this target offers no tile for attention")
         case _:
             assert_never(kernel)
 

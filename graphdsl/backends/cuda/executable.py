@@ -10,6 +10,7 @@ from graphdsl.backends.cuda.codegen.map_reduce import map_code, reduce_code, upd
 from graphdsl.backends.cuda.runtime.driver import Card, Driver
 from graphdsl.backends.index_flags import count_flags
 from graphdsl.compiler.plan import (
+    AttentionKernel,
     ContractKernel,
     Kernel,
     MapKernel,
@@ -34,6 +35,8 @@ def generate(kernel: Kernel, io_buffers: Set[Tensor], card: Card) -> KernelCode:
             return depthwise_code(kernel, io_buffers)
         case ContractKernel():
             return contract_code(kernel, io_buffers)
+        case AttentionKernel():
+            raise AssertionError("this target offers no tile for attention")
         case _:
             assert_never(kernel)
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Set
 
-from graphdsl.ir.primitives import Graph, Map, Primitive
+from graphdsl.ir.primitives import Graph, Map, Primitive, Reduce
 from graphdsl.ir.tensor import Tensor
 
 _FURTHEST = 48
@@ -14,9 +14,7 @@ class Neighbours:
     def __init__(self, graph: Graph) -> None:
         self._outputs = set(graph.outputs)
         self.order = {primitive: number for number, primitive in enumerate(graph.primitives)}
-        self._producers = {
-            x: primitive for primitive in graph.primitives for x in primitive.outputs
-        }
+        self.producers = {x: primitive for primitive in graph.primitives for x in primitive.outputs}
         self._readers: defaultdict[Tensor, list[Primitive]] = defaultdict(list)
         for primitive in graph.primitives:
             for tensor in primitive.inputs:
@@ -34,6 +32,16 @@ class Neighbours:
         """Return the maps that lie on the way from `start` to `end`, in order."""
         later = set(self.after(start))
         return [x for x in self.before(end) if isinstance(x, Map) and x in later]
+
+    def dependants(self, start: Primitive, end: Primitive) -> tuple[Primitive, ...]:
+        """Return `start`, and the maps and reductions that follow from it before `end` does."""
+        found = [start]
+        for primitive in found:
+            for reader in self._adjacent(primitive, forwards=True):
+                is_new = reader not in found and self.order[reader] < self.order[end]
+                if is_new and isinstance(reader, Map | Reduce) and len(found) < _FURTHEST:
+                    found.append(reader)
+        return tuple(sorted(found, key=self.order.__getitem__))
 
     def other_reader(self, tensors: Iterable[Tensor], readers: Set[Primitive]) -> str | None:
         """Return the name of anything besides `readers` that needs one of `tensors`."""
@@ -56,4 +64,4 @@ class Neighbours:
     def _adjacent(self, primitive: Primitive, *, forwards: bool) -> Iterator[Primitive]:
         if forwards:
             return (reader for x in primitive.outputs for reader in self._readers[x])
-        return (self._producers[x] for x in primitive.inputs if x in self._producers)
+        return (self.producers[x] for x in primitive.inputs if x in self.producers)

@@ -13,6 +13,7 @@ from graphdsl.compiler.fusion.split_reductions import merge_of, partial_tensors,
 from graphdsl.compiler.plan import SideReduction, result, tile_number
 from graphdsl.ir.index import Index, Variable, depth, substitute, variables
 from graphdsl.ir.primitives import (
+    Attention,
     Concat,
     Contract,
     Graph,
@@ -35,7 +36,7 @@ _MOST_SIDE_REDUCTIONS = 3
 """Limits on one kernel, which keep compilation linear, recursion shallow and arguments few."""
 
 
-Anchor: TypeAlias = TiledContract | Reduce | Update | Loop
+Anchor: TypeAlias = TiledContract | Attention | Reduce | Update | Loop
 """A primitive that always needs a kernel of its own."""
 
 
@@ -123,7 +124,7 @@ def _open_group(grouping: Grouping, anchor: Anchor) -> None:
         members = {
             output: Member(part, element, result(number, computed_as(output.dtype)), where)
             for number, output in enumerate(part.outputs)
-            if isinstance(part, TiledContract | Reduce)
+            if isinstance(part, TiledContract | Attention | Reduce)
         }
         grouping.ready.update(dict.fromkeys(part.outputs, len(grouping.groups)))
         grouping.groups.append(Group(part, members))

@@ -12,7 +12,9 @@ from typing import assert_never
 
 from graphdsl.compiler.fusion.epilogues import Group, Grouping, grow_epilogues
 from graphdsl.compiler.fusion.prologues import inline_prologues
+from graphdsl.compiler.fusion.split_reductions import split_keys
 from graphdsl.compiler.plan import (
+    AttentionKernel,
     ContractKernel,
     Kernel,
     MapKernel,
@@ -22,6 +24,7 @@ from graphdsl.compiler.plan import (
 )
 from graphdsl.ir.index import Step
 from graphdsl.ir.primitives import (
+    Attention,
     Concat,
     Contract,
     Graph,
@@ -78,7 +81,7 @@ def fuse(graph: Graph) -> Fused:
 
 
 def _operators_in(primitive: Primitive) -> tuple[str, ...]:
-    fused = primitive.operators if isinstance(primitive, TiledContract) else ()
+    fused = primitive.operators if isinstance(primitive, TiledContract | Attention) else ()
     return (*fused, primitive.operator)
 
 
@@ -91,7 +94,7 @@ def _in_memory(primitive: Primitive) -> Iterable[Tensor]:
             return [primitive.initial]
         case Concat():
             return primitive.parts
-        case Map() | Reduce() | Contract() | Loop():
+        case Map() | Reduce() | Contract() | Attention() | Loop():
             return ()
         case _:
             assert_never(primitive)
@@ -148,6 +151,9 @@ def _kernels_of(group: Group, read: Set[Tensor]) -> list[Kernel]:
             sides = tuple(side for _, side in group.reductions)
             operators += anchor.operators
             return [ContractKernel(operators, anchor.axes, stores, anchor, sides, anchor=name)]
+        case Attention():
+            operators += anchor.operators
+            return split_keys(AttentionKernel(operators, anchor.axes, stores, anchor, anchor=name))
         case Reduce():
             reduction = anchor.over, anchor.reducer, anchor.values, anchor.where
             return [

@@ -11,6 +11,7 @@ from typing import NamedTuple, assert_never
 
 from graphdsl.compiler.fusion.epilogues import DEEPEST_INDEX, DEEPEST_VALUE, MOST_FUSED
 from graphdsl.compiler.plan import (
+    AttentionKernel,
     ContractKernel,
     Kernel,
     MapKernel,
@@ -19,10 +20,10 @@ from graphdsl.compiler.plan import (
     UpdateKernel,
 )
 from graphdsl.ir.functions import MATHS
-from graphdsl.ir.index import depth
-from graphdsl.ir.primitives import Map, each_element
+from graphdsl.ir.index import ceil_divide, depth
+from graphdsl.ir.primitives import Attention, Map, each_element
 from graphdsl.ir.scalar import Call, Load, Scalar, at, loads, rewrite, walk
-from graphdsl.ir.shapes import estimate, extents
+from graphdsl.ir.shapes import estimate, extents, volume
 from graphdsl.ir.tensor import Tensor
 
 _ONCE = 1.5
@@ -90,6 +91,11 @@ class _Inliner:
                 self._note(kernel, kernel.values()[1:], _Cost(estimate(*extents(kernel.axes))))
                 for input, channels in contract.staged():
                     self._note(kernel, [input], _Cost(pixels * estimate(channels.extent)))
+            case AttentionKernel(attention=attention):
+                epilogue = [store.value for store in kernel.stores]
+                self._note(kernel, epilogue, _Cost(estimate(*extents(kernel.axes))))
+                for operand, evaluations in _evaluations(attention):
+                    self._note(kernel, [operand], _Cost(evaluations))
             case MapKernel() | ReduceKernel() | UpdateKernel():
                 self._note(kernel, kernel.values(), _Cost(estimate(*extents(kernel.loops()))))
             case _:
@@ -138,6 +144,18 @@ class _Inliner:
             sites[site] = _Cost(
                 cost.evaluations, max(old.work, cost.work), max(old.depth, cost.depth)
             )
+
+
+def _evaluations(attention: Attention) -> list[tuple[Scalar, int]]:
+    """Return each operand of attention, with how often it is evaluated."""
+    outer, rows, keys = volume(extents(attention.outer)), attention.row.extent, attention.length
+    tiles = ceil_divide(rows, attention.tile.rows)
+    return [
+        (attention.query, estimate(outer, rows, attention.depth, attention.tile.parts)),
+        (attention.key, estimate(outer, tiles, keys, attention.depth)),
+        (attention.score, estimate(outer, rows, keys)),
+        (attention.value, estimate(outer, tiles, keys, attention.n.extent)),
+    ]
 
 
 def _work(value: Scalar) -> int:

@@ -4,13 +4,15 @@ The merge has a fixed order, so results do not depend on the number of threads.
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
-from graphdsl.ir.index import Index, Symbolic, ceil_divide, substitute
+from graphdsl.compiler.plan import AttentionKernel, Kernel, ReduceKernel, Store, result
+from graphdsl.ir.index import Index, Symbolic, Variable, ceil_divide, low, minimum, substitute
 from graphdsl.ir.primitives import Reduce
-from graphdsl.ir.reducers import Merge, Partial
+from graphdsl.ir.reducers import Merge, Partial, WeightedExponentials
 from graphdsl.ir.scalar import Load, rewrite
-from graphdsl.ir.shapes import axes_over, estimate, extents, inside, position, unproven
-from graphdsl.ir.tensor import Tensor
+from graphdsl.ir.shapes import axes_over, estimate, extents, inside, position, unproven, volume
+from graphdsl.ir.tensor import FLOAT32, Tensor
 
 _LONG = 16384
 _RUN = 4096
@@ -56,3 +58,36 @@ def split_reduction(reduce: Reduce) -> Iterator[Reduce]:
         unproven([*inside([along], [sizes[cut]]), *(substitute(x, moved) for x in reduce.where)]),
     )
     yield from split_reduction(merge_of(reduce, partials))
+
+
+def split_keys(kernel: AttentionKernel) -> list[Kernel]:
+    """Return an attention kernel, and one that merges its states if its keys are cut into parts.
+
+    The number of parts may be symbolic, since one model takes a prompt and then single tokens. So
+    both kernels have the epilogue. In a run with one part the first applies it, and the second has
+    no rows, and the states take no memory.
+    """
+    attention = kernel.attention
+    parts, (*outer, row, n) = attention.tile.parts, kernel.axes
+    if parts == 1:
+        return [kernel]
+    rows = volume([row.extent, minimum(parts - 1, 1)])
+    shape = (*extents(outer), rows, parts, n.extent)
+    element = position((*outer, row, attention.part, n))
+    states = [Load(Tensor(x.name, shape, FLOAT32), element) for x in attention.outputs]
+    stores = [Store(x, result(i, FLOAT32), unproven([parts - 2])) for i, x in enumerate(states)]
+    if low(parts) < 2:
+        stores += [replace(x, where=(1 - parts, *x.where)) for x in kernel.stores]
+    merged = Variable(row.name, rows)
+    merge = ReduceKernel(
+        kernel.operators,
+        (*outer, merged, n),
+        kernel.stores,
+        (attention.part,),
+        WeightedExponentials(FLOAT32),
+        tuple(states),
+        where=(),
+        broadcast_stores=(),
+        anchor=kernel.anchor,
+    )
+    return [replace(kernel, stores=tuple(stores)), merge.rewritten(indices={row: merged.index})]

@@ -13,6 +13,7 @@ from graphdsl.compiler.fusion.fuse import Fused
 from graphdsl.compiler.passes.destinations import copies
 from graphdsl.compiler.passes.half_storage import half_operands, slides, unsafe_in_half
 from graphdsl.compiler.plan import (
+    AttentionKernel,
     ContractKernel,
     Kernel,
     MapKernel,
@@ -58,6 +59,10 @@ def choose_layouts(fused: Fused, *, half: bool) -> Plan:
         input, channels = contract.staged()[-1]
         for load in loads(input):
             layouts.prefer(load, channels)
+    for x in (x.attention for x in fused.kernels if isinstance(x, AttentionKernel)):
+        for operand, along in ((x.query, x.k), (x.key, x.k), (x.score, x.j), (x.value, x.n)):
+            for load in loads(operand):
+                layouts.prefer(load, along)
     for kernel in fused.kernels:
         axis, activations = layouts.preferences(kernel)
         for store in kernel.targets():
@@ -70,9 +75,10 @@ def choose_layouts(fused: Fused, *, half: bool) -> Plan:
         tuple(map(layouts.buffer, group)) for group in (graph.inputs, graph.weights, graph.outputs)
     )
     copied = copies(graph)
+    last = {x: kernel for kernel in fused.kernels for x in kernel.writes}
     results = tuple(
-        {copied.get(x, x): layouts.flatten(each_element(x)) for x in kernel.writes}
-        for kernel in fused.kernels
+        {copied.get(x, x): layouts.flatten(each_element(x)) for x in k.writes if last[x] is k}
+        for k in fused.kernels
     )
     return Plan(
         inputs, weights, outputs, kernels, layouts.descriptions(), fused.missed_fusions, results
@@ -124,6 +130,8 @@ class _Layouts:
                 return depthwise.n, set(kernel.writes if is_half else ())
             case ContractKernel():
                 return kernel.contract.n, {store.target.tensor for store in kernel.stores}
+            case AttentionKernel(attention=attention):
+                return attention.n, set(kernel.writes) - set(attention.outputs)
             case ReduceKernel():
                 operands = list(kernel.operands)
             case MapKernel() | UpdateKernel():

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any, TypeVar, assert_never
 
 from graphdsl.compiler.plan import (
+    AttentionKernel,
     BaseKernel,
     ContractKernel,
     Kernel,
@@ -38,7 +39,7 @@ def _ordered(kernel: Kernel) -> Kernel:
             return _arranged(kernel, "axes", kernel.targets()[0])
         case ReduceKernel():
             return _ordered_reduction(kernel)
-        case ContractKernel():
+        case ContractKernel() | AttentionKernel():
             return kernel
         case _:
             assert_never(kernel)

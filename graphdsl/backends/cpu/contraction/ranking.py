@@ -18,7 +18,7 @@ from graphdsl.cache import digest_of_sources
 from graphdsl.compiler.contraction.winograd import PIECE, pieces
 from graphdsl.compiler.target import Option
 from graphdsl.ir.forking import cached_property
-from graphdsl.ir.primitives import Contract, Form
+from graphdsl.ir.primitives import Attention, AttentionTile, Contract, Form
 from graphdsl.ir.shapes import estimate
 
 # A core starts two multiply-adds and two loads in a cycle, and a multiply-add takes four cycles.
@@ -49,6 +49,9 @@ class CpuTarget:
     @cached_property
     def identity(self) -> str:
         return f"{self.machine} {digest_of_sources('graphdsl.backends.cpu')}"
+
+    def attention_tile(self, attention: Attention) -> AttentionTile | None:
+        return None
 
     def rank(self, original: Contract, forms: Sequence[Form]) -> list[Option]:
         scored = []

@@ -22,7 +22,7 @@ from graphdsl.backends.cuda.runtime.rates import (
 from graphdsl.cache import digest_of_sources
 from graphdsl.compiler.costs import products
 from graphdsl.compiler.target import Option
-from graphdsl.ir.primitives import Contract, Form, Precision
+from graphdsl.ir.primitives import Attention, AttentionTile, Contract, Form, Precision
 from graphdsl.ir.shapes import estimate, extents
 from graphdsl.ir.tensor import FLOAT16
 
@@ -54,6 +54,9 @@ class CudaTarget:
     def identity(self) -> str:
         sources = digest_of_sources("graphdsl.backends.cuda")
         return f"{self.card} {self.precision} {sources}"
+
+    def attention_tile(self, attention: Attention) -> AttentionTile | None:
+        return None
 
     def rank(self, original: Contract, forms: Sequence[Form]) -> list[Option]:
         operands = self._operands(original)
