@@ -1,5 +1,6 @@
 """What the benchmarks share: checking a result, timing calls, and printing tables."""
 
+import functools
 import multiprocessing
 import statistics
 import time
@@ -14,6 +15,8 @@ from models.weights import Array
 
 T = TypeVar("T")
 Task = Callable[[], object]
+Timer = Callable[[], float]
+"""Takes one turn, and gives its milliseconds."""
 
 TOLERANCE = 1e-4
 _BURST_SECONDS, _SHORT_BURST_SECONDS = 0.3, 0.15
@@ -53,20 +56,25 @@ def take_turns(first: Task, second: Task, rounds: int) -> list[tuple[float, floa
 
 
 def short_turns(tasks: Sequence[Task], rounds: int) -> list[list[float]]:
-    """Each task's milliseconds in each round. The order rotates, so that none is always first."""
-    times: list[list[float]] = [[] for _ in tasks]
+    """Each task's milliseconds in each round, after one call that is not counted."""
     for task in tasks:
         task()
+    return rotate([functools.partial(time_short_burst, task) for task in tasks], rounds)
+
+
+def rotate(timers: Sequence[Timer], rounds: int) -> list[list[float]]:
+    """Each timer's result in each round. The order rotates, so that none is always first."""
+    times: list[list[float]] = [[] for _ in timers]
     for round in range(rounds):
-        for turn in range(len(tasks)):
-            number = (round + turn) % len(tasks)
-            times[number].append(_time_short_burst(tasks[number]))
+        for turn in range(len(timers)):
+            number = (round + turn) % len(timers)
+            time.sleep(_SETTLING_SECONDS)
+            times[number].append(timers[number]())
     return times
 
 
-def _time_short_burst(task: Task) -> float:
+def time_short_burst(task: Task) -> float:
     """The first call wakes threads and fills caches. It counts only if it outlasts the burst."""
-    time.sleep(_SETTLING_SECONDS)
     deadline = time.perf_counter() + _SHORT_BURST_SECONDS
     times = [time_call(task)]
     while time.perf_counter() < deadline:

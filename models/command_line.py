@@ -17,7 +17,7 @@ DATA = Path(__file__).parent.parent / "data"
 Arguments = Sequence[str] | None
 
 # Neither of these runs the way that a user's hardware would, so their times carry a caution.
-_CAUTIONS = {
+CAUTIONS = {
     "cuda-sim": " (simulated on the CPU: not a GPU's time)",
     "reference": " (the NumPy interpreter, which is slow by design)",
 }
@@ -33,6 +33,11 @@ def make_parser(
         parser.add_argument("pictures", nargs="*", type=Path, default=[default], help=note)
     else:
         parser.add_argument("picture", nargs="?", type=Path, default=default, help=note)
+    add_device(parser)
+    return parser
+
+
+def add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--device",
         help="cuda, cpu, cuda-sim or reference (default: the GPU if there is one, else the CPU)",
@@ -43,7 +48,6 @@ def make_parser(
         default="float32",
         help="the least precision that a GPU may use (default: float32)",
     )
-    return parser
 
 
 def add_force(parser: argparse.ArgumentParser) -> None:
@@ -77,7 +81,7 @@ def run_timed(builder: dml.GraphBuilder, precision: str, batch: Array) -> Array:
     finished = time.perf_counter()
     print(
         f"Time: {built - started:.2f} s to build, {(finished - built) * 1000:.1f} ms for the first "
-        f"run{_CAUTIONS.get(builder.device.name, '')}"
+        f"run{CAUTIONS.get(builder.device.name, '')}"
     )
     return result
 

@@ -18,10 +18,18 @@ from tests.support import missing
 
 EXTRAS = {
     "notebook": ["anywidget", "fast_sugiyama", "pygments"],
-    "samples": ["pooch", "requests", "tqdm", "huggingface_hub"],
+    "samples": [
+        "pooch",
+        "requests",
+        "tqdm",
+        "huggingface_hub",
+        "tokenizers",
+        "jinja2",
+        "matplotlib",
+    ],
     "test": ["einops", "hypothesis", "onnxruntime", "xdist"],
     "torch": ["torch", "onnxscript"],
-    "peers": ["openvino"],
+    "peers": ["openvino", "transformers", "gguf"],
     "ray": ["ray"],
     "dev": ["cupy", "nbclient", "nbformat", "ipykernel", "playwright"],
 }

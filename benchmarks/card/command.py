@@ -164,7 +164,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--steps", nargs="+", choices=GROUPS, default=GROUPS, help="run only these")
     add("--output", type=Path, default=Path("build", "card"), help="a folder (%(default)s)")
     add("--device", choices=["cuda", "cuda-sim"], default="cuda")
-    add("--side", type=int, help="a picture size for style transfer and super-resolution")
+    add("--side", type=int, help="a size for pictures that may have any, and for sequences")
     options = parser.parse_args(argv)
     if not 0 < options.budget <= 86400:
         parser.error("--budget must be above 0, and at most a day")

@@ -2,4 +2,4 @@ import sys
 
 from benchmarks.cpu.command import main
 
-sys.exit(main())
+sys.exit(main(None))

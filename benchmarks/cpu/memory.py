@@ -59,24 +59,28 @@ def _transformed_bytes(model: dml.Model) -> int:
 
 
 def _graphdsl_growth(path: Path, inputs: Inputs, threads: int) -> int:
-    importlib.import_module("graphdsl.backends.cpu.backend")  # With LLVM, which is deferred.
-    before = _resident("VmRSS")
+    before = resident_after_imports()
     model = dml.load(path, dml.Device("cpu", threads=threads))
     for _ in range(_RUNS):
         model.run(inputs)
-    return _resident("VmHWM") - before
+    return resident("VmHWM") - before
 
 
 def _onnx_runtime_growth(path: Path, inputs: Inputs, threads: int) -> int:
     import_peer("onnxruntime")
-    before = _resident("VmRSS")
+    before = resident("VmRSS")
     engine = onnx_runtime(str(path), threads)
     for _ in range(_RUNS):
         engine(inputs)
-    return _resident("VmHWM") - before
+    return resident("VmHWM") - before
 
 
-def _resident(field: str) -> int:
+def resident_after_imports() -> int:
+    importlib.import_module("graphdsl.backends.cpu.backend")  # With LLVM, which is deferred.
+    return resident("VmRSS")
+
+
+def resident(field: str) -> int:
     """Not from `getrusage`, whose peak begins as that of the parent process."""
     if not (status := Path("/proc/self/status")).is_file():
         raise dml.GraphDSLError("memory is measured on Linux only; leave that table out")

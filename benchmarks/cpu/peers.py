@@ -20,8 +20,8 @@ def import_peer(name: str) -> Any:
     """With its telemetry off."""
     if importlib.util.find_spec(name) is None:
         raise dml.GraphDSLError(
-            f'{TITLES[name]} is not installed. Run `pip install ".[peers]"` in the checkout, or '
-            "choose another with --peers."
+            f'{TITLES.get(name, name)} is not installed. Run `pip install ".[peers]"` in the '
+            "checkout, or leave out what needs it."
         )
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     # OpenVINO's converter reports that it was imported, and is skipped if it cannot be.

@@ -60,7 +60,7 @@ def _rows(options: Namespace) -> Iterator[Row]:
                 zip(("graphdsl", *options.peers), (result.ours, *result.peers), strict=True)
             )
             cells = [three_digits(statistics.median(x)) for x in times.values()]
-            judged, figures = _judge(result.ratios, case.target)
+            judged, figures = judge(result.ratios, case.target)
             yield Row(
                 [case.title, threads, *cells, *judged, f"{result.error:.0e}"],
                 {"network": case.title, "threads": threads, **figures}
@@ -69,7 +69,7 @@ def _rows(options: Namespace) -> Iterator[Row]:
     if NETWORKS.keys() <= set(options.networks):
         for threads in options.threads:
             rounds = zip(*(ratios[name, threads] for name in NETWORKS), strict=True)
-            judged, figures = _judge(list(map(statistics.geometric_mean, rounds)), MEAN_TARGET)
+            judged, figures = judge(list(map(statistics.geometric_mean, rounds)), MEAN_TARGET)
             blanks = [""] * (1 + len(options.peers))
             yield Row(
                 [_MEAN, threads, *blanks, *judged, ""],
@@ -77,7 +77,7 @@ def _rows(options: Namespace) -> Iterator[Row]:
             )
 
 
-def _judge(ratios: Sequence[float], target: float) -> tuple[list[object], dict[str, object]]:
+def judge(ratios: Sequence[float], target: float) -> tuple[list[object], dict[str, object]]:
     ratio = statistics.median(ratios)
     figures = {"ratio": ratio, "ratios": ratios, "target": target, "met": ratio >= target}
     return [spread(ratios), target, verdict(ratio >= target)], figures

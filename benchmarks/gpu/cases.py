@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import graphdsl as dml
-from benchmarks.networks import SEEDED
+from benchmarks.gpu.transformers import TRANSFORMERS, Transformer
+from benchmarks.networks import SEEDED, SeededNetwork
 from models.weights import Array
 
 OURS = "graphdsl"
@@ -12,6 +13,7 @@ PEERS = ("cudnn", "compile")
 ENGINES = (OURS, *PEERS)
 PRECISIONS = ("float16", "tf32", "float32")
 SMALL_NETWORKS = ("mnist", "squeezenet", "mobilenet", "super_resolution")
+NETWORKS: dict[str, SeededNetwork | Transformer] = {**SEEDED, **TRANSFORMERS}
 
 
 @dataclass(frozen=True)
@@ -20,24 +22,35 @@ class Case:
     precision: str
     batch: int = 1
     side: int | None = None
-    """A picture size other than the network's own."""
+    """A picture's size, or a number of tokens, other than the network's own."""
 
     def builder(self, device: str) -> dml.GraphBuilder:
-        return SEEDED[self.network].builder(device, self.batch, self.side)
+        return NETWORKS[self.network].builder(device, self.batch, self.side)
 
     def input(self) -> Array:
-        return SEEDED[self.network].input(self.batch, self.side)
+        return NETWORKS[self.network].input(self.batch, self.side)
 
     def __str__(self) -> str:
-        network = SEEDED[self.network]
-        side = f", {(size := self.side or network.side)}x{size}" if network.resizable else ""
+        network = NETWORKS[self.network]
+        if isinstance(network, Transformer):
+            side = f", {self.side or network.length} tokens"
+        else:
+            side = f", {(size := self.side or network.side)}x{size}" if network.resizable else ""
         batch = f", batch {self.batch}" if self.batch > 1 else ""
         return f"{network.title}{side}{batch}, {self.precision}"
 
 
 STYLE = Case("style", "float16")
 RESNET = Case("resnet50", "float16", batch=32)
-CASES = (STYLE, *(Case(name, x) for x in PRECISIONS for name in SMALL_NETWORKS), RESNET)
+ATTENTION = Case("attention", "float16", batch=4)
+BERT = Case("bert", "float16", batch=32)
+CASES = (
+    STYLE,
+    *(Case(name, x) for x in PRECISIONS for name in SMALL_NETWORKS),
+    RESNET,
+    ATTENTION,
+    BERT,
+)
 
 
 @dataclass
@@ -71,16 +84,16 @@ class Row:
 
     def speed_ratio(self, clock: str = "time_ms") -> float | None:
         """Above 1, graphdsl is faster than the faster peer."""
-        return self._ratio(self.fastest_peer(clock), OURS, clock)
+        return self.ratio(self.fastest_peer(clock), OURS, clock)
 
     def memory_ratio(self) -> float | None:
         """Below 1, graphdsl needs less than the faster peer."""
-        return self._ratio(OURS, self.fastest_peer(), "peak_bytes")
+        return self.ratio(OURS, self.fastest_peer(), "peak_bytes")
 
     @property
     def is_complete(self) -> bool:
         return all(self.figure(engine, "time_ms") for engine in ENGINES)
 
-    def _ratio(self, first: str | None, second: str | None, name: str) -> float | None:
+    def ratio(self, first: str | None, second: str | None, name: str) -> float | None:
         above, below = (self.figure(x, name) if x else None for x in (first, second))
         return above / below if above and below else None

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 import graphdsl as dml
-from benchmarks.gpu.cases import CASES, ENGINES, PRECISIONS, RESNET, Row
+from benchmarks.gpu.cases import CASES, ENGINES, NETWORKS, PRECISIONS, Row
 from benchmarks.gpu.engines import Settings, oracle
 from benchmarks.gpu.report import (
     describe_machine,
@@ -24,7 +24,6 @@ from benchmarks.gpu.report import (
 )
 from benchmarks.gpu.schedule import Schedule
 from benchmarks.gpu.worker import oracle_path
-from benchmarks.networks import SEEDED
 from graphdsl.files import expect_replaceable, json_format
 from models.style_transfer import BORDER
 
@@ -45,7 +44,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _benchmark(rows: Sequence[Row], options: argparse.Namespace) -> None:
     deadline = time.monotonic() + options.budget
     if not rows:
-        raise dml.GraphDSLError("style and resnet50 are measured in float16 only: add it")
+        raise dml.GraphDSLError("those networks are measured in float16 only: add it")
     device = dml.Device(options.device)
     if device.name == "cuda" and not torch.cuda.is_available():
         raise dml.GraphDSLError(f"PyTorch {torch.__version__} sees no GPU: install a CUDA build")
@@ -80,8 +79,8 @@ def _choose_rows(options: argparse.Namespace) -> list[Row]:
         Row(
             replace(
                 case,
-                batch=options.batch if case == RESNET else case.batch,
-                side=options.side if SEEDED[case.network].resizable else None,
+                batch=options.batch if options.batch and case.batch > 1 else case.batch,
+                side=options.side if NETWORKS[case.network].resizable else None,
             )
         )
         for case in CASES
@@ -92,7 +91,7 @@ def _choose_rows(options: argparse.Namespace) -> list[Row]:
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks.gpu", description=__doc__)
     add = parser.add_argument
-    add("--networks", nargs="+", choices=SEEDED, default=list(SEEDED))
+    add("--networks", nargs="+", choices=NETWORKS, default=list(NETWORKS))
     add("--precisions", nargs="+", choices=PRECISIONS, default=PRECISIONS)
     add("--engines", nargs="+", choices=ENGINES, default=ENGINES)
     add("--device", choices=["cuda", "cuda-sim"], default="cuda")
@@ -100,13 +99,17 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--budget", type=float, default=430, help="seconds; what is late is skipped (%(default)s)")
     add("--resume", action="store_true", help="keep the timings that are in the output folder")
     add("--jobs", type=int, default=os.cpu_count() or 1, help="cases prepared at once")
-    add("--side", type=int, help="a picture size for style and super_resolution")
-    add("--batch", type=int, default=RESNET.batch, help="for resnet50 (%(default)s)")
+    add(
+        "--side",
+        type=int,
+        help="a picture size for style and super_resolution, and a length for attention and bert",
+    )
+    add("--batch", type=int, help="for resnet50 (32), attention (4) and bert (32)")
     add("--kernels", type=int, default=8, help="how many to print for each case (%(default)s)")
     add("--output", type=Path, default=Path("build", "gpu"), help="a folder (%(default)s)")
     add("-f", "--force", action="store_true", help="replace a results.json of another kind")
     options = parser.parse_args(argv)
-    if min(options.jobs, options.batch) < 1 or options.kernels < 0:
+    if options.jobs < 1 or (options.batch is not None and options.batch < 1) or options.kernels < 0:
         parser.error("--jobs and --batch must be at least 1, and --kernels at least 0")
     if not 0 < options.budget <= 86400:
         parser.error("--budget must be above 0, and at most a day")

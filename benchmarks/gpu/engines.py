@@ -52,7 +52,7 @@ def oracle(case: Case) -> Array:
     """PyTorch on the CPU in float32, with nothing folded."""
     with torch.inference_mode():
         module = translate(case.builder("reference"), "cpu", torch.float32, tidy=False)
-        return _to_host(module(torch.from_numpy(case.input())))
+        return _to_host(module(torch.from_numpy(case.input()).float()))
 
 
 def prepare_graphdsl(case: Case, settings: Settings) -> Ready:
@@ -60,7 +60,7 @@ def prepare_graphdsl(case: Case, settings: Settings) -> Ready:
     with settings.card_to_itself() if settings.tune else contextlib.nullcontext():
         model = builder.build(precision=case.precision, tune=settings.tune)
     context = model.create_context()
-    out = np.full(context.get_binding_shape("output"), np.nan, np.float32)
+    out = np.full(context.get_binding_shape("output"), np.nan, input.dtype)
     if not settings.has_gpu:
         context(input, out=out)
         return Ready(lambda: context(input, out=out), out, None, model)

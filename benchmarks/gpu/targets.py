@@ -4,7 +4,18 @@ import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from benchmarks.gpu.cases import CASES, OURS, RESNET, SMALL_NETWORKS, STYLE, Case, Row
+from benchmarks.gpu.cases import (
+    ATTENTION,
+    BERT,
+    CASES,
+    OURS,
+    RESNET,
+    SMALL_NETWORKS,
+    STYLE,
+    Case,
+    Row,
+)
+from benchmarks.gpu.transformers import TRANSFORMERS, attention_flops
 
 
 @dataclass(frozen=True)
@@ -41,6 +52,15 @@ def _our_time(row: Row, clock: str) -> float | None:
     return row.figure(OURS, clock)
 
 
+def _teraflops(row: Row, clock: str) -> float | None:
+    flops = attention_flops(row.case.batch, TRANSFORMERS["attention"].length)
+    return flops / time / 1e9 if (time := row.figure(OURS, clock)) else None
+
+
+def _over_compiled(row: Row, clock: str) -> float | None:
+    return row.ratio("compile", OURS, clock)
+
+
 def _memory(row: Row, clock: str) -> float | None:
     return row.memory_ratio() if clock == "time_ms" else None
 
@@ -55,4 +75,8 @@ TARGETS = (
     Target("Batch 1, float32: geometric mean", _small("float32"), _speed, _mean, 1.0),
     Target("ResNet-50, batch 32, float16: speed ratio", [RESNET], _speed, min, 0.9),
     Target("Peak memory over the peer's: highest", CASES, _memory, max, 1.0, is_ceiling=True),
+    Target("Attention, float16: TFLOP/s", [ATTENTION], _teraflops, min, 250),
+    Target(
+        "A BERT-base layer, float16: speed over torch.compile", [BERT], _over_compiled, min, 1.0
+    ),
 )

@@ -264,11 +264,19 @@ def _transpose(input: Value, axes: Sequence[int] | None = None) -> Value:
     return input.t() if axes is None else input.permute(axes)
 
 
+def _layer_normalization(input: Value, scale: Value, bias: Value, epsilon: float = 1e-5) -> Value:
+    return functional.layer_norm(input, scale.shape, scale, bias, epsilon)
+
+
 _FUNCTIONS: dict[str, Callable[..., Value]] = {
+    "activation_gelu": lambda input: functional.gelu(input),
     "activation_relu": lambda input: torch.relu(input),
     "activation_soft_max": lambda input, axis=-1: torch.softmax(input, axis),
     "activation_tanh": lambda input: torch.tanh(input),
     "add": lambda a, b: a + b,
+    "attention": lambda query, key, value: functional.scaled_dot_product_attention(
+        query, key, value
+    ),
     "average_pooling": _average_pooling,
     "batch_normalization": _batch_normalization,
     "convolution": _convolution,
@@ -276,6 +284,7 @@ _FUNCTIONS: dict[str, Callable[..., Value]] = {
     "gemm": _gemm,
     "instance_normalization": _instance_normalization,
     "join": lambda input, axis: torch.cat(input, axis),
+    "layer_normalization": _layer_normalization,
     "matmul": lambda a, b: a @ b,
     "max_pooling": _max_pooling,
     "multiply": lambda a, b: a * b,

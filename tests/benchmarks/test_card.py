@@ -233,10 +233,10 @@ def test_the_benchmark_resumes_its_own_timings_and_no_others(tmp_path, monkeypat
 
     monkeypatch.setattr(steps, "execute", pretend)
     record = Record()
-    assert steps.benchmark(attempt(tmp_path, record)) == ("left", "14 left, 14 failed, 14 passed")
+    assert steps.benchmark(attempt(tmp_path, record)) == ("left", "16 left, 16 failed, 16 passed")
     assert record.has_failed
     problems.clear()
-    assert steps.benchmark(attempt(tmp_path, record)) == ("passed", "42 passed")
+    assert steps.benchmark(attempt(tmp_path, record)) == ("passed", "48 passed")
     assert resumed == [False, True]
 
 

@@ -35,6 +35,16 @@ def test_a_simulated_run_fills_the_tables_and_judges_nothing(gpu, tmp_path, caps
     assert {kernel["over_roofline"] for kernel in ours["kernels"]} == {None}
 
 
+@pytest.mark.parametrize("name", ["attention", pytest.param("bert", marks=pytest.mark.exhaustive)])
+@pytest.mark.slow
+def test_a_transformer_is_checked_and_timed_at_a_small_size(gpu, tmp_path, name):
+    small = "--networks", name, "--side", "41", "--batch", "1", "--engines", "graphdsl"
+    status, saved = run(gpu, tmp_path, *small)
+    result = saved["rows"][0]["engines"]["graphdsl"]
+    assert (status, result["problem"]) == (0, None)
+    assert 0 < result["error"] < 1e-2 and result["kernels"]
+
+
 @pytest.mark.exhaustive
 def test_the_compiled_peer_is_checked_and_timed(gpu, tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))

@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks.gpu.cases import CASES, STYLE, Case, Result, Row
+from benchmarks.gpu.cases import ATTENTION, BERT, CASES, STYLE, Case, Result, Row
 from benchmarks.gpu.targets import TARGETS
 
 
@@ -30,7 +30,7 @@ def test_one_slow_network_misses_the_floor_but_not_the_mean():
         row(case, ours=1.25 if case == slow else 0.4 if case == STYLE else 0.5) for case in CASES
     ]
     assert TARGETS[3].measure(rows) == pytest.approx((8 * 0.8) ** 0.25)
-    assert verdicts(rows) == ["met"] * 4 + ["missed"] + ["met"] * 3
+    assert verdicts(rows) == ["met"] * 4 + ["missed"] + ["met"] * 5
 
 
 def test_time_and_memory_are_ceilings():
@@ -39,7 +39,14 @@ def test_time_and_memory_are_ceilings():
         "missed",
         *["met"] * 5,
         "missed",
+        *["met"] * 2,
     ]
+
+
+def test_attention_is_judged_by_its_rate_and_bert_against_the_compiled_peer():
+    rows = [row(ATTENTION, ours=1.0), row(BERT, ours=1.0, cudnn=0.5, compile=1.5)]
+    assert [x.measure(rows) for x in TARGETS[-2:]] == [pytest.approx(206.16, abs=0.01), 1.5]
+    assert verdicts(rows)[-2:] == ["missed", "met"]
 
 
 def test_no_verdict_is_given_without_every_peer_and_case():

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import graphdsl as dml
+from benchmarks.gpu.cases import Case
 from benchmarks.networks import SEEDED
 from tests.support import assert_close, deferred, noise, relative_error
 
@@ -27,6 +28,24 @@ def test_a_translated_network_equals_ours(gpu, torch, name):
         assert_close(translated(gpu, torch, builder, input, tidy=tidy), expected, 1e-4)
     # Seeded weights must let the input through, or a check at 1e-2 would prove little.
     assert relative_error(expected[0], expected[1]) > 0.03
+
+
+@pytest.mark.parametrize(
+    "name", deferred(pytest.mark.slow, ["attention", "bert"], keep=["attention"])
+)
+def test_a_translated_transformer_equals_ours(gpu, torch, name):
+    case = Case(name, "float16", batch=2, side=9)
+    builder, input = case.builder("reference"), case.input()
+    # Attention's result is a half.
+    tolerance = {"attention": 1e-3, "bert": 1e-5}[name]
+    assert_close(builder.build()(input).astype("f4"), gpu.engines.oracle(case), tolerance)
+    assert (
+        0
+        < relative_error(
+            translated(gpu, torch, builder, input, torch.half), gpu.engines.oracle(case)
+        )
+        < 1e-2
+    )
 
 
 @pytest.mark.parametrize("name", deferred(pytest.mark.slow, ["mnist", "style"], keep=["mnist"]))

@@ -1,0 +1,1 @@
+"""Transformers on the CPU, beside their peers: `python -m benchmarks.transformers`."""

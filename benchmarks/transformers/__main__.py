@@ -1,0 +1,5 @@
+import sys
+
+from benchmarks.transformers.command import main
+
+sys.exit(main(None))

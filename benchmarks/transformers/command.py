@@ -1,0 +1,116 @@
+"""Times attention, encoders and a language model on the CPU, each beside its peers."""
+
+import argparse
+import contextlib
+import statistics
+from argparse import Namespace
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from importlib import metadata
+
+from benchmarks.cpu import kernels
+from benchmarks.cpu.speed import Comparison, judge
+from benchmarks.cpu.tables import Row, Table, parse_with_shared_options, report, verdict
+from benchmarks.timing import three_digits
+from benchmarks.transformers.attention import ATTENTIONS, LONG
+from benchmarks.transformers.encoders import ENCODERS
+from benchmarks.transformers.work import Weighed, Work
+from graphdsl.tools.cost.data import KernelCost
+from models.command_line import command
+
+WORKS: dict[str, Work] = {**ATTENTIONS, "long": LONG, **ENCODERS}
+
+
+@command
+def main(argv: Sequence[str] | None) -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.transformers", description=__doc__)
+    parser.add_argument("--tables", nargs="+", choices=_TABLES, default=["speed", "memory"])
+    parser.add_argument("--rows", nargs="+", choices=WORKS, default=list(WORKS))
+    options = parse_with_shared_options(parser, argv)
+    versions = {}
+    for name in ("torch", "transformers", "onnxruntime", "openvino"):
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    report(_TABLES, options, versions)
+
+
+def _chosen(options: Namespace) -> list[tuple[Work, int]]:
+    return [(WORKS[name], threads) for name in options.rows for threads in options.threads]
+
+
+def _speeds(options: Namespace) -> Iterator[Row]:
+    for work, threads in _chosen(options):
+        if work is LONG:
+            continue
+        outcome = work.time(threads, options.rounds)
+        for rival in outcome.rivals:
+            ratios = Comparison(outcome.ours, list(rival.times.values()), outcome.error).ratios
+            judged, figures = judge(ratios, rival.target)
+            peers = ", ".join(f"{name} {_median(x)}" for name, x in rival.times.items())
+            yield Row(
+                [
+                    work.title,
+                    threads,
+                    _median(outcome.ours),
+                    peers,
+                    *judged,
+                    f"{outcome.error:.0e}",
+                ],
+                {"network": work.title, "threads": threads, **figures}
+                | {
+                    "milliseconds": {"graphdsl": outcome.ours, **rival.times},
+                    "error": outcome.error,
+                },
+            )
+
+
+def _median(times: Sequence[float]) -> str:
+    return three_digits(statistics.median(times))
+
+
+def _footprints(options: Namespace) -> Iterator[Row]:
+    for work, threads in _chosen(options):
+        if isinstance(work, Weighed):
+            sizes = work.weigh(threads)
+            beyond, met = sizes.growth - sizes.unavoidable, sizes.growth <= sizes.allowed
+            cells = [
+                f"{x / 1e6:.1f}" for x in (sizes.growth, sizes.unavoidable, beyond, sizes.allowed)
+            ]
+            ratio = sizes.growth / sizes.unavoidable
+            yield Row(
+                [work.title, threads, *cells[:3], f"{ratio:.2f}", cells[3], verdict(met)],
+                {"network": work.title, "threads": threads, "bytes": vars(sizes), "met": met},
+            )
+
+
+def _profiles(options: Namespace) -> Iterator[Row]:
+    for work, threads in _chosen(options):
+        yield from kernels.kernel_rows(work.title, threads, _merged(work.profile(threads).kernels))
+
+
+def _merged(launches: Sequence[KernelCost]) -> list[KernelCost]:
+    """Add up the kernels of one kind that do equal work, as layers repeat. The slowest is first."""
+    alike = defaultdict(list)
+    for kernel in launches:
+        alike[kernel.name.rpartition("_")[0], kernel.flops, kernel.bytes].append(kernel)
+    merged = [
+        replace(
+            group[0],
+            name=group[0].name + f" and {len(group) - 1} like it" * (len(group) > 1),
+            time_ms=sum(x.time_ms for x in group),
+            flops=flops * len(group),
+            bytes=traffic * len(group),
+        )
+        for (_, flops, traffic), group in alike.items()
+    ]
+    return sorted(merged, key=lambda kernel: -kernel.time_ms)
+
+
+_SPEED = "graphdsl, ms", "Peers, ms", "Speed ratio (range)", "Target", "Verdict", "Error"
+_MEMORY = "Peak, MB", "Its data, MB", "Beyond that", "Ratio", "Target for the peak", "Verdict"
+_TABLES = {
+    "speed": lambda options: Table(("Work", "Threads", *_SPEED), _speeds(options)),
+    "memory": lambda options: Table(("Work", "Threads", *_MEMORY), _footprints(options)),
+    "kernels": lambda options: Table(kernels.COLUMNS, _profiles(options)),
+}
