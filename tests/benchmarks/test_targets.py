@@ -50,7 +50,8 @@ def test_attention_is_judged_by_its_rate_and_bert_against_the_compiled_peer():
 
 
 def test_no_verdict_is_given_without_every_peer_and_case():
-    assert set(verdicts([row(case, compile=None) for case in CASES])) == {"incomplete"}
+    *others, bert = verdicts([row(case, compile=None) for case in CASES])
+    assert (set(others), bert) == ({"incomplete"}, "not measured")
     assert TARGETS[2].verdict([row(Case("mnist", "float16"))]) == "incomplete"
 
 
