@@ -22,7 +22,7 @@ from graphdsl.graph.arguments import (
 )
 from graphdsl.graph.descriptions import TensorDesc
 from graphdsl.graph.enums import ExecutionFlags, TensorFlags
-from graphdsl.graph.operator_graph import OperatorGraph, declare_source
+from graphdsl.graph.operator_graph import OperatorGraph, declare_source, with_updates
 from graphdsl.graph.records import Operator, Role
 from graphdsl.ir.primitives import Precision
 from graphdsl.ir.shapes import describe, symbols_in
@@ -84,6 +84,30 @@ class GraphBuilder(BuilderBase):
             raise ShapeError(f"the weight {name!r} needs known sizes, not {describe(desc.sizes)}")
         return self._weight(name, desc, None)
 
+    def state(
+        self, name: str, shape: Sequence[Any], dtype: Any = "float32", *, initial: Any = None
+    ) -> Expression:
+        """A tensor that a context keeps between runs. `update` says what the next run sees.
+
+        It starts as zeros, or as `initial`, which is repeated along any leading axes that it lacks.
+        A symbolic axis starts at length 0, unless the inputs give its size, as they do a batch's.
+        """
+        name, desc = self._qualified(name), TensorDesc(dtype, shape)
+        if initial is not None:
+            what = f"the initial value of {name!r}"
+            initial = as_array(initial, what, as_dtype(desc.data_type), copy="weight")
+        return self._scope.declare(name, "state", desc, initial)
+
+    def update(self, name: str, value: Expression) -> Expression:
+        """Make `value` the state's value in the next run, and return it.
+
+        If it is the state with more joined on at the end, the state's elements are not copied.
+        """
+        graph, tensor = self._scope.graph, tensor_of(value, self._scope)
+        names = self._qualified(name), name
+        graph.update(next((x for x in names if graph.find_state(x)), names[0]), tensor)
+        return value
+
     def constant(self, array: Any, dtype: Any = None) -> Expression:
         """A copy of `array` that never changes."""
         return self._stored(self._scope.graph.fresh_name("constant"), "constant", array, dtype)
@@ -99,6 +123,10 @@ class GraphBuilder(BuilderBase):
         return {x.name: self.tensor(x.name) for x in self._scope.graph.sources("input")}
 
     @property
+    def states(self) -> dict[str, Expression]:
+        return {x.name: self.tensor(x.name) for x in self._scope.graph.sources("state")}
+
+    @property
     def weights(self) -> dict[str, Expression]:
         return {x.name: self.tensor(x.name) for x in self._scope.graph.sources("weight")}
 
@@ -111,7 +139,7 @@ class GraphBuilder(BuilderBase):
         return list(self._scope.graph.operators())
 
     def tensor(self, name: str) -> Expression:
-        """The input, weight, operator's result or output of this full name, in any scope."""
+        """The source, operator's result or output of this full name, in any scope."""
         if tensor := self._scope.graph.find(as_name(name)):
             return self._scope.expression(tensor)
         if name not in self._outputs:
@@ -207,8 +235,9 @@ def graph_of(builder: GraphBuilder) -> OperatorGraph:
 
 
 def marked_tensors(builder: GraphBuilder) -> dict[str, Tensor]:
-    """Return the tensors that a builder has marked as outputs, by name."""
-    return {name: tensor_of(x) for name, x in builder._outputs.items()}
+    """Return the tensors that a builder has marked as outputs or as updates, by name."""
+    outputs = {name: tensor_of(x) for name, x in builder._outputs.items()}
+    return with_updates(outputs, graph_of(builder).states())
 
 
 def saved_from(builder: GraphBuilder, outputs: Any = None) -> Saved:
@@ -257,13 +286,13 @@ class _Scope:
     def declare(
         self, name: str, role: Role, desc: TensorDesc, array: Array | None = None
     ) -> Expression:
-        constant = array if role == "constant" else None
-        declaration = declare_source(name, role, desc, constant, self.graph.scope)
+        own = None if role == "weight" else array
+        declaration = declare_source(name, role, desc, own, self.graph.scope)
         self.graph.add(declaration, array if role == "weight" else None)
         return self.expression(declaration.results[name])
 
-    def extract(self, outputs: Mapping[str, Tensor]) -> Saved:
-        network = self.graph.extract(outputs)
+    def extract(self, outputs: Mapping[str, Tensor], *, updates: bool = True) -> Saved:
+        network = self.graph.extract(outputs, updates=updates)
         weights = {
             x: value for x in network.weights if (value := self.graph.value_of(x)) is not None
         }
@@ -280,5 +309,8 @@ class _Scope:
 
     def evaluate(self, tensor: Tensor, inputs: Any) -> Any:
         name = self.graph.name_of(tensor)
-        with compile_saved(self.extract({name: tensor}), self.device) as model:
-            return model.run(inputs)[name] if isinstance(inputs, Mapping | None) else model(inputs)
+        with compile_saved(self.extract({name: tensor}, updates=False), self.device) as model:
+            runner = model.create_context() if model.states else model
+            return (
+                runner.run(inputs)[name] if isinstance(inputs, Mapping | None) else runner(inputs)
+            )

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from graphdsl.compiler.pipeline import Compiled
 from graphdsl.compiler.plan import Plan
@@ -31,13 +31,56 @@ class KernelInfo:
         return self._write()
 
 
+Block: TypeAlias = Any
+"""Memory that a `Storage` has allocated. It has an `address`, and is freed when it is dropped."""
+
+
+class Rows(NamedTuple):
+    """The start of a block, as `count` rows of `width` bytes that begin `pitch` bytes apart."""
+
+    block: Block
+    count: int  # type: ignore[assignment]
+    width: int
+    pitch: int
+
+
+class Storage(Protocol):
+    """Holds the states of a context on the device. Each copy is over when its method returns.
+
+    Rows are never empty, and a host array is contiguous bytes, of the shape `[count, width]`.
+    """
+
+    def allocate(self, size: int) -> Block: ...
+
+    def write(self, target: Rows, array: Array) -> None: ...
+
+    def read(self, array: Array, source: Rows) -> None: ...
+
+    def copy(self, target: Rows, source: Rows) -> None: ...
+
+
+class StateArguments(NamedTuple):
+    """What a run of a stateful model needs beyond its inputs and outputs."""
+
+    ceiling: "Call"
+    """The call's sizes rounded up. Calls with one ceiling share a job, whatever their sizes."""
+    blocks: Sequence[Block]
+    """Those that hold the states, and then those that take their updates."""
+    addresses: Array
+
+
 @dataclass(frozen=True, eq=False)
 class Call:
-    """The sizes and output shapes for one set of input shapes. Runners cache jobs for it."""
+    """The sizes and output shapes for one set of input shapes. Runners cache jobs by `ceiling`."""
 
     sizes: Sizes
     outputs: tuple[tuple[tuple[int, ...], DType], ...]
     """The shape and the type of each output."""
+    state: StateArguments | None = None
+
+    @property
+    def ceiling(self) -> "Call":
+        return self.state.ceiling if self.state else self
 
     @cached_property
     def volume(self) -> int:
@@ -63,6 +106,7 @@ class Runner(Protocol):
 
         Host arrays are contiguous and of the right type. Only a back end with a `gpu_array_type`
         is given GPU arrays, None for an output to allocate on the GPU, or the caller's `stream`.
+        A run with `call.state` raises its own index errors, even if it has to wait for them.
         """
 
     def synchronize(self) -> None:
@@ -119,7 +163,10 @@ class Program(Protocol):
     def create_runner(self) -> Runner: ...
 
     def probe(self, sizes: Sizes, weights: Any, inputs: Sequence[Array]) -> Probe | None:
-        """Return a probe, or None on a back end that interprets the graph."""
+        """Return a probe, or None on a back end that interprets the graph.
+
+        `inputs` end with the states, each as its buffer lies in memory. The probe may write those.
+        """
 
 
 class Backend(Protocol):
@@ -135,6 +182,8 @@ class Backend(Protocol):
         """The name of the clock that a probe's times come from."""
 
     def rates(self, precision: Precision) -> Rates | None: ...
+
+    def create_storage(self) -> Storage: ...
 
     def compile(
         self, graph: Graph, precision: Precision, choices: Choices | None = None

@@ -10,6 +10,7 @@ from graphdsl.compiler.contraction.sparsity import mark_sparse_inputs
 from graphdsl.compiler.contraction.tiling import Tiler, tile_contractions
 from graphdsl.compiler.fingerprint import fingerprint
 from graphdsl.compiler.fusion.fuse import fuse
+from graphdsl.compiler.passes.appends import expose_appends
 from graphdsl.compiler.passes.components import join_plans, split_components
 from graphdsl.compiler.passes.cropping import crop_unread
 from graphdsl.compiler.passes.destinations import claim_destinations
@@ -67,7 +68,7 @@ def _lower(graph: Graph, target: Target, choices: Choices, cache: PlanCache) -> 
         graph = _checked(merge_siblings(graph, tiler))
     graph = _checked(tile_contractions(graph, tiler))
     binding, running = split_stages(graph)
-    plan = _plan(claim_destinations(running, reads_outputs=False), target)
+    plan = _plan(claim_destinations(expose_appends(running), reads_outputs=False), target)
     parts = split_components(binding)
     plans = [cache.get(x, "binding", partial(_binding_plan, x), by_name=False) for x in parts]
     places = {tensor: place for place, tensor in enumerate(binding.weights + binding.outputs)}

@@ -18,6 +18,7 @@ from typing import Any, ClassVar, Self, TypeAlias
 
 import numpy as np
 
+from graphdsl.ir.carry import Carry
 from graphdsl.ir.evaluation import Sizes, evaluate
 from graphdsl.ir.forking import cached_property
 from graphdsl.ir.index import Index, Replacements, Step, Symbol, Variable, ceil_divide, substitute
@@ -298,6 +299,21 @@ class Plan:
     """For each finished kernel, a digest that is equal for kernels with the same code."""
     pipelines: tuple[range, ...] = ()
     """The ranges of kernels that the CPU may interleave as row pipelines."""
+    carries: tuple[Carry, ...] = ()
+    """As in `Graph`. A state that stays in place is one buffer, among both inputs and outputs."""
+
+    @cached_property
+    def call_buffers(self) -> tuple[Tensor, ...]:
+        """The inputs and then the outputs that a caller passes, which leaves out the states."""
+        count = len(self.carries)
+        return tuple(x for side in (self.inputs, self.outputs) for x in side[: len(side) - count])
+
+    @cached_property
+    def io_buffers(self) -> tuple[Tensor, ...]:
+        """The buffers that may move between runs: `call_buffers`, the states and their updates."""
+        count = len(self.carries)
+        states = (x for side in (self.inputs, self.outputs) for x in side[len(side) - count :])
+        return (*self.call_buffers, *states)
 
     @cached_property
     def launch_groups(self) -> tuple[tuple[int, ...], ...]:

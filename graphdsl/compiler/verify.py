@@ -11,7 +11,7 @@ from graphdsl.ir.tensor import Tensor
 def verify_plan(plan: Plan) -> None:
     """Assert that variables are bound, buffers written before use, and inputs left unchanged."""
     ready = {*plan.inputs, *plan.weights}
-    read_only = frozenset(ready)
+    read_only = ready - set(plan.outputs)  # A state that is appended to is among both.
     looped: dict[Step | None, list[Tensor]] = defaultdict(list)
     for kernel in plan.kernels:
         looped[kernel.step].extend(kernel.writes)

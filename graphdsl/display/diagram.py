@@ -7,13 +7,14 @@ import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import Literal
 
 from graphdsl.backends.interface import KernelInfo
 from graphdsl.compiler.plan import Plan
 from graphdsl.display.markup import TIMES, shorten
 from graphdsl.graph.operator_graph import Network, OperatorGraph
-from graphdsl.graph.records import Declaration, Operator, ScopePath, Source, name_prefix
+from graphdsl.graph.records import Declaration, Operator, Role, ScopePath, Source, name_prefix
 from graphdsl.ir.evaluation import Sizes
 from graphdsl.ir.index import Index, substitute
 from graphdsl.ir.shapes import describe, estimate
@@ -89,7 +90,7 @@ def operator_cards(
             reads = [results[x] for x in declaration.operands if x in results]
             rows, structure = [writer.row(declaration)], writer.structure(declaration)
             cards.append(Card("operator", subject.name, rows, structure, reads, scope, declaration))
-        elif subject.role == "input" or len(declarations) == 1:
+        elif subject.varies or len(declarations) == 1:
             tensor = declaration.results[subject.name]
             cards.append(writer.terminal(subject.role, subject.name, tensor))
         else:
@@ -108,12 +109,13 @@ def kernel_cards(
 
     A kernel may span several scopes. It belongs to its anchor's, or else to its last operator's.
     """
-    writer, cards = _Writer(network.declarations, network.outputs, fixed), []
+    results, states = network.results, {x.source.buffer for x in network.states}
+    writer, cards = _Writer(network.declarations, results, fixed), []
     declared = {x.subject.name: x for x in network.declarations}
     order = {name: place for place, name in enumerate(declared)}
     writers: dict[Tensor, list[Result]] = defaultdict(list)
     for tensor, buffer in zip(network.graph.inputs, plan.inputs, strict=True):
-        cards.append(writer.terminal("input", tensor.name, tensor))
+        cards.append(writer.terminal("state" if tensor in states else "input", tensor.name, tensor))
         writers[buffer].append((cards[-1], 0))
     for info, kernel in zip(kernels, plan.kernels, strict=True):
         names = sorted((x for x in info.operators if x in order), key=order.__getitem__)
@@ -128,7 +130,10 @@ def kernel_cards(
         cards.append(Card("kernel", info.name, rows, structure, reads, scope))
         for place, buffer in enumerate(kernel.writes):
             writers[buffer].append((cards[-1], place))
-    for (name, tensor), buffer in zip(network.outputs.items(), plan.outputs, strict=True):
+    is_shown = [*[True] * len(network.outputs), *(x.is_updated for x in network.states)]
+    for (name, tensor), buffer in zip(
+        results.items(), compress(plan.outputs, is_shown), strict=True
+    ):
         cards.append(writer.terminal("output", name, tensor, writers[buffer]))
     return cards
 
@@ -142,7 +147,7 @@ def _beside_readers(declarations: Sequence[Declaration]) -> list[tuple[Declarati
     varying: set[Tensor] = set()
     readers: dict[Tensor, set[Declaration]] = defaultdict(set)
     for x in declarations:
-        is_input = isinstance(x.subject, Source) and x.subject.role == "input"
+        is_input = isinstance(x.subject, Source) and x.subject.varies
         for operand in (operands := x.operands):
             readers[operand].add(x)
         if is_input or not varying.isdisjoint(operands):
@@ -174,7 +179,7 @@ class _Writer:
         self._weights: dict[Tensor, str] = {}
         self._sources: dict[Tensor, Hashable] = {}
         for x in declarations:
-            if isinstance(x.subject, Source) and x.subject.role != "input":
+            if isinstance(x.subject, Source) and not x.subject.varies:
                 self._sources |= dict.fromkeys(x.results.values(), _contents(x.subject))
             is_weight = isinstance(x.subject, Source) and x.subject.role == "weight"
             if is_weight or (x.operands and all(y in self._weights for y in x.operands)):
@@ -182,13 +187,16 @@ class _Writer:
 
     def terminal(
         self,
-        kind: Literal["input", "weight", "constant", "output"],
+        role: Role | Literal["output"],
         name: str,
         tensor: Tensor,
         reads: Sequence[Result] = (),
     ) -> Card:
-        row = Row(name, str(tensor.dtype), self._shape(tensor.shape), f"{kind} {name}")
-        structure = kind, tensor.dtype, tensor.shape
+        """Return the card for a tensor that enters or leaves. A state is drawn as an input."""
+        kind = "input" if role == "state" else role
+        detail = str(tensor.dtype) + " state" * (role == "state")
+        row = Row(name, detail, self._shape(tensor.shape), f"{role} {name}")
+        structure = role, tensor.dtype, tensor.shape
         return Card(kind, name, [row], structure, reads, (), self._declaration_of.get(tensor))
 
     def row(self, declaration: Declaration) -> Row:

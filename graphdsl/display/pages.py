@@ -51,7 +51,7 @@ def model_page(network: Network, program: Program, fixed: Sizes, setting: str) -
 
 def model_cards(network: Network, program: Program, fixed: Sizes) -> list[Card]:
     if program.compiled is None:
-        return operator_cards(network.declarations, network.outputs, fixed)
+        return operator_cards(network.declarations, network.results, fixed)
     return kernel_cards(network, program.compiled.running, program.kernels, fixed)
 
 

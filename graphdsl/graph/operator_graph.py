@@ -19,6 +19,7 @@ from graphdsl.graph.records import (
     Source,
     name_prefix,
 )
+from graphdsl.graph.states import State, expect_initial_fits
 from graphdsl.ir.index import as_extent, total
 from graphdsl.ir.primitives import Graph, Map
 from graphdsl.ir.scalar import Load
@@ -33,16 +34,18 @@ class Network:
     """A snapshot of the part of an `OperatorGraph` that some outputs need, ready to compile."""
 
     graph: Graph
+    """Its last inputs are the states, and its last outputs are their updates."""
     inputs: tuple[Source, ...]
     """Every declared input, whether or not `graph` reads it."""
     weights: tuple[Source, ...]
     outputs: Mapping[str, Tensor]
     declarations: tuple[Declaration, ...]
-    """Those of `inputs`, `weights` and `frozen`, then of the needed constants and operators."""
+    """Those of `inputs`, `states`, `weights` and `frozen`, then of the rest that is needed."""
     further_requirements: tuple[tuple[Tensor, Requirement], ...]
     """The conditions that `OperatorGraph.require` added, each with its tensor."""
     operators: tuple[Operator, ...]
     """Every declared operator, whether or not it is needed."""
+    states: tuple[State, ...] = ()
 
     @property
     def frozen(self) -> list[Source]:
@@ -53,7 +56,13 @@ class Network:
     @property
     def requirements(self) -> list[Requirement]:
         own = [requirement for x in self.declarations for requirement in x.requirements]
+        own += [state.requirement() for state in self.states]
         return own + [requirement for _, requirement in self.further_requirements]
+
+    @property
+    def results(self) -> dict[str, Tensor]:
+        """The outputs, and then the updates of the states that have one, named like `keys.next`."""
+        return with_updates(self.outputs, self.states)
 
 
 @dataclass(frozen=True)
@@ -84,6 +93,7 @@ class OperatorGraph:
         self._further: dict[Tensor, tuple[Requirement, ...]] = {}
         self._weight_values: dict[Tensor, Array] = {}
         """Not in the sources, which a model shares, so that the model need not keep them."""
+        self._updates: dict[Source, Tensor] = {}
         self._naming = _Naming()
 
     @property
@@ -155,6 +165,22 @@ class OperatorGraph:
         """Add a condition on sizes, which any model that needs `tensor` checks when it runs."""
         self._further[tensor] = (*self._further.get(tensor, ()), requirement)
 
+    def update(self, name: str, tensor: Tensor) -> None:
+        """Make `tensor` the next value of the state that has this full name."""
+        if not (source := self.find_state(name)):
+            names = [source.name for source in self.sources("state")]
+            known = f"the states are {names}" if names else "declare it with builder.state"
+            raise ArgumentError(f"there is no state {name!r} to update; {known}")
+        State(source, tensor).requirement()
+        self._updates[source] = tensor
+
+    def find_state(self, name: str) -> Source | None:
+        subject = self._current[name].subject if name in self._current else None
+        return subject if isinstance(subject, Source) and subject.role == "state" else None
+
+    def states(self) -> list[State]:
+        return [State(x, self._updates.get(x, x.buffer)) for x in self.sources("state")]
+
     def freeze(self, tensor: Tensor) -> None:
         """Make a weight a constant, because its value has decided a shape or an attribute."""
         old = self._declaration_of[tensor]
@@ -218,28 +244,35 @@ class OperatorGraph:
         """Sort declarations into the order in which they were made, which is a topological one."""
         return sorted(declarations, key=self._history.__getitem__)
 
-    def extract(self, outputs: Mapping[str, Tensor]) -> Network:
-        """Return the network that computes these named outputs, without unused operators."""
-        needed = self.in_order(self._ancestors(outputs))
+    def extract(self, outputs: Mapping[str, Tensor], *, updates: bool = True) -> Network:
+        """Return the network that computes these named outputs, without unused operators.
+
+        It also updates every state. Without `updates` it only reads those that the outputs need.
+        """
+        states = tuple(self.states() if updates else ())
+        needed = self.in_order(self._ancestors(with_updates(outputs, states)))
         used = {x.subject for x in needed if isinstance(x.subject, Source)}
+        states = states or tuple(State(x, x.buffer) for x in self.sources("state") if x in used)
+        kept = tuple(state.source for state in states)
         inputs, weights = tuple(self.sources("input")), tuple(self.sources("weight"))
         graph = Graph(
-            inputs=tuple(source.buffer for source in inputs if source in used),
+            inputs=tuple(x.buffer for x in (*(x for x in inputs if x in used), *kept)),
             weights=tuple(source.buffer for source in weights if source in used),
             primitives=tuple(primitive for x in needed for primitive in x.primitives),
-            outputs=tuple(outputs.values()),
+            outputs=(*outputs.values(), *(state.update for state in states)),
             constants={
                 x.buffer: x.array for x in used if x.role == "constant" and x.array is not None
             },
         )
         frozen = (source for source in self.sources("constant") if source.is_frozen)
-        named = [self._current[source.name] for source in (*inputs, *weights, *frozen)]
+        named = [self._current[source.name] for source in (*inputs, *kept, *weights, *frozen)]
         needed.sort(key=lambda x: isinstance(x.subject, Operator))
         declarations = tuple(dict.fromkeys(named + needed))
         results = (tensor for x in needed for tensor in x.results.values())
         further = tuple((tensor, x) for tensor in results for x in self._further.get(tensor, ()))
+        operators = tuple(self.operators())
         return Network(
-            graph, inputs, weights, dict(outputs), declarations, further, tuple(self.operators())
+            graph, inputs, weights, dict(outputs), declarations, further, operators, states
         )
 
     @contextmanager
@@ -272,13 +305,26 @@ class OperatorGraph:
         return found
 
 
+def with_updates(outputs: Mapping[str, Tensor], states: Iterable[State]) -> dict[str, Tensor]:
+    """Return the outputs and then the states' updates, each of those under an unused name."""
+    results = dict(outputs)
+    for state in (x for x in states if x.is_updated):
+        name = f"{state.name}.next"
+        while name in results:
+            name += "_"
+        results[name] = state.update
+    return results
+
+
 def declare_source(
     name: str, role: Role, desc: TensorDesc, array: Array | None, scope: ScopePath
 ) -> Declaration:
-    """Declare an input, a weight or a constant. A strided one is a view of a flat buffer."""
+    """Declare a source. A strided one is a view of a flat buffer."""
     shape, strides, dtype = tuple(desc.sizes), desc.strides, as_dtype(desc.data_type)
     expect_shape_in_limits(shape)
     buffer = tensor = Tensor(name, shape, dtype)
+    if role == "state" and array is not None:
+        expect_initial_fits(tensor, array)
     primitives: tuple[Map, ...] = ()
     if strides is not None and tuple(strides) != packed_strides(shape):
         buffer = Tensor(name, (storage_size(shape, strides),), dtype)

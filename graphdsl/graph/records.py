@@ -10,7 +10,7 @@ from graphdsl.ir.primitives import Primitive
 from graphdsl.ir.shapes import Conditions
 from graphdsl.ir.tensor import Array, DType, Tensor
 
-Role = Literal["input", "weight", "constant"]
+Role = Literal["input", "state", "weight", "constant"]
 ScopePath = tuple[str, ...]
 """The scopes around a declaration, outermost first, as in ("layer1", "0"). None holds a dot."""
 
@@ -58,10 +58,15 @@ class Source:
     buffer: Tensor
     """The data as it is bound: flat if `desc` has strides."""
     array: Array | None = None
-    """The value of a constant."""
+    """The value of a constant, or the initial value of a state that has one."""
     scope: ScopePath = ()
     is_frozen: bool = False
     """Whether this constant was a weight, until its value decided a shape or an attribute."""
+
+    @property
+    def varies(self) -> bool:
+        """Whether its data may differ at each run, as that of an input or a state does."""
+        return self.role in ("input", "state")
 
 
 @dataclass(frozen=True)

@@ -46,8 +46,8 @@ class Formulas:
     """
 
     def __init__(self, sizes: Iterable[Index]) -> None:
-        self._sizes = list(dict.fromkeys(x for x in sizes if isinstance(x, Symbolic)))
-        self._symbols = list(frozenset().union(*map(ix.symbols, self._sizes)))
+        self.sizes = list(dict.fromkeys(x for x in sizes if isinstance(x, Symbolic)))
+        self._symbols = list(frozenset().union(*map(ix.symbols, self.sizes)))
         names: dict[Index, str] = {x: f"s{number}" for number, x in enumerate(self._symbols)}
         lines = [f"def function({', '.join(names.values())}):"]
 
@@ -58,17 +58,28 @@ class Formulas:
                 lines.append(f" {names[node]} = {text}")
             return names.get(node) or f"({node:d})"
 
-        lines.append(f" return [{', '.join([name(size) for size in self._sizes])}]")
+        lines.append(f" return [{', '.join([name(size) for size in self.sizes])}]")
         namespace: dict[str, Any] = {}
         exec("\n".join(lines), namespace)
         self._function = namespace.pop("function")
 
     def solve(self, sizes: Sizes) -> Solution:
         """Return a `Solution` with these formulas in its memo, if `sizes` has their symbols."""
+        return self.solution(sizes, self.values(sizes)) if self.fits(sizes) else Solution(sizes)
+
+    def fits(self, sizes: Sizes) -> bool:
+        """Whether `sizes` has every symbol of these formulas."""
+        return all(map(sizes.__contains__, self._symbols))
+
+    def values(self, sizes: Sizes) -> list[int]:
+        """Return the value of each of `self.sizes`."""
+        values: list[int] = self._function(*map(sizes.__getitem__, self._symbols))
+        return values
+
+    def solution(self, sizes: Sizes, values: Iterable[int]) -> Solution:
+        """Return a `Solution` under which the formulas have these values."""
         solution = Solution(sizes)
-        if all(symbol in sizes for symbol in self._symbols):
-            values = self._function(*[sizes[symbol] for symbol in self._symbols])
-            solution.values_of.update(zip(self._sizes, values, strict=True))
+        solution.values_of.update(zip(self.sizes, values, strict=True))
         return solution
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal, Self, TypeAlias
 
+from graphdsl.ir.carry import Carry
 from graphdsl.ir.forking import cached_property
 from graphdsl.ir.index import Index, Shape, Step, Symbol, Variable, ceil_divide
 from graphdsl.ir.reducers import Reducer
@@ -534,6 +535,14 @@ class Graph:
     primitives: tuple[Primitive, ...]
     outputs: tuple[Tensor, ...]
     constants: Mapping[Tensor, Array] = field(default_factory=dict)
+    carries: tuple[Carry, ...] = ()
+    """One for each state. The states are the last inputs, and their updates the last outputs."""
+
+    @property
+    def states(self) -> list[tuple[Tensor, Tensor, Carry]]:
+        """Each state, with its update and its carry."""
+        last = zip(self.inputs[::-1], self.outputs[::-1], self.carries[::-1], strict=False)
+        return list(last)[::-1]
 
     @cached_property
     def loop_steps(self) -> Mapping[Tensor, Step]:

@@ -1,7 +1,8 @@
-"""`Context` runs a model on one of its profiles, with its own arena and stream."""
+"""`Context` runs a model on one of its profiles, with its own arena, stream and state."""
 
+import contextlib
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NoReturn, Self
 
 from graphdsl.backends.interface import KernelInfo
@@ -12,27 +13,47 @@ from graphdsl.ir.forking import freed_by_fork
 from graphdsl.runtime.binding_indices import BindingTable, known_shape
 from graphdsl.runtime.engine import Engine
 from graphdsl.runtime.profiles import nearest
+from graphdsl.runtime.state_store import StateStore
+from graphdsl.runtime.state_view import StateView
 
 
 class Context:
-    """Runs a model on one profile. Make one with `Model.create_context`.
+    """Runs a model on one profile, and keeps its state. Make one with `Model.create_context`.
 
     It shares the model's weights, including any that are bound later. Threads that share a
     context take turns, so give each its own to run them at once.
     """
 
-    def __init__(self, engine: Engine, profile: int) -> None:
+    def __init__(self, engine: Engine, profile: int | None) -> None:
         engine.expect_open()
         self._engine, self._table = engine, BindingTable(engine)
-        self._profile = self._table.profile(profile)
-        self._runners = engine.create_runners(self._profile)
+        self._profile = 0 if profile is None else self._table.profile(profile)
+        only = None if profile is None else self._profile
+        self._runners = engine.create_runners(only, keeps_state=True)
         self._input_shapes: dict[str, Sequence[int]] = {}
         self._closed = False
         self._lock = freed_by_fork(threading.Lock())
 
     @property
-    def profile(self) -> int:
-        return self._profile
+    def profile(self) -> int | None:
+        """The number of its profile, or None if each run takes the one that suits it."""
+        return self._runners.only
+
+    @property
+    def state(self) -> StateView:
+        """The states by name. Set one with `context.state[name] = array`, or assign a dict."""
+        return StateView(self._engine.signature, self._locked_state)
+
+    @state.setter
+    def state(self, values: Mapping[str, Any]) -> None:
+        self.state.update(values)
+
+    def reset(self) -> None:
+        """Give every state its initial value again."""
+        with self._lock:
+            self._expect_open()
+            if self._runners.state:
+                self._runners.state.reset()
 
     @property
     def kernels(self) -> tuple[KernelInfo, ...]:
@@ -74,7 +95,7 @@ class Context:
         signature = self._engine.signature
         given = signature.as_buffers({self._table.rows[position][0]: sizes})
         # Other inputs are not compared yet, as they may be about to change too.
-        nearest(self._engine.profiles, signature.solve(given), self._profile)
+        nearest(self._engine.profiles, signature.solve(given), self.profile)
         self._input_shapes = {**self._shapes(), **given}
         return True
 
@@ -85,7 +106,8 @@ class Context:
         shapes = self._shapes()
         if position < self._table.inputs and name in shapes and desc.strides is None:
             return tuple(shapes[name])
-        sizes = signature.solve(shapes)
+        state = self._runners.state
+        sizes = signature.solve({**(state.shapes() if state else {}), **shapes})
         signature.check(sizes)
         return known_shape(desc, sizes)
 
@@ -105,11 +127,20 @@ class Context:
         raise ArgumentTypeError("a context cannot be pickled; send the model, and create one there")
 
     def __repr__(self) -> str:
-        return f"<Context on profile {self._profile} of {self._engine.signature}>"
+        where = "any profile" if self.profile is None else f"profile {self.profile}"
+        return f"<Context on {where} of {self._engine.signature}>"
 
     def _expect_open(self) -> None:
         if self._closed:
             raise ArgumentError("the context has been closed")
+
+    @contextlib.contextmanager
+    def _locked_state(self) -> Iterator[StateStore]:
+        with self._lock:
+            self._expect_open()
+            self._engine.expect_open()
+            assert self._runners.state
+            yield self._runners.state
 
     def _shapes(self) -> dict[str, Sequence[int]]:
         """Return the input shapes that were last set or run."""

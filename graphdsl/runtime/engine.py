@@ -1,9 +1,10 @@
-"""The state behind a model and its contexts, and the path that every run takes."""
+"""What a model and its contexts share, and the path that every run takes."""
 
 import functools
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from graphdsl.garbage import collecting_rarely
 from graphdsl.graph.arguments import as_mapping
 from graphdsl.graph.operator_graph import Network
 from graphdsl.graph.records import Source
-from graphdsl.ir.evaluation import Sizes, evaluate
+from graphdsl.ir.evaluation import Sizes
 from graphdsl.ir.forking import freed_by_fork
 from graphdsl.ir.primitives import Precision
 from graphdsl.ir.shapes import estimate
@@ -29,6 +30,8 @@ from graphdsl.runtime.manifest import Tuning
 from graphdsl.runtime.profiles import Ranges, nearest, resolve
 from graphdsl.runtime.signature import Signature
 from graphdsl.runtime.state_dict import listed
+from graphdsl.runtime.state_layout import StateLayout
+from graphdsl.runtime.state_store import StateStore
 from graphdsl.runtime.weights import Weights
 
 _CACHED_SHAPES = 64
@@ -44,6 +47,7 @@ class Runners:
         self.only = only
         self.shapes: Sequence[tuple[int, ...]] = ()
         """The input shapes of the last run."""
+        self.state: StateStore | None = None
         self._all: weakref.WeakSet[Runner] = weakref.WeakSet()
         self._lock = freed_by_fork(threading.Lock())
 
@@ -62,6 +66,7 @@ class Runners:
     def clear(self) -> None:
         for runners in self.idle:
             runners.clear()
+        self.state = None
 
 
 class Engine:
@@ -85,9 +90,10 @@ class Engine:
         self.declared_profiles = resolve(profiles, network, signature)
         self.profiles = self.declared_profiles or (Ranges({}),)
         backend = backend_of(device)
+        self.layout = StateLayout(network, signature, self.profiles)
+        graph = replace(network.graph, carries=self.layout.carries)
         self.graphs = [
-            specialize(network.graph, {**signature.fixed, **ranges.replacements()})
-            for ranges in self.profiles
+            specialize(graph, {**signature.fixed, **x.replacements}) for x in self.profiles
         ]
         others = dict(tuning or {})
         own = others.pop(backend.description, {})
@@ -129,6 +135,12 @@ class Engine:
         opt = self.opt_sizes(profile)
         return profile, {x: sizes.get(x, opt[x]) for x in self.signature.symbols}
 
+    def compiled_sizes(self, profile: int, sizes: Sizes) -> Sizes:
+        """Return the values of a program's symbols for a run with no context, such as a probe."""
+        return self.profiles[profile].compiled_sizes(
+            {**sizes, **self.layout.least_capacities(sizes)}
+        )
+
     def with_choices(self, choices: Choices) -> "Engine":
         """Return an engine recompiled with these choices and no weights, or this one if none."""
         if not choices:
@@ -168,9 +180,25 @@ class Engine:
             first = self.programs[0].prepare(arrays, None if is_partial else release)
             self._prepared, self.arrays = [first, *others], weights
 
-    def create_runners(self, only: int | None = None) -> Runners:
-        """Return a new pool. Declared profiles reserve their memory here, to fail before a run."""
+    def create_runners(self, only: int | None = None, *, keeps_state: bool = False) -> Runners:
+        """Return a new pool. Declared profiles reserve their memory here, to fail before a run.
+
+        Only a pool that `keeps_state` can run a model that has any.
+        """
         runners = Runners(len(self.profiles), only)
+        if self.network.states:
+            if not keeps_state:
+                return runners
+            pool = weakref.proxy(runners)  # A dropped context must not wait for the collector.
+            storage = backend_of(self.device).create_storage()
+            runners.state = StateStore(
+                self.network,
+                self.signature,
+                self.profiles,
+                self.layout,
+                storage,
+                lambda: pool.synchronize(),
+            )
         for profile in range(len(self.declared_profiles)):
             if only in (None, profile):
                 runners.idle[profile].append(runners.add(self._create_runner(profile)))
@@ -214,12 +242,13 @@ class Engine:
             raise ArgumentError(f"there is no data for the inputs {missing}")
         return [given[name] for name in self.signature.inputs]
 
-    def probe(self, inputs: Sequence[Array]) -> Probe | None:
-        """Return a probe of a run on host arrays, which are already checked and in order."""
+    def probe(self, profile: int, sizes: Sizes, arrays: Sequence[Array]) -> Probe | None:
+        """Return a probe of a run on checked host arrays: the inputs in order, then the states."""
         prepared = self._prepared or self._refuse_to_run()
-        profile, call = self._solve(tuple(array.shape for array in inputs), None)
-        read = [inputs[place] for place in self._read]
-        return self.programs[profile].probe(call.sizes, prepared[profile], read)
+        read = [arrays[place] for place in self._read]
+        read += self.layout.with_room(arrays[len(self.signature.inputs) :], sizes)
+        compiled = self.compiled_sizes(profile, sizes)
+        return self.programs[profile].probe(compiled, prepared[profile], read)
 
     def close(self) -> None:
         with self.lock:
@@ -258,7 +287,10 @@ class Engine:
                 stays_on_gpu = True
             elif array is not given[place]:
                 in_use.append(array)
-        profile, call = self._solve(tuple(shapes), runners.only)
+        if state := runners.state:
+            profile, call, outcome = state.prepare(shapes, runners.only)
+        else:
+            profile, call = self._solve(tuple(shapes), runners.only)
 
         buffers = None if out is None else by_position(out, self._output_names)
         outputs: list[Any] = []
@@ -296,13 +328,15 @@ class Engine:
             idle.append(runner)
         runners.shapes = shapes
 
-        if buffers is None:
-            return results
-        for view, packed in copies:
-            view[...] = packed
-        if len(buffers) == 1 and buffers[0] is not None:
-            return buffers
-        return [results[place] if x is None else x for place, x in enumerate(buffers)]
+        if buffers is not None:
+            for view, packed in copies:
+                view[...] = packed
+            if len(buffers) > 1 or buffers[0] is None:
+                buffers = [results[place] if x is None else x for place, x in enumerate(buffers)]
+            results = buffers
+        if state:
+            state.held = outcome
+        return results
 
     def _refuse_to_run(self) -> Sequence[Any]:
         self.expect_open()
@@ -320,11 +354,12 @@ def _solve(
     only: int | None,
 ) -> tuple[int, Call]:
     """Return the profile for these input shapes, and the sizes and outputs that they imply."""
+    if signature.states:
+        raise ArgumentError(
+            f"the model has state ({listed(list(signature.states))}), which a context keeps "
+            "between runs; make one with context = model.create_context(), and call that"
+        )
     sizes = signature.solve(dict(zip(signature.inputs, shapes, strict=True)))
     profile = nearest(profiles, sizes, only)
     signature.check(sizes)
-    outputs = tuple(
-        (tuple(evaluate(size, sizes) for size in desc.sizes), dtype)
-        for desc, dtype in zip(signature.outputs.values(), signature.output_types, strict=True)
-    )
-    return profile, Call(profiles[profile].compiled_sizes(sizes), outputs)
+    return profile, Call(profiles[profile].compiled_sizes(sizes), signature.outputs_at(sizes))

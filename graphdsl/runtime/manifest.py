@@ -67,6 +67,7 @@ def describe(saved: Saved) -> tuple[Json, list[Array]]:
         {"value": numbers[tensor], "never_negative": to_json(x.conditions), "message": x.message}
         for tensor, x in network.further_requirements
     ]
+    updates = {x.name: numbers[x.update] for x in network.states if x.is_updated}
     return {
         "precision": saved.precision,
         "profiles": [{str(key): x for key, x in ranges.of.items()} for ranges in saved.profiles],
@@ -75,6 +76,7 @@ def describe(saved: Saved) -> tuple[Json, list[Array]]:
         "operators": operators,
         "checks": checks,
         "outputs": {name: numbers[tensor] for name, tensor in network.outputs.items()},
+        **({"updates": updates} if updates else {}),
         **({"tuning": saved.tuning} if saved.tuning else {}),
     }, arrays
 
@@ -89,6 +91,8 @@ def restore(manifest: Json, read_array: ReadArray) -> Saved:
     for check in manifest["checks"]:
         conditions = tuple(as_size(x, "a check") for x in from_json(check["never_negative"]))
         graph.require(_value(values, check["value"]), Requirement(conditions, check["message"]))
+    for name, number in manifest.get("updates", {}).items():
+        graph.update(name, _value(values, number))
     outputs = {as_name(name): _value(values, x) for name, x in manifest["outputs"].items()}
     profiles = tuple(
         Ranges({Symbol(name): Range(*limits) for name, limits in profile.items()})
@@ -172,6 +176,8 @@ def _describe_source(source: Source, weights: Mapping[Source, Array], arrays: li
     least = TensorDesc(desc.data_type, desc.sizes, desc.strides).total_tensor_size_in_bytes
     if desc.total_tensor_size_in_bytes != least:
         entry["bytes"] = desc.total_tensor_size_in_bytes
+    if array is not None and source.role == "state":
+        entry["initial_sizes"] = list(array.shape)
     if array is not None:
         entry["array"] = len(arrays)
         arrays.append(array)
@@ -192,14 +198,20 @@ def _restore_source(
         strides=entry.get("strides"),
         total_tensor_size_in_bytes=entry.get("bytes"),
     )
-    if graph.find(name) or (role != "input" and symbols_in(desc.sizes)):
+    if graph.find(name) or (role in ("weight", "constant") and symbols_in(desc.sizes)):
         raise ArgumentError(f"{name!r} is declared twice, or is stored but has symbolic sizes")
+    if role == "state" and desc.strides is not None:
+        raise ArgumentError(f"the state {name!r} has strides")
     scope = _restore_scope(entry)
     declaration = declare_source(name, role, desc, None, scope)
     source = declaration.subject
     assert isinstance(source, Source)
     if read_array and role == "constant":
         array = read_array(entry["array"], source.buffer)
+        declaration = declare_source(name, role, desc, array, scope)
+    elif read_array and role == "state" and "array" in entry:
+        shape = tuple(as_integer(size, "a size", 0) for size in entry["initial_sizes"])
+        array = read_array(entry["array"], Tensor(name, shape, source.buffer.dtype))
         declaration = declare_source(name, role, desc, array, scope)
     elif read_array and role == "weight" and "array" in entry:
         weights[source] = read_array(entry["array"], source.buffer)

@@ -34,6 +34,7 @@ class Model(BindingQueries):
     """A compiled graph with its weights. Make one with `GraphBuilder.build` or `dml.load`.
 
     Call it with inputs by position, or `run` it with a dict, from any number of threads at once.
+    A model that has state runs only through `create_context`.
     """
 
     def __init__(self, engine: Engine, weights: dict[Source, Array]) -> None:
@@ -93,6 +94,11 @@ class Model(BindingQueries):
         return MappingProxyType(self._engine.signature.outputs)
 
     @property
+    def states(self) -> Mapping[str, TensorDesc]:
+        """The tensors that a context keeps between runs."""
+        return MappingProxyType(self._engine.signature.states)
+
+    @property
     def weights(self) -> Mapping[str, Array]:
         """The weights that have values, as read-only arrays."""
         self._engine.expect_open()
@@ -118,12 +124,13 @@ class Model(BindingQueries):
         heading = f"{self!r} on {engine.device}, precision {engine.precision}"
         if engine.declared_profiles:
             heading += f"\nProfile {profile}: {engine.profiles[profile]}"
-        return explain(
-            engine.programs[profile], heading, engine.profiles[profile].compiled_sizes(values)
-        )
+        return explain(engine.programs[profile], heading, engine.compiled_sizes(profile, values))
 
-    def create_context(self, profile: int = 0) -> Context:
-        """Return a context with its own memory and stream. Several may use the same profile."""
+    def create_context(self, profile: int | None = 0) -> Context:
+        """Return a context with its own memory, stream and state. Several may share a profile.
+
+        With None, each run takes the profile that suits its sizes, as a call of the model does.
+        """
         return Context(self._engine, profile)
 
     def specialize(self, /, **sizes: int) -> "Model":

@@ -8,6 +8,7 @@ from graphdsl.errors import ArgumentError, ArgumentTypeError, ShapeError
 from graphdsl.graph.arguments import as_integer, as_list, as_name, is_list
 from graphdsl.graph.operator_graph import Network
 from graphdsl.ir.evaluation import Sizes, Solution
+from graphdsl.ir.forking import cached_property
 from graphdsl.ir.index import Index, RangedSymbol, Symbol, Symbolic
 from graphdsl.ir.shapes import symbols_in
 from graphdsl.ir.size_limits import expect_graph_in_limits
@@ -82,8 +83,9 @@ class Ranges:
     def distance(self, sizes: Sizes) -> int:
         return sum(abs(sizes.get(symbol, x.opt) - x.opt) for symbol, x in self.of.items())
 
-    def replacements(self) -> dict[Symbol, Index]:
-        """Return what each symbol is compiled as: a number if it is fixed, else a ranged symbol."""
+    @cached_property
+    def replacements(self) -> Mapping[Any, Index]:
+        """What each symbol is compiled as: a number if it is fixed, else a ranged symbol."""
         return {
             symbol: x.opt if x.min == x.max else RangedSymbol(symbol.name, *x)
             for symbol, x in self.of.items()
@@ -91,7 +93,8 @@ class Ranges:
 
     def compiled_sizes(self, sizes: Sizes) -> Solution:
         """Key `sizes` by the ranged symbols that the kernels take, and drop the fixed ones."""
-        renamed: dict[Any, Any] = self.replacements()
+        if not (renamed := self.replacements):
+            return Solution(sizes)
         pairs = ((renamed.get(symbol, symbol), size) for symbol, size in sizes.items())
         return Solution({symbol: size for symbol, size in pairs if isinstance(symbol, Symbolic)})
 
@@ -127,6 +130,8 @@ def resolve(profiles: Any, network: Network, signature: Signature) -> tuple[Rang
 
 def nearest(profiles: Sequence[Ranges], sizes: Sizes, only: int | None = None) -> int:
     """Return the number of the profile that holds `sizes` and has the nearest opt."""
+    if not profiles[0].of and len(profiles) == 1:
+        return 0
     numbers = range(len(profiles)) if only is None else [only]
     if holding := [number for number in numbers if profiles[number].holds(sizes)]:
         return min(holding, key=lambda number: profiles[number].distance(sizes))
@@ -137,8 +142,9 @@ def nearest(profiles: Sequence[Ranges], sizes: Sizes, only: int | None = None) -
 
 def _resolve(profile: Profile, network: Network, signature: Signature) -> Ranges:
     # A profile may describe inputs that the outputs being built happen not to need.
-    inputs = [source.name for source in network.inputs]
-    symbols = sorted(x.name for x in symbols_in(n for x in network.inputs for n in x.desc.sizes))
+    sources = [*network.inputs, *(state.source for state in network.states)]
+    inputs = [source.name for source in sources]
+    symbols = sorted(x.name for x in symbols_in(n for x in sources for n in x.desc.sizes))
     if unknown := [name for name in profile._shapes if name not in inputs]:
         raise ArgumentError(f"the model's inputs are {inputs}, and not {unknown}")
     if unknown := [name for name in profile._symbols if name not in symbols]:
@@ -148,7 +154,9 @@ def _resolve(profile: Profile, network: Network, signature: Signature) -> Ranges
 
     solutions = []
     for place, field in enumerate(Range._fields):
-        shapes = {name: x[place] for name, x in profile._shapes.items() if name in signature.inputs}
+        shapes = {
+            name: x[place] for name, x in profile._shapes.items() if name in signature.buffers
+        }
         sizes = dict(signature.solve(signature.as_buffers(shapes)))
         for name, limits in profile._symbols.items():
             if (found := sizes.setdefault(Symbol(name), limits[place])) != limits[place]:

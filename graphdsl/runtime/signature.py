@@ -1,6 +1,7 @@
 """Solves a model's symbols from the shapes of its inputs, and checks the conditions on them."""
 
 from collections.abc import Mapping, Sequence
+from itertools import zip_longest
 
 from graphdsl.errors import ArgumentError, ShapeError
 from graphdsl.graph.arguments import as_integer
@@ -20,8 +21,10 @@ from graphdsl.ir.index import (
     symbols,
 )
 from graphdsl.ir.shapes import describe, symbols_in, volume
+from graphdsl.ir.tensor import DType
 
-Shapes = Mapping[str, Sequence[int]]
+Shapes = Mapping[str, Sequence[int | None]]
+"""Shapes of inputs and states, by name. None stands for a size that the others decide."""
 
 _ADDRESSABLE = 2**59
 """Offsets into a tensor with more elements could overflow, even if it is never stored."""
@@ -38,10 +41,20 @@ class Signature:
             name: self._described(TensorDesc(x.dtype, x.shape))
             for name, x in network.outputs.items()
         }
-        self.output_types = [x.dtype for x in network.outputs.values()]
-        self.buffers = {x.name: self._shape(x.buffer.shape) for x in self.sources}
-        """The shape of each input's array, which is flat if the input has strides."""
+        self._outputs = [
+            (tuple(desc.sizes), x.dtype)
+            for desc, x in zip(self.outputs.values(), network.outputs.values(), strict=True)
+        ]
+        states = tuple(state.source for state in network.states)
+        self.states = {x.name: self._described(x.desc) for x in states}
+        self.buffers = {x.name: self.with_fixed(x.buffer.shape) for x in self.sources + states}
+        """The shape of each input's array, which is flat if it has strides, and of each state."""
+        self._axes = {
+            name: [(size, _linear(size), symbols(size)) for size in shape]
+            for name, shape in self.buffers.items()
+        }
         self.symbols = tuple(dict.fromkeys(s for x in self.buffers.values() for s in _solved_by(x)))
+        self.given_by_inputs = {s for name in self.inputs for s in _solved_by(self.buffers[name])}
         self._messages: dict[Index, str] = {}
         for requirement in network.requirements:
             for condition in requirement.conditions:
@@ -53,32 +66,38 @@ class Signature:
             for shape, name in made.items()
             if symbols_in(shape)
         }
-        self._formulas = Formulas([*self._messages, *self._volumes])
+        self._formulas = Formulas([*self._messages, *(_ADDRESSABLE - x for x in self._volumes)])
+        self._may_hold = all(x >= 0 for x in self._messages if isinstance(x, int))
 
     def solve(self, shapes: Shapes) -> Solution:
-        """Return the symbols' values that some or all input shapes imply, or raise if none fit."""
+        """Return the symbols' values that some or all shapes imply, or raise if none fit."""
         sizes: dict[Symbolic, int] = {}
         solved_from: dict[Symbolic, str] = {}
 
         def given(name: str) -> str:
-            return f"{name!r} is {describe(shapes[name])}"
+            shown = (
+                x if y is None else y for x, y in zip_longest(self.buffers[name], shapes[name])
+            )
+            return f"{name!r} is {describe(list(shown)[: len(shapes[name])])}"
 
         def refusal(name: str, why: str = "") -> ShapeError:
             declared = describe(self.buffers[name])
-            return ShapeError(f"the input {given(name)}, but must be {declared}{why}")
+            role = "state" if name in self.states else "input"
+            return ShapeError(f"the {role} {given(name)}, but must be {declared}{why}")
 
         for name, shape in shapes.items():
             if len(shape) != len(self.buffers[name]):
                 raise refusal(name)
-            for declared, actual in zip(self.buffers[name], shape, strict=True):
-                if (found := _linear(declared)) and found[0] not in sizes:
+            for (_, found, _), actual in zip(self._axes[name], shape, strict=True):
+                if found and found[0] not in sizes and actual is not None:
                     symbol, scale, offset = found
                     sizes[symbol], solved_from[symbol] = max((actual - offset) // scale, 0), name
         solution = Solution({**sizes, **self.fixed})
         for name, shape in shapes.items():
-            for declared, actual in zip(self.buffers[name], shape, strict=True):
-                used = symbols_in([declared])
-                if used <= sizes.keys() and evaluate(declared, solution) != actual:
+            for (declared, _, used), actual in zip(self._axes[name], shape, strict=True):
+                if declared == actual or actual is None:
+                    continue
+                if sizes.keys() >= used and solution.values_of[declared] != actual:
                     others = sorted((x for x in used if solved_from[x] != name), key=str)
                     reasons = (
                         f", with {x} = {sizes[x]} since {given(solved_from[x])}" for x in others
@@ -86,16 +105,26 @@ class Signature:
                     raise refusal(name, "".join(reasons))
         return solution
 
-    def as_buffers(self, shapes: Shapes) -> Shapes:
+    def outputs_at(self, sizes: Sizes) -> tuple[tuple[tuple[int, ...], DType], ...]:
+        """Return the shape and the type of each output."""
+        return tuple(
+            [(tuple([evaluate(x, sizes) for x in shape]), dtype) for shape, dtype in self._outputs]
+        )
+
+    def as_buffers(self, shapes: Mapping[str, Sequence[int]]) -> Mapping[str, Sequence[int]]:
         """Prepare tensor shapes for `solve`. Strided inputs are static, so are only checked."""
+        descs = self.inputs | self.states
         for name, shape in shapes.items():
-            if (desc := self.inputs[name]).strides is not None and list(shape) != desc.sizes:
+            if (desc := descs[name]).strides is not None and list(shape) != desc.sizes:
                 raise ShapeError(f"the input {name!r} is {desc.sizes}, not {describe(shape)}")
-        return {name: x for name, x in shapes.items() if self.inputs[name].strides is None}
+        return {name: x for name, x in shapes.items() if descs[name].strides is None}
 
     def check(self, sizes: Sizes) -> None:
         """Raise for the first condition that fails. Those that need other symbols are skipped."""
-        sizes = self._formulas.solve(sizes)
+        formulas = self._formulas
+        if self._may_hold and formulas.fits(sizes) and min(formulas.values(sizes), default=0) >= 0:
+            return
+        sizes = Solution(sizes)
         for condition, message in self._messages.items():
             is_decided = isinstance(condition, int) or condition.symbols <= sizes.keys()
             if is_decided and evaluate(condition, sizes) < 0:
@@ -114,21 +143,22 @@ class Signature:
             raise ArgumentError(f"the model's symbols are {known}, and not {unknown}")
         return {Symbol(name): as_integer(value, name, 0) for name, value in values.items()}
 
+    def with_fixed(self, shape: Sequence[Index]) -> Shape:
+        return tuple(substitute(size, self.fixed) for size in shape)
+
     def __str__(self) -> str:
         sides = (
             ", ".join(f"{name}{describe(desc.sizes)}" for name, desc in side.items())
             for side in (self.inputs, self.outputs)
         )
-        return " -> ".join(sides)
-
-    def _shape(self, shape: Sequence[Index]) -> Shape:
-        return tuple(substitute(size, self.fixed) for size in shape)
+        count = len(self.states)
+        return " -> ".join(sides) + f", with {count} state{'s' * (count > 1)}" * (count > 0)
 
     def _described(self, desc: TensorDesc) -> TensorDesc:
         if symbols_in(desc.sizes).isdisjoint(self.fixed):
             return desc
         # A size comes out negative only where a condition fails, which `check` then reports.
-        sizes = [max(x, 0) if isinstance(x, int) else x for x in self._shape(desc.sizes)]
+        sizes = [max(x, 0) if isinstance(x, int) else x for x in self.with_fixed(desc.sizes)]
         return TensorDesc(desc.data_type, sizes)
 
 
@@ -151,11 +181,12 @@ def _needed_inputs(network: Network) -> tuple[Source, ...]:
         if solved := unsolved.intersection(_solved_by(source.buffer.shape)):
             needed.add(source)
             unsolved -= solved
+    unsolved -= {x for state in network.states for x in _solved_by(state.source.buffer.shape)}
     if unsolved:
         names = ", ".join(sorted(symbol.name for symbol in unsolved))
         raise ShapeError(
             f"no input gives the size {names}: a symbol S must appear as S or a*S + b in an axis "
-            "of an input"
+            "of an input" + " or a state" * bool(network.states)
         )
     return tuple(source for source in network.inputs if source in needed)
 

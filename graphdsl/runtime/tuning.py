@@ -99,8 +99,10 @@ class _Tuner:
             engine.signature.check(sizes)
         except ShapeError as error:
             raise ShapeError(f"tune=True needs a profile to say what to time: {error}") from None
-        self._sizes = engine.profiles[profile].compiled_sizes(sizes)
-        self._inputs = [sample_input(buffer, sizes) for buffer in graph.inputs]
+        self._sizes = engine.compiled_sizes(profile, sizes)
+        arrays = [sample_input(buffer, sizes) for buffer in graph.inputs]
+        count = len(arrays) - len(engine.network.states)
+        self._inputs = [*arrays[:count], *engine.layout.with_room(arrays[count:], sizes)]
         given = {source.buffer: array for source, array in weights.items()}
         self._weights = [given[x] if x in given else sample_weight(x) for x in graph.weights]
         self._tolerance = default_tolerance(graph, engine.precision)

@@ -103,7 +103,7 @@ def _model_scene(model: Model, cost: CostData | None) -> Scene:
     times = _times(cost, network.operators, kernels)
     setting = _method(cost) or (f"{engine.precision} on {engine.device}" if kernels else "")
     sizes = {**sizes, **engine.signature.fixed}
-    return Scene(network.declarations, network.outputs, sizes, kernels, times, setting)
+    return Scene(network.declarations, network.results, sizes, kernels, times, setting)
 
 
 def _times(

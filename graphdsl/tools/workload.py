@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from graphdsl.backends.interface import Probe
 from graphdsl.builder import GraphBuilder, saved_from
 from graphdsl.errors import ArgumentError, ArgumentTypeError, IndexRangeError
 from graphdsl.graph.arguments import as_mapping
-from graphdsl.ir.evaluation import Sizes
+from graphdsl.ir.evaluation import Sizes, evaluate
 from graphdsl.ir.scalar import Lookup, walk
 from graphdsl.ir.tensor import Array, Tensor
 from graphdsl.runtime.arrays import as_input
@@ -24,12 +25,13 @@ from graphdsl.runtime.signature import describe_sizes
 
 @dataclass(frozen=True)
 class Workload:
-    """A model, the inputs of one run, the symbols' values for them, and the profile to use."""
+    """A model, the inputs and states of one run, the symbols' values, and the profile to use."""
 
     model: Model
     inputs: list[Array]
     profile: int
     sizes: Sizes
+    states: Mapping[str, Array]
 
     @property
     def engine(self) -> Engine:
@@ -37,12 +39,21 @@ class Workload:
 
     @property
     def compiled_sizes(self) -> Sizes:
-        return self.engine.profiles[self.profile].compiled_sizes(self.sizes)
+        return self.engine.compiled_sizes(self.profile, self.sizes)
+
+    def probe(self) -> Probe | None:
+        return self.engine.probe(self.profile, self.sizes, [*self.inputs, *self.states.values()])
+
+    def run(self) -> list[Array]:
+        """Run the model, and return its outputs and then its states, as the graph does."""
+        inputs = dict(zip(self.model.inputs, self.inputs, strict=True))
+        return _run(self.model, inputs | dict(self.states))
 
     def sources(self) -> dict[Tensor, Array]:
-        """Return the data of the network's inputs, weights and constants."""
+        """Return the data of the network's inputs, states, weights and constants."""
         engine = self.engine
         given = {**engine.arrays, **dict(zip(engine.signature.sources, self.inputs, strict=True))}
+        given |= {x.source: self.states[x.name] for x in engine.network.states}
         return {**engine.network.graph.constants, **{x.buffer: data for x, data in given.items()}}
 
 
@@ -63,7 +74,10 @@ def as_model(subject: Any, device: Device | str | None = None) -> Model:
 
 
 def prepare_workload(model: Model, inputs: Any, sizes: Mapping[str, int] | None) -> Workload:
-    """Check `inputs`, a dict by name or the only input. For None, generate samples at `sizes`."""
+    """Check `inputs`, a dict by name or the only input. For None, generate samples at `sizes`.
+
+    The dict may give states too. The others have their initial values.
+    """
     engine, signature = engine_of(model), engine_of(model).signature
     given_sizes = {} if sizes is None else as_mapping(sizes, "sizes")
     if inputs is None:
@@ -75,27 +89,48 @@ def prepare_workload(model: Model, inputs: Any, sizes: Mapping[str, int] | None)
         raise ArgumentError("give inputs or sizes, and not both: the inputs decide the sizes")
     elif not isinstance(inputs, Mapping) and len(signature.inputs) == 1:
         inputs = dict.fromkeys(signature.inputs, inputs)
+    layout, states = engine.layout, {}
+    if layout.states and isinstance(inputs, Mapping):
+        named = (x.source for x in layout.states.values() if x.name in inputs)
+        states = {source.name: as_input(source, inputs[source.name], None) for source in named}
+        inputs = {name: x for name, x in inputs.items() if name not in states}
     given = zip(signature.sources, engine.in_order(inputs), strict=True)
     arrays = {source.name: as_input(source, data, None) for source, data in given}
-    solved = signature.solve({name: array.shape for name, array in arrays.items()})
+    initial = {name: layout.initial_shape(x) for name, x in layout.states.items()}
+    solved = signature.solve(initial | {name: x.shape for name, x in (states | arrays).items()})
     profile = nearest(engine.profiles, solved)
     signature.check(solved)
-    return Workload(model, list(arrays.values()), profile, solved)
+    for name in layout.states.keys() - states.keys():
+        shape = [evaluate(size, solved) for size in signature.buffers[name]]
+        states[name] = layout.initial_value(layout.states[name], shape).copy()
+    in_order = {name: states[name] for name in layout.states}
+    return Workload(model, list(arrays.values()), profile, solved, in_order)
+
+
+def _run(model: Model, arrays: Mapping[str, Array]) -> list[Array]:
+    """Run on inputs and states by name, and return the outputs and then the states."""
+    if not model.states:
+        return list(model.run(arrays).values())
+    with model.create_context(None) as context:
+        context.state = {name: arrays[name] for name in model.states}
+        outputs = context.run({name: arrays[name] for name in model.inputs})
+        return [*outputs.values(), *context.state.values()]
 
 
 def _sample_inputs(model: Model, sizes: Sizes) -> dict[str, Array]:
-    """Generate inputs. Integers are 1, or 0 if 1 is an index out of range for some gather."""
+    """Generate inputs and states. Integers are 1, or 0 if 1 is out of range for some gather."""
     engine = engine_of(model)
-    ones = {x.name: sample_input(x.buffer, sizes) for x in engine.signature.sources}
+    sources = (*engine.signature.sources, *(state.source for state in engine.network.states))
+    ones = {x.name: sample_input(x.buffer, sizes) for x in sources}
     nodes = walk(*(value for x in engine.network.graph.primitives for value in x.values))
     if not any(isinstance(node, Lookup) and node.checked for node in nodes):
         return ones
     zeros = {name: np.zeros_like(x) if x.dtype.kind in "iu" else x for name, x in ones.items()}
     with contextlib.suppress(IndexRangeError):
-        model.run(ones)
+        _run(model, ones)
         return ones
     try:
-        model.run(zeros)
+        _run(model, zeros)
     except IndexRangeError as error:
         at = f", at {describe_sizes(sizes)}" if sizes else ""
         raise IndexRangeError(

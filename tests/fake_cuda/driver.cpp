@@ -194,6 +194,13 @@ RUNTIME(cudaPointerGetAttributes, (cudaPointerAttributes* attributes, const void
 })
 RUNTIME(cudaMemcpyAsync, (void* to, const void* from, size_t bytes, cudaMemcpyKind, cudaStream_t stream),
         copy(to, from, bytes, stream))
+RUNTIME(cudaMemcpy2DAsync,
+        (void* to, size_t to_pitch, const void* from, size_t from_pitch, size_t width, size_t rows, cudaMemcpyKind,
+         cudaStream_t stream), {
+  require(width <= to_pitch && width <= from_pitch, cudaErrorInvalidPitchValue, "rows overlap");
+  for (size_t row = 0; row < rows; ++row)
+    copy(static_cast<char*>(to) + row * to_pitch, static_cast<const char*>(from) + row * from_pitch, width, stream);
+})
 RUNTIME(cudaMemcpy, (void* to, const void* from, size_t bytes, cudaMemcpyKind),
         copy(to, from, bytes, nullptr); synchronize(stream_of(nullptr)))
 RUNTIME(cudaMemsetAsync, (void* to, int value, size_t bytes, cudaStream_t stream),

@@ -12,6 +12,7 @@ from graphdsl.backends.cpu.runtime.machine import Machine, host
 from graphdsl.backends.cpu.runtime.memory import address, allocate_together
 from graphdsl.backends.cpu.runtime.pool import Pool
 from graphdsl.backends.cpu.runtime.rates import measure_rates
+from graphdsl.backends.host_storage import HostStorage
 from graphdsl.backends.interface import Affinity, Rates, Release, describe_kernels
 from graphdsl.compiler.passes.arena import byte_size
 from graphdsl.compiler.pipeline import Compiled, compile_graph
@@ -39,6 +40,9 @@ class CpuBackend:
 
     def rates(self, precision: Precision) -> Rates:
         return measure_rates(self._machine, self._pool.threads)
+
+    def create_storage(self) -> HostStorage:
+        return HostStorage()
 
     def compile(
         self, graph: Graph, precision: Precision, choices: Choices | None = None

@@ -48,6 +48,10 @@ def generate(kernel: Kernel, machine: Machine) -> KernelCode:
             assert_never(kernel)
 
 
+def _is_symbolic(schedule: PipelineSchedule, plan: Plan) -> bool:
+    return any(plan.kernels[number].symbols for number in schedule.pipeline.numbers)
+
+
 class Executable:
     """A plan's kernels and row pipelines, compiled on up to `threads` cores and loaded."""
 
@@ -59,6 +63,8 @@ class Executable:
         schedules = [
             PipelineSchedule(x, plan.kernels, self.codes) for x in find_pipelines(plan, self.codes)
         ]
+        # A stateful run changes its sizes under one job, and a pipeline suits only some of them.
+        schedules = [x for x in schedules if not (plan.carries and _is_symbolic(x, plan))]
         writers = {key: code.write for key, code in zip(keys, self.codes, strict=True)}
         # Equal kernels share their text as they do their machine code, so it is written once.
         shared = {key: functools.cache(write) for key, write in writers.items()}

@@ -23,10 +23,11 @@ class CpuProbe:
         weights: Sequence[Array],
         inputs: Sequence[Array],
     ) -> None:
-        self._pool, self._sizes, self._inputs = pool, sizes, inputs
-        self._outputs = {x: allocate(byte_size(x, sizes)) for x in executable.plan.outputs}
+        self._pool, self._sizes, plan = pool, sizes, executable.plan
+        self._arrays = {x: allocate(byte_size(x, sizes)) for x in plan.outputs}
+        self._arrays.update(zip(plan.inputs, inputs, strict=True))
         self._runner, call = CpuRunner(executable, pool), Call(sizes, ())
-        self._runner.run(call, weights, inputs, list(self._outputs.values()))
+        self._runner.run(call, weights, [self._arrays[x] for x in plan.io_buffers], ())
         self._job = self._runner.job(call)
         self._requests = [self._job.request_of(x) for x in range(self._job.launches)]
         self._pipelines = {x[-1]: (x, self._job.request_of(x)) for x in self._job.pipelines}
@@ -35,8 +36,8 @@ class CpuProbe:
         self._pool.run(*self._requests[number])
 
     def read(self, buffer: Tensor) -> Array:
-        if buffer in self._outputs:
-            return self._outputs[buffer].view(buffer.dtype).copy()
+        if buffer in self._arrays:
+            return self._arrays[buffer].reshape(-1).view(buffer.dtype).copy()
         return self._runner.contents(self._sizes, buffer).view(buffer.dtype).copy()
 
     def time_launches(self) -> list[float]:

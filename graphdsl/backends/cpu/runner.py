@@ -5,10 +5,12 @@ from collections.abc import Container, Iterator, Sequence
 
 import numpy as np
 
+from graphdsl.backends.ceilings import Limits
 from graphdsl.backends.cpu.executable import Executable
 from graphdsl.backends.cpu.runtime.job import Job
 from graphdsl.backends.cpu.runtime.memory import CACHE_LINES, address, allocate
 from graphdsl.backends.cpu.runtime.pool import Pool
+from graphdsl.backends.cpu.runtime.stateful_job import StatefulJob
 from graphdsl.backends.index_flags import IndexFlags, count_flags
 from graphdsl.backends.interface import Call
 from graphdsl.backends.shrinking import LEAST_BYTES, ShrinkPolicy
@@ -43,7 +45,8 @@ class CpuRunner:
         outputs: Sequence[Array],
         stream: None = None,
     ) -> Sequence[Array]:
-        if call.sizes and self._shrinking.should_shrink(call.volume) and self._is_large():
+        key = call.ceiling
+        if call.sizes and self._shrinking.should_shrink(key.volume) and self._is_large():
             self._jobs.clear()
             self._arena, self._memory = None, allocate(0)
         if weights is not self._weights:
@@ -51,7 +54,9 @@ class CpuRunner:
             buffers = self._executable.plan.weights
             self._weight_addresses = dict(zip(buffers, map(address, weights), strict=True))
             self._weights = weights
-        job = self._jobs.get(call) or self._prepare(call)
+        job = self._jobs.get(key)
+        if job is None or (call.state and not job.adapt(call)):
+            job = self._prepare(call)
         job.set_addresses((*inputs, *outputs))
         for chunk in job.chunks:
             self._pool.run(*chunk)
@@ -114,13 +119,17 @@ class CpuRunner:
 
     def _prepare(self, call: Call) -> Job:
         executable = self._executable
-        sizes = executable.formulas.solve(call.sizes)
+        limits = Limits(executable.formulas, call) if call.state else None
+        sizes = limits.sizes if limits else executable.formulas.solve(call.sizes)
         arena, scratch = self._lay_out(sizes)
         base = address(self._memory)
         addresses = {buffer: base + offset for buffer, offset in arena.offsets.items()}
         addresses |= self._weight_addresses | self._flags.addresses
         room, threads = (base + arena.size, scratch), self._pool.threads
         schedules = executable.schedules_for(sizes, threads)
-        job = Job(executable.plan, executable.launchers, schedules, sizes, addresses, room, threads)
-        self._jobs[call] = job
+        plan = executable.plan
+        arguments = plan, executable.launchers, schedules, sizes, addresses, room, threads
+        job = StatefulJob(limits, *arguments) if limits else Job(*arguments)
+        job.adapt(call)
+        self._jobs[call.ceiling] = job
         return job

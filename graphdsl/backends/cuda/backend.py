@@ -11,6 +11,7 @@ from graphdsl.backends.cuda.runtime.cupy_driver import CupyDriver
 from graphdsl.backends.cuda.runtime.driver import Driver, Memory
 from graphdsl.backends.cuda.runtime.rates import nominal_rates
 from graphdsl.backends.cuda.simulator import SimulatedDriver
+from graphdsl.backends.cuda.storage import CudaStorage
 from graphdsl.backends.interface import Call, Rates, Release, describe_kernels
 from graphdsl.compiler.passes.arena import byte_size
 from graphdsl.compiler.pipeline import Compiled, compile_graph
@@ -36,6 +37,9 @@ class CudaBackend:
 
     def rates(self, precision: Precision) -> Rates:
         return nominal_rates(self.driver, precision)
+
+    def create_storage(self) -> CudaStorage:
+        return CudaStorage(self.driver)
 
     def compile(
         self, graph: Graph, precision: Precision, choices: Choices | None = None

@@ -27,16 +27,19 @@ class CudaProbe:
         inputs: Sequence[Array],
     ) -> None:
         plan, runner, call = executable.plan, CudaRunner(executable, isolated), Call(sizes, ())
-        outputs = {x: executable.driver.allocate(byte_size(x, sizes)) for x in plan.outputs}
+        self._memory = memory = {
+            x: executable.driver.allocate(byte_size(x, sizes)) for x in plan.outputs
+        }
         self._current = executable.driver.current
         with self._current():
-            self._io_buffers = [*map(runner.upload, inputs), *outputs.values()]
-            self._run = partial(runner.launch, call, weights, [x.address for x in self._io_buffers])
+            memory.update(zip(plan.inputs, map(runner.upload, inputs), strict=True))
+            addresses = [memory[x].address for x in plan.io_buffers]
+            self._run = partial(runner.launch, call, weights, addresses)
             self._run()
             runner.synchronize()
         job = runner.job(call)
         self._stream, self._sizes = runner.stream, sizes
-        self._addresses = {**job.addresses, **{x: memory.address for x, memory in outputs.items()}}
+        self._addresses = {**job.addresses, **{x: y.address for x, y in memory.items()}}
         real = iter(job.launches)
         self._launches = [
             [next(real)] if evaluate(executable.codes[number].blocks, now) > 0 else []

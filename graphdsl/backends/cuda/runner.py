@@ -1,6 +1,7 @@
 """Runs an executable on a GPU, with an arena and a stream of its own."""
 
 import contextlib
+import itertools
 import threading
 import warnings
 import weakref
@@ -10,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from graphdsl.backends.ceilings import Limits
 from graphdsl.backends.cuda.executable import Executable
 from graphdsl.backends.cuda.runtime.driver import Launch, Memory, Place, Region, Stream
 from graphdsl.backends.index_flags import IndexFlags
@@ -32,6 +34,8 @@ class Job:
     addresses: Mapping[Tensor, int]
     launches: Sequence[Launch]
     """Launches of no blocks are left out, as CUDA would refuse them."""
+    limits: Limits | None
+    """For a stateful model, the sizes up to which the job serves."""
     graph: Any = None
 
 
@@ -62,7 +66,7 @@ class CudaRunner:
         if not self._isolated:
             self._set_up()
             self._block(None, place_buffers(self._executable.plan, largest).size)
-            for buffer in self._executable.io_buffers:
+            for buffer in self._executable.plan.call_buffers:
                 self._block(buffer, byte_size(buffer, largest))
 
     def run(
@@ -78,9 +82,15 @@ class CudaRunner:
             try:
                 if self._executable.flag_count:
                     self._raise_deferred_error()
-                if call.sizes and self._shrinking.should_shrink(call.volume):
+                if call.sizes and self._shrinking.should_shrink(call.ceiling.volume):
                     self._shrink()
                 results = self._enqueue(call, weights, places, outputs)
+                if call.state and self._flags:  # A run with a wild index must not be committed.
+                    self.stream.synchronize()
+            except BaseException:
+                if call.state:  # The next run may be in another stream, and write the same states.
+                    self.stream.synchronize()
+                raise
             finally:
                 self.stream.end()
             if self._flags and self.stream.is_idle and self._flags.are_set():
@@ -98,18 +108,20 @@ class CudaRunner:
             raise self._executable.deferred_errors.popitem()[1]
 
     def launch(self, call: Call, weights: Sequence[Memory], addresses: list[int]) -> None:
-        """Queue a run, given the addresses of the plan's inputs and then of its outputs."""
+        """Queue a run, given the addresses of the plan's `io_buffers`."""
         stream = self.stream
         table = self._table or self._set_up()
+        if symbols := self._executable.table_symbols:
+            addresses = [*addresses, *map(call.sizes.__getitem__, symbols)]
         if addresses != self._addresses:
             stream.upload(table.address, np.array(addresses, np.int64))
             self._addresses = addresses
         if weights is not self._weights:
             self._jobs.clear()
             self._weights = weights
-        job = self._jobs.get(call)
-        if job is None:
-            job = self._jobs[call] = self._prepare(call, weights, table)
+        job = self._jobs.get(call.ceiling)
+        if job is None or (job.limits and job.limits.values_within(call.sizes) is None):
+            job = self._jobs[call.ceiling] = self._prepare(call, weights, table)
             stream.launch(job.launches)
         elif job.launches:
             job.graph = job.graph or stream.capture(job.launches)
@@ -125,12 +137,14 @@ class CudaRunner:
         return memory
 
     def _set_up(self) -> Memory:
-        """Allocate the index flags and the table of I/O addresses, and return the table.
+        """Allocate the index flags and the table of addresses and sizes, and return the table.
 
         The constructor does not, so that a first run can be refused before it allocates anything.
         """
         plan = self._executable.plan
-        self._table = self._driver.allocate(8 * len(self._executable.io_buffers))
+        self._table = self._driver.allocate(
+            8 * (len(plan.io_buffers) + len(self._executable.table_symbols))
+        )
         if count := self._executable.flag_count:
             with self._driver.current():
                 self._flags = IndexFlags(plan, *self.stream.share(count))
@@ -173,11 +187,16 @@ class CudaRunner:
                     addresses.append(place.address)
                     continue
             buffer = self._executable.io_buffers[number]
-            addresses.append(address := self._block(buffer, place.nbytes).address)
+            size = place.nbytes
+            if call.state and not self._isolated:  # A mask may grow with the state, at each run.
+                size = _round_up(size)
+            addresses.append(address := self._block(buffer, size).address)
             if number >= first:
                 copies.append((stream.unpack if is_on_gpu else stream.download, place, address))
             else:
                 (stream.pack if is_on_gpu else stream.upload)(address, place)
+        if call.state:
+            addresses += call.state.addresses.tolist()
         self.launch(call, weights, addresses)
         for copy, place, address in copies:
             copy(place, address)
@@ -200,17 +219,21 @@ class CudaRunner:
 
     def _prepare(self, call: Call, weights: Sequence[Memory], table: Memory) -> Job:
         executable, plan = self._executable, self._executable.plan
+        limits = Limits(executable.formulas, call) if call.state else None
+        most = limits.sizes if limits else call.sizes
         if self._isolated:
-            held = [self._driver.allocate(byte_size(x, call.sizes)) for x in plan.temporaries]
+            held = [self._driver.allocate(byte_size(x, most)) for x in plan.temporaries]
             addresses = {
                 x: memory.address for x, memory in zip(plan.temporaries, held, strict=True)
             }
         else:
-            arena = place_buffers(plan, call.sizes)
+            arena = place_buffers(plan, most)
             held = [self._block(None, arena.size)]
             addresses = {x: held[0].address + offset for x, offset in arena.offsets.items()}
         addresses.update(zip(plan.weights, (memory.address for memory in weights), strict=True))
-        addresses.update({x: table.address + 8 * i for i, x in enumerate(executable.io_buffers)})
+        entries = itertools.count(table.address, 8)
+        addresses.update(zip(plan.io_buffers, entries, strict=False))
+        indirect = dict(zip(executable.table_symbols, entries, strict=False))
         addresses.update(self._flags.addresses if self._flags else {})
 
         launches = []
@@ -218,10 +241,16 @@ class CudaRunner:
             kernel, code = plan.kernels[number], executable.codes[number]
             # An empty temporary that nothing writes has no address, and is never read.
             pointers = (addresses.get(buffer, 0) for buffer in kernel.buffers)
-            arguments = (*pointers, *(sizes[symbol] for symbol in kernel.symbols))
-            if (blocks := evaluate(code.blocks, sizes)) > 0:
+            arguments = (*pointers, *(indirect.get(x, sizes[x]) for x in kernel.symbols))
+            if (blocks := evaluate(code.blocks, most if limits else sizes)) > 0:
                 launches.append(Launch(executable.functions[number], blocks, arguments))
-        return Job(weights, held, addresses, launches)
+        return Job(weights, held, addresses, launches, limits)
+
+
+def _round_up(size: int) -> int:
+    """Round up to a multiple of a power of two, by at most an eighth."""
+    unit = 1 << max(size.bit_length() - 4, 8)
+    return -(-size // unit) * unit
 
 
 def _warn_of_deferred_errors(executable: Executable, stream: Stream, flags: IndexFlags) -> None:

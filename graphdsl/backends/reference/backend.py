@@ -1,14 +1,20 @@
 """The reference back end, which interprets the primitives as declared, with no compiler pass."""
 
+import math
 from collections.abc import Sequence
+from typing import Any
 
-from graphdsl.backends.interface import Call, KernelInfo, Release
+import numpy as np
+
+from graphdsl.backends.host_storage import HostStorage
+from graphdsl.backends.interface import Block, Call, KernelInfo, Release
 from graphdsl.compiler.target import Choices
-from graphdsl.ir.evaluation import Sizes
+from graphdsl.ir.carry import Carry
+from graphdsl.ir.evaluation import Sizes, evaluate
 from graphdsl.ir.interpreter import interpret
 from graphdsl.ir.primitives import Graph, Precision
 from graphdsl.ir.size_limits import expect_graph_in_limits
-from graphdsl.ir.tensor import Array
+from graphdsl.ir.tensor import Array, Tensor
 from graphdsl.limits import reporting_exhaustion
 
 
@@ -19,6 +25,9 @@ class ReferenceBackend:
 
     def rates(self, precision: Precision) -> None:
         """Return None, since no roofline describes an interpreter."""
+
+    def create_storage(self) -> HostStorage:
+        return HostStorage()
 
     def compile(
         self, graph: Graph, precision: Precision, choices: Choices | None = None
@@ -71,7 +80,20 @@ class ReferenceProgram:
     ) -> Sequence[Array]:
         graph = self._graph
         expect_graph_in_limits(graph, call.sizes)  # NumPy has other errors for sizes past 64 bits.
-        sources = dict(zip(graph.inputs + graph.weights, [*inputs, *weights], strict=True))
-        for output, result in zip(outputs, interpret(graph, sources, call.sizes), strict=True):
-            output[...] = result
+        given, targets = list(inputs), list(outputs)
+        blocks = call.state.blocks if call.state else ()
+        for place, (state, update, carry) in enumerate(graph.states):
+            given.append(_view(blocks[place], state, carry, call.sizes))
+            targets.append(_view(blocks[place + len(graph.carries)], update, carry, call.sizes))
+        sources = dict(zip(graph.inputs + graph.weights, [*given, *weights], strict=True))
+        for target, result in zip(targets, interpret(graph, sources, call.sizes), strict=True):
+            target[...] = result
         return outputs
+
+
+def _view(block: Block, tensor: Tensor, carry: Carry, sizes: Sizes) -> Array:
+    """Return a state or its update as an array over its block."""
+    stored = [evaluate(size, sizes) for size in carry.stored_shape(tensor.shape)]
+    array: Array = block.bytes.view(tensor.dtype)[: math.prod(stored)].reshape(stored)
+    within: Any = (*(slice(evaluate(size, sizes)) for size in tensor.shape), ...)
+    return np.asarray(array[within])

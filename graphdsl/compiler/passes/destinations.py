@@ -7,12 +7,15 @@ each further use gets a copy. Most copies are later fused into an epilogue.
 These are the only cases in which tensors share memory, and only an update overwrites. So its
 initial value must have no other reader that could run after it. A copy is not such a reader,
 because it is scheduled as soon as its source is ready.
+
+A state that is appended to is in its destination from the start, as the first part of its update.
 """
 
 import math
 from collections import Counter
 from dataclasses import replace
 
+from graphdsl.compiler.passes.appends import appending_joins, producers_of
 from graphdsl.ir.primitives import Concat, Graph, Map, Primitive, Update, each_element
 from graphdsl.ir.scalar import loads
 from graphdsl.ir.tensor import Tensor
@@ -23,12 +26,17 @@ def claim_destinations(graph: Graph, *, reads_outputs: bool) -> Graph:
 
     A run's output has the caller's layout, which would slow any kernel that read it back, so it is
     a copy if it has readers. Binding `reads_outputs`: a packed filter is what others start from.
+    The update of a state that stays in place is never a copy, as that would move the whole state.
     """
-    producers = {
-        output: primitive for primitive in graph.primitives for output in primitive.outputs
-    }
+    producers = producers_of(graph)
     readers = Counter(tensor for primitive in graph.primitives for tensor in primitive.inputs)
-    unclaimed = set(producers)
+    appends = {
+        join.output
+        for state, update, carry in graph.states
+        if carry.is_in_place
+        for join in appending_joins(producers, state, update) or ()
+    }
+    unclaimed = set(producers) - appends
     primitives: list[Primitive] = []
 
     def claim(tensor: Tensor, operator: str, most_readers: float) -> Tensor:
@@ -41,7 +49,8 @@ def claim_destinations(graph: Graph, *, reads_outputs: bool) -> Graph:
 
     for primitive in graph.primitives:
         if isinstance(primitive, Concat):
-            parts = [claim(part, primitive.operator, math.inf) for part in primitive.parts]
+            parts = list(primitive.parts[: primitive.output in appends])
+            parts += [claim(x, primitive.operator, math.inf) for x in primitive.parts[len(parts) :]]
             primitive = replace(primitive, values=tuple(map(each_element, parts)))
         elif isinstance(primitive, Update):
             # It is about to be overwritten, so not even the update itself may read the old values.
@@ -51,7 +60,12 @@ def claim_destinations(graph: Graph, *, reads_outputs: bool) -> Graph:
             initial = claim(primitive.initial, primitive.operator, 0 if is_shared else 1)
             primitive = replace(primitive, initial=initial)
         primitives.append(primitive)
-    outputs = [claim(output, "", math.inf if reads_outputs else 0) for output in graph.outputs]
+    stays = [False] * (len(graph.outputs) - len(graph.carries))
+    stays += [carry.is_in_place for carry in graph.carries]
+    outputs = [
+        output if is_in_place else claim(output, "", math.inf if reads_outputs else 0)
+        for output, is_in_place in zip(graph.outputs, stays, strict=True)
+    ]
     return replace(graph, primitives=tuple(primitives), outputs=tuple(outputs))
 
 

@@ -3,6 +3,7 @@
 A tensor keeps its axes in order, except that one of them is moved innermost. Contractions want
 their channels there (NHWC). Any other kernel gives its outputs the layout of its largest input, so
 a choice spreads from one contraction to the next. Inputs, outputs and weights stay row-major.
+So do states, though one that grows in place has its strides from its capacity.
 """
 
 from collections.abc import Sequence
@@ -21,7 +22,7 @@ from graphdsl.compiler.plan import (
     ReduceKernel,
     UpdateKernel,
 )
-from graphdsl.ir.index import Index, Variable
+from graphdsl.ir.index import Index, Shape, Variable
 from graphdsl.ir.primitives import Concat, TiledDepthwise, Update, each_element
 from graphdsl.ir.scalar import Load, Scalar, loads
 from graphdsl.ir.shapes import describe, estimate, flatten, likely_step, volume
@@ -72,7 +73,8 @@ def choose_layouts(fused: Fused, *, half: bool) -> Plan:
 
     kernels = tuple(kernel.rewritten(layouts.flatten) for kernel in fused.kernels)
     inputs, weights, outputs = (
-        tuple(map(layouts.buffer, group)) for group in (graph.inputs, graph.weights, graph.outputs)
+        tuple(layouts.buffer(layouts.placement(x).root) for x in group)
+        for group in (graph.inputs, graph.weights, graph.outputs)
     )
     copied = copies(graph)
     last = {x: kernel for kernel in fused.kernels for x in kernel.writes}
@@ -80,9 +82,8 @@ def choose_layouts(fused: Fused, *, half: bool) -> Plan:
         {copied.get(x, x): layouts.flatten(each_element(x)) for x in k.writes if last[x] is k}
         for k in fused.kernels
     )
-    return Plan(
-        inputs, weights, outputs, kernels, layouts.descriptions(), fused.missed_fusions, results
-    )
+    words, missed = layouts.descriptions(), fused.missed_fusions
+    return Plan(inputs, weights, outputs, kernels, words, missed, results, carries=graph.carries)
 
 
 class _Layouts:
@@ -91,6 +92,9 @@ class _Layouts:
         self.half: dict[Tensor, bool] = {}
         self._buffers: dict[Tensor, Tensor] = {}
         self._placements: dict[Tensor, _Placement] = {}
+        self._stored_shapes: dict[Tensor, Shape] = {
+            update: carry.stored_shape(update.shape) for _, update, carry in fused.graph.states
+        }
         contractions = (x for x in fused.kernels if isinstance(x, ContractKernel))
         self._split_k_sums = {
             y for x in contractions if x.tile.split_k > 1 for y in x.contract.outputs
@@ -155,13 +159,15 @@ class _Layouts:
         placement = self.placement(load.tensor)
         order = self._order(placement.root)
         indices = [load.indices[axis] + placement.origin[axis] for axis in order]
-        offset = flatten(indices, [placement.root.shape[axis] for axis in order])
+        shape = self._stored_shapes.get(placement.root, placement.root.shape)
+        offset = flatten(indices, [shape[axis] for axis in order])
         return Load(self.buffer(placement.root), (offset,))
 
     def buffer(self, root: Tensor) -> Tensor:
         if root not in self._buffers:
             dtype = FLOAT16 if self.half.get(root) and root.dtype == FLOAT32 else root.dtype
-            self._buffers[root] = Tensor(root.name, (volume(root.shape),), dtype)
+            shape = self._stored_shapes.get(root, root.shape)
+            self._buffers[root] = Tensor(root.name, (volume(shape),), dtype)
         return self._buffers[root]
 
     def descriptions(self) -> dict[Tensor, str]:

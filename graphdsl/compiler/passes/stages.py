@@ -32,7 +32,7 @@ def split_stages(graph: Graph) -> tuple[Graph, Graph]:
     unprepared = set(stored)
     prepared = tuple(tensor for tensor in weights if tensor not in unprepared)
     bind = remove_unused(Graph((), stored, tuple(binding), prepared))
-    return bind, Graph(run.inputs, weights, run.primitives, run.outputs)
+    return bind, Graph(run.inputs, weights, run.primitives, run.outputs, carries=graph.carries)
 
 
 def early_tensors(graph: Graph) -> set[Tensor]:

@@ -76,7 +76,7 @@ class ConstantFolder:
     def varies(self, expression: Expression) -> bool:
         """Whether the expression depends on the data of an input."""
         steps = self._trace(tensor_of(expression))
-        return any(isinstance(step, Source) and step.role == "input" for step in steps)
+        return any(isinstance(step, Source) and step.varies for step in steps)
 
     def _evaluate(self, tensor: Tensor, steps: list[Source | Primitive]) -> Array | None:
         if any(isinstance(step, Loop) for step in steps):

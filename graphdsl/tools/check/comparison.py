@@ -86,7 +86,7 @@ class _Checker:
         The reference device has no kernels, so there each operator is yielded, with None as data.
         """
         workload, engine = self._workload, self._engine
-        program, probe = engine.programs[workload.profile], engine.probe(workload.inputs)
+        program, probe = engine.programs[workload.profile], workload.probe()
         if not probe or not program.compiled:  # On the reference, only look for NaN and overflow.
             for name, declaration in self._declarations.items():
                 if isinstance(declaration.subject, Operator):
@@ -185,14 +185,15 @@ class _Checker:
     def _compare_outputs(self, checked: list[KernelCheck]) -> CheckReport:
         """Compare a whole run with the reference, as errors that each pass may still add up."""
         workload, network = self._workload, self._engine.network
-        found = workload.model.run(dict(zip(workload.model.inputs, workload.inputs, strict=True)))
         expected = interpret(self._graph, workload.sources(), workload.sizes)
-        errors = dict(zip(found, map(relative_error, found.values(), expected), strict=True))
+        measured = map(relative_error, workload.run(), expected)
+        by_tensor, results = dict(zip(self._graph.outputs, measured, strict=True)), network.results
+        errors = {name: by_tensor[tensor] for name, tensor in results.items()}
         verdict = _Verdict(None, None, "every kernel agrees with the reference")
         for name, error in errors.items():
             if not error <= self._tolerance:
                 text = "no kernel is wrong alone, but together they make {} differ by "
-                verdict = self._blame("diverges", network.outputs[name], f"{text}{error:.1e}")
+                verdict = self._blame("diverges", results[name], f"{text}{error:.1e}")
                 break
         return self._report(verdict, checked, None, errors)
 

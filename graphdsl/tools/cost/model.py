@@ -54,7 +54,7 @@ class CostModel:
         repeats = None if repeats is None else as_integer(repeats, "repeats", 1)
         is_fused = as_bool(fused, "fused")
         workload = prepare_workload(as_model(model, device), inputs, sizes)
-        engine, probe = workload.engine, workload.engine.probe(workload.inputs)
+        engine, probe = workload.engine, workload.probe()
         if probe is None or not is_fused:
             return _measure_unfused(workload, repeats)
         if not timed:
@@ -80,10 +80,7 @@ class CostModel:
         profile, chosen = engine.choose_sizes(sizes)
         values = Solution({**chosen, **engine.signature.fixed})
         engine.signature.check(values)
-        plan, compiled_sizes = (
-            _plan(engine, profile),
-            engine.profiles[profile].compiled_sizes(values),
-        )
+        plan, compiled_sizes = _plan(engine, profile), engine.compiled_sizes(profile, values)
         launches = Counter(number for number, _ in plan.launches(compiled_sizes))
         milliseconds = []
         for number, kernel in enumerate(plan.kernels):
@@ -112,8 +109,11 @@ def _measure_fused(workload: Workload, probe: Probe, repeats: int | None) -> Cos
 
 
 def _whole_timer(workload: Workload, probe: Probe) -> Callable[[], float]:
-    """Return a timer of one run: the user's whole call, or on a GPU the run without its copies."""
-    if backend_of(workload.engine.device).gpu_array_type:
+    """Return a timer of one run: the user's whole call, or on a GPU the run without its copies.
+
+    A stateful model's kernels are timed without the call too, as each call would change its sizes.
+    """
+    if workload.states or backend_of(workload.engine.device).gpu_array_type:
         return probe.time_run
     return _timer(lambda: workload.model(*workload.inputs))
 
@@ -169,7 +169,7 @@ def _cost_data(
     milliseconds: Sequence[float],
     whole: float | None,
 ) -> CostData:
-    plan, compiled_sizes = _plan(engine, profile), engine.profiles[profile].compiled_sizes(sizes)
+    plan, compiled_sizes = _plan(engine, profile), engine.compiled_sizes(profile, sizes)
     infos = engine.programs[profile].kernels
     kernels, operators = Attribution(engine.network, sizes).split_time(
         plan, infos, compiled_sizes, milliseconds

@@ -10,9 +10,10 @@ from graphdsl.backends.cpu.codegen.loops import KernelCode
 from graphdsl.backends.cpu.pipelining.schedule import PipelineSchedule
 from graphdsl.backends.cpu.runtime.library import Library
 from graphdsl.backends.cpu.runtime.memory import addresses_of
+from graphdsl.backends.interface import Call
 from graphdsl.compiler.plan import Kernel, Plan
 from graphdsl.ir.evaluation import Sizes, evaluate
-from graphdsl.ir.index import Step, symbols, variables
+from graphdsl.ir.index import Index, Step, Symbol, symbols, variables
 from graphdsl.ir.shapes import estimate, extents, volume
 from graphdsl.ir.tensor import Array, Tensor
 
@@ -23,6 +24,8 @@ _WAKING_CYCLES = 100_000
 _CHUNK_CYCLES = 150_000_000
 """Each thread's work between returns to Python, which only then can notice Ctrl-C."""
 _LAUNCH_CYCLES = 200
+STEP_FIELDS, ITEMS_FIELD = 5, 2
+"""The number of words in a `%Step`, and the place of its items among them."""
 
 Request = tuple[int, int, int, int, bool]
 """The arguments of `Pool.run`."""
@@ -65,6 +68,8 @@ class _Step(NamedTuple):
     """The estimated cycles for one item."""
     grain: int
     """The fewest items that are worth taking at once."""
+    formula: Index = 0
+    """The items of the whole launch, in terms of the symbols."""
     first: int = 0
 
 
@@ -83,10 +88,13 @@ class Job:
     ) -> None:
         """Build the tables. `scratch` is the scratch memory's address, and its bytes per thread."""
         self._tables: list[array[int]] = []
+        self._step_tables: list[tuple[array[int], Sequence[_Step]]] = []
         launches = self._list_arguments(plan, sizes, addresses)
         numbers = [number for number, _ in launches]
         work = {x: launchers[x].work_at(sizes) for x in set(numbers)}
-        self._steps = [_Step(launchers[x].entry, start, *work[x]) for x, start in launches]
+        self._steps = [
+            _Step(launchers[x].entry, start, *work[x], launchers[x].items) for x, start in launches
+        ]
         self.pipelines: dict[range, _Step] = {}
         """The step that runs each row pipeline, by the launches that it replaces."""
         places = {number: launch for launch, number in enumerate(numbers)} if schedules else {}
@@ -117,8 +125,12 @@ class Job:
         """Return the requests that run the launches from `start` up to `stop`, with no pipeline."""
         return [self._request(chunk) for chunk in _chunks(self._steps[start:stop], 1)]
 
+    def adapt(self, call: Call) -> bool:
+        """Return whether the job serves a call that has its ceiling. This one is that call."""
+        return True
+
     def set_addresses(self, arrays: Sequence[Array]) -> None:
-        """Write the addresses of the inputs and then the outputs into the kernels' arguments."""
+        """Write the addresses of the plan's `io_buffers` into the kernels' arguments."""
         addresses, arguments = addresses_of(arrays), self._arguments
         for place, slot in self._slots:
             arguments[slot] = addresses[place]
@@ -129,7 +141,8 @@ class Job:
         """Build the table of arguments, and return each launch's kernel and address in it."""
         words: list[int] = []
         self._slots: list[tuple[int, int]] = []
-        given = {buffer: place for place, buffer in enumerate(plan.inputs + plan.outputs)}
+        self._symbol_slots: list[tuple[Symbol, int]] = []
+        given = {buffer: place for place, buffer in enumerate(plan.io_buffers)}
         starts = []
         for number, now in plan.launches(sizes):
             kernel = plan.kernels[number]
@@ -138,7 +151,10 @@ class Job:
                 if buffer in given:
                     self._slots.append((given[buffer], len(words)))
                 words.append(addresses.get(buffer, 0))
-            words += [now[symbol] for symbol in kernel.symbols]
+            for symbol in kernel.symbols:
+                if symbol is not kernel.step:
+                    self._symbol_slots.append((symbol, len(words)))
+                words.append(now[symbol])
         self._arguments = array("q", words)
         base = self._arguments.buffer_info()[0]
         return [(number, base + 8 * start) for number, start in starts]
@@ -156,7 +172,9 @@ class Job:
         records = (
             (x.kernel, x.arguments, x.items, x.grain if shared else x.items, x.first) for x in steps
         )
-        return self._keep(itertools.chain.from_iterable(records)), len(steps), *self._pool_arguments
+        address = self._keep(itertools.chain.from_iterable(records))
+        self._step_tables.append((self._tables[-1], steps))
+        return address, len(steps), *self._pool_arguments
 
     def _keep(self, words: Iterable[int]) -> int:
         """Store words in a table that lives as long as the job, and return its address."""

@@ -1,11 +1,10 @@
 """Generates the hooks for contract.cuh, which computes convolutions and matrix products."""
 
-from collections.abc import Set
 from dataclasses import dataclass, replace
 
 from graphdsl.backends.cuda.codegen.epilogue import describe_epilogue
 from graphdsl.backends.cuda.codegen.geometry import THREADS, CudaTile, Staging, stage
-from graphdsl.backends.cuda.codegen.hooks import Hooks, KernelCode, linearize
+from graphdsl.backends.cuda.codegen.hooks import Hooks, Indirect, KernelCode, linearize
 from graphdsl.backends.cuda.codegen.parts import Parts, find_parts, taps_of_parts
 from graphdsl.backends.cuda.codegen.prologue import describe_prologue
 from graphdsl.backends.cuda.codegen.syntax import type_name
@@ -16,7 +15,6 @@ from graphdsl.ir.primitives import TiledContract
 from graphdsl.ir.reducers import PRODUCTS_IN_RUN
 from graphdsl.ir.scalar import loads
 from graphdsl.ir.shapes import estimate, extents, volume
-from graphdsl.ir.tensor import Tensor
 
 _MOST_UNROLLED = 768
 """The most tensor-core instructions that the main loop is unrolled into."""
@@ -49,14 +47,14 @@ class Product:
         return "float" if self.tile.operands == "float32" else "tensor"
 
 
-def contract_code(kernel: ContractKernel, io_buffers: Set[Tensor]) -> KernelCode:
-    hooks = Hooks(kernel, io_buffers)
+def contract_code(kernel: ContractKernel, indirect: Indirect) -> KernelCode:
+    hooks = Hooks(kernel, indirect)
     product = describe_product(hooks, kernel.contract)
     place = product.outer, product.part, product.indices
     shared = max(product.shared_bytes, describe_epilogue(hooks, kernel, product.tile, *place))
     run = f"run_contract<{product.microkernel}>"
-    text = hooks.text("contract", product.skeletons, run, THREADS, shared, product.resident)
-    return KernelCode(text, product.outer.extent * volume(tile_counts(kernel.contract)))
+    blocks = product.outer.extent * volume(tile_counts(kernel.contract))
+    return hooks.code("contract", product.skeletons, run, blocks, THREADS, shared, product.resident)
 
 
 def describe_product(hooks: Hooks, contract: TiledContract) -> Product:

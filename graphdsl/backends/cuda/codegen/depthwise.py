@@ -1,7 +1,5 @@
 """Generates the hooks for depthwise.cuh, and for a contraction that is fused before it."""
 
-from collections.abc import Set
-
 from graphdsl.backends.cuda.codegen.contraction import describe_product
 from graphdsl.backends.cuda.codegen.depthwise_geometry import (
     LARGEST_BATCH,
@@ -12,7 +10,7 @@ from graphdsl.backends.cuda.codegen.depthwise_geometry import (
     producer_form,
 )
 from graphdsl.backends.cuda.codegen.geometry import THREADS
-from graphdsl.backends.cuda.codegen.hooks import Hooks, KernelCode, linearize
+from graphdsl.backends.cuda.codegen.hooks import Hooks, Indirect, KernelCode, linearize
 from graphdsl.backends.cuda.codegen.raw_loads import RAW, take_load
 from graphdsl.backends.cuda.codegen.syntax import type_name, widened
 from graphdsl.compiler.passes.loops import is_denser_along
@@ -27,8 +25,8 @@ from graphdsl.ir.tensor import FLOAT32, Tensor
 _RESIDENT = 3
 
 
-def depthwise_code(kernel: ContractKernel, io_buffers: Set[Tensor]) -> KernelCode:
-    depthwise, hooks = kernel.contract, Hooks(kernel, io_buffers)
+def depthwise_code(kernel: ContractKernel, indirect: Indirect) -> KernelCode:
+    depthwise, hooks = kernel.contract, Hooks(kernel, indirect)
     assert isinstance(depthwise, TiledDepthwise)
     skeletons, run, first_byte, resident = ["depthwise"], "run_depthwise", 0, _RESIDENT
     if depthwise.producer is not None and depthwise.tile.producer:
@@ -42,8 +40,8 @@ def depthwise_code(kernel: ContractKernel, io_buffers: Set[Tensor]) -> KernelCod
     _describe_operands(hooks, depthwise, halo)
     _describe_epilogue(hooks, kernel, halo)
     shared = first_byte + halo.shared_bytes
-    text = hooks.text("depthwise", skeletons, run, THREADS, shared, resident)
-    return KernelCode(text, volume((*extents(depthwise.outer), *tile_counts(depthwise))))
+    blocks = volume((*extents(depthwise.outer), *tile_counts(depthwise)))
+    return hooks.code("depthwise", skeletons, run, blocks, THREADS, shared, resident)
 
 
 def _over_halos(depthwise: TiledDepthwise, sums: InnerProduct, tile: Tile) -> TiledContract:

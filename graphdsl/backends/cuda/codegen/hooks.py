@@ -10,19 +10,27 @@ import math
 from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass
 from importlib import resources
+from typing import TypeAlias
 
 from graphdsl.backends.cuda.codegen.printer import Printer
 from graphdsl.backends.cuda.codegen.syntax import type_name
 from graphdsl.backends.cuda.runtime.driver import KernelText
 from graphdsl.compiler.plan import Kernel
 from graphdsl.ir import index as ix
-from graphdsl.ir.index import Index, Symbolic, Variable, as_extent
+from graphdsl.ir.index import Index, Symbol, Symbolic, Variable, as_extent
 from graphdsl.ir.scalar import Scalar
 from graphdsl.ir.shapes import Conditions, extents, unflatten, volume
 from graphdsl.ir.tensor import Tensor
 
 _LARGEST_INT = 2**31 - 2**16
 """Leaves room for the skeletons to round sizes up to whole blocks."""
+
+
+Indirect: TypeAlias = Set[Tensor | Symbol]
+"""The buffers and symbols that kernels read from a table in device memory.
+
+They may change between runs, and a captured CUDA graph cannot change its arguments.
+"""
 
 
 @dataclass(frozen=True)
@@ -32,14 +40,10 @@ class KernelCode:
 
 
 class Hooks:
-    """Builds the `Hooks` struct of one kernel, a member at a time.
+    """Builds the `Hooks` struct of one kernel, a member at a time."""
 
-    The `io_buffers` belong to the caller, and may move between runs. They reach the kernel
-    through a table in device memory, because a captured CUDA graph cannot change its arguments.
-    """
-
-    def __init__(self, kernel: Kernel, io_buffers: Set[Tensor]) -> None:
-        self._kernel, self._io_buffers = kernel, io_buffers
+    def __init__(self, kernel: Kernel, indirect: Indirect) -> None:
+        self._kernel, self._indirect = kernel, indirect
         self._read_only = set(kernel.reads) - set(kernel.writes)
         self._names: dict[Tensor | Symbolic | Scalar, str] = {}
         for number, buffer in enumerate(kernel.buffers):
@@ -88,34 +92,40 @@ class Hooks:
         else:
             self._lines += ["", f"{head} {{", *(f"  {line}" for line in code.lines), "}"]
 
-    def text(
+    def code(
         self,
         entry: str,
         skeletons: Sequence[str],
         run: str,
+        blocks: Index,
         threads: int,
         shared: int,
         resident: int = 1,
-    ) -> KernelText:
-        """Return the complete source, whose `entry` function calls `run` with the hooks.
+    ) -> KernelCode:
+        """Return the complete kernel, whose `entry` function calls `run` with the hooks.
 
-        NVRTC limits its use of registers so that `resident` blocks fit on a multiprocessor.
+        If `blocks` depends on an indirect symbol, the grid may be larger, and the surplus blocks
+        return at once. So a skeleton must not read `gridDim`. NVRTC limits its use of registers so
+        that `resident` blocks fit on a multiprocessor.
         """
+        if has_surplus := not self._indirect.isdisjoint(ix.symbols(blocks)):
+            self.sizes(grid_blocks=blocks)
         kernel = self._kernel
         members, parameters, arguments = [], [], []
         for buffer in kernel.buffers:
             name = self._names[buffer]
             pointer = f"{'const ' * (buffer in self._read_only)}{type_name(buffer.dtype)}*"
             members.append(f"{pointer} __restrict__ {name};")
-            moves = buffer in self._io_buffers
+            moves = buffer in self._indirect
             parameters.append(
                 f"{pointer} const* {name}" if moves else f"{pointer} __restrict__ {name}"
             )
             arguments.append(f"*{name}" if moves else name)
-        for name in (self._names[symbol] for symbol in kernel.symbols):
+        for symbol in kernel.symbols:
+            name, moves = self._names[symbol], symbol in self._indirect
             members.append(f"Index {name};")
-            parameters.append(f"long long {name}")
-            arguments.append(f"Hooks::Index({name})")
+            parameters.append(f"const long long* {name}" if moves else f"long long {name}")
+            arguments.append(f"Hooks::Index({'*' * moves}{name})")
         index = "int" if self._largest <= _LARGEST_INT else "long long"
         body = [
             f"using Index = {index};",
@@ -124,6 +134,13 @@ class Hooks:
             *self._lines,
         ]
         bounds = f"{threads}, {resident}"
+        hooks = f"Hooks{{{', '.join(arguments)}}}"
+        statements = [f"  {run}({hooks});"]
+        if has_surplus:
+            statements = [
+                f"  const Hooks hooks = {hooks};",
+                f"  if (Hooks::Index(blockIdx.x) < hooks.grid_blocks()) {run}(hooks);",
+            ]
         generated = [
             "// The generated part.\n",
             "struct Hooks {",
@@ -131,11 +148,11 @@ class Hooks:
             "};\n",
             f'extern "C" __global__ void __launch_bounds__({bounds}) {entry}(',
             ",\n".join(f"    {parameter}" for parameter in parameters) + ") {",
-            f"  {run}(Hooks{{{', '.join(arguments)}}});",
+            *statements,
             "}\n",
         ]
         parts = [*map(_skeleton, ("ptx", "common", *skeletons)), "\n".join(generated)]
-        return KernelText(entry, "\n".join(parts), threads, shared)
+        return KernelCode(KernelText(entry, "\n".join(parts), threads, shared), blocks)
 
 
 def vector_width(axis: Variable, most: int) -> int:

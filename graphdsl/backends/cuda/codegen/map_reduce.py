@@ -1,9 +1,15 @@
 """Generates the hooks for map.cuh and reduce.cuh, which compute maps, updates and reductions."""
 
-from collections.abc import Sequence, Set
+from collections.abc import Sequence
 from dataclasses import replace
 
-from graphdsl.backends.cuda.codegen.hooks import Hooks, KernelCode, linearize, vector_width
+from graphdsl.backends.cuda.codegen.hooks import (
+    Hooks,
+    Indirect,
+    KernelCode,
+    linearize,
+    vector_width,
+)
 from graphdsl.backends.cuda.codegen.printer import Printer
 from graphdsl.backends.cuda.codegen.states import States, first_field
 from graphdsl.backends.cuda.codegen.syntax import type_name
@@ -21,7 +27,7 @@ LARGEST_WINDOW = 25
 """A window of up to this many taps is unrolled."""
 
 
-def map_code(kernel: MapKernel, io_buffers: Set[Tensor]) -> KernelCode:
+def map_code(kernel: MapKernel, indirect: Indirect) -> KernelCode:
     """Return a map's code, with a thread for each vector.
 
     A map with a single loop uses full vectors whatever its length, and one more thread for the
@@ -34,7 +40,7 @@ def map_code(kernel: MapKernel, io_buffers: Set[Tensor]) -> KernelCode:
     item, indices = linearize("item", kernel.axes, width)
     has_rest = vector_width(last, most) < width
     items = ceil_divide(last.extent, width) if has_rest else item.extent
-    hooks, number = Hooks(kernel, io_buffers), Variable("item", items)
+    hooks, number = Hooks(kernel, indirect), Variable("item", items)
     hooks.sizes(items=items)
     with hooks.function("void compute()", number, width=width) as code:
         with code.where(unproven([item.extent - 1 - number] * has_rest)):
@@ -44,24 +50,22 @@ def map_code(kernel: MapKernel, io_buffers: Set[Tensor]) -> KernelCode:
             rest = kernel.rewritten(indices={last: item.extent * width + code.lane})
             within = (last.extent - 1 - item.extent * width - code.lane, number - item.extent)
             code.store([replace(x, where=x.where + within) for x in rest.stores])
-    text = hooks.text("map", ["map"], "run_map", _THREADS, 0)
-    return KernelCode(text, ceil_divide(items, _THREADS))
+    return hooks.code("map", ["map"], "run_map", ceil_divide(items, _THREADS), _THREADS, 0)
 
 
-def update_code(kernel: UpdateKernel, io_buffers: Set[Tensor]) -> KernelCode:
+def update_code(kernel: UpdateKernel, indirect: Indirect) -> KernelCode:
     """Return an update's code. One thread makes all the steps of an item, so they stay in order."""
     (item, kept), (step, ordered) = linearize("item", kernel.axes), linearize("step", kernel.over)
-    hooks = Hooks(kernel, io_buffers)
+    hooks = Hooks(kernel, indirect)
     hooks.sizes(items=item.extent, steps=step.extent)
     with hooks.function("void compute()", item) as code:
         code.know(step, "step")
         with code.block("for (Index step = 0; step < steps(); ++step)"):
             code.value(kernel.rewritten(indices=kept | ordered).statement)
-    text = hooks.text("update", ["map"], "run_map", _THREADS, 0)
-    return KernelCode(text, ceil_divide(item.extent, _THREADS))
+    return hooks.code("update", ["map"], "run_map", ceil_divide(item.extent, _THREADS), _THREADS, 0)
 
 
-def reduce_code(kernel: ReduceKernel, io_buffers: Set[Tensor], card: Card) -> KernelCode:
+def reduce_code(kernel: ReduceKernel, indirect: Indirect, card: Card) -> KernelCode:
     along = kernel.along_reduction
     width = vector_width(
         (kernel.over if along else kernel.axes)[-1], _widest_vector(kernel.writes + kernel.reads)
@@ -83,7 +87,7 @@ def reduce_code(kernel: ReduceKernel, io_buffers: Set[Tensor], card: Card) -> Ke
         team *= 2
     moved = kernel.rewritten(indices=kept | reduced)
 
-    hooks = Hooks(kernel, io_buffers)
+    hooks = Hooks(kernel, indirect)
     hooks.constants(
         WIDTH=width, TEAM=team, ALONG_REDUCTION=along, BROADCASTS=bool(kernel.broadcast_stores)
     )
@@ -117,8 +121,8 @@ def reduce_code(kernel: ReduceKernel, io_buffers: Set[Tensor], card: Card) -> Ke
             finish(code)
             code.store(moved.broadcast_stores)
     shared = states.shared_bytes(_THREADS, results) if team > 1 else 0
-    text = hooks.text("reduce", ["merge", "reduce"], "run_reduce", _THREADS, shared)
-    return KernelCode(text, ceil_divide(item.extent, _THREADS // team))
+    blocks = ceil_divide(item.extent, _THREADS // team)
+    return hooks.code("reduce", ["merge", "reduce"], "run_reduce", blocks, _THREADS, shared)
 
 
 def _widest_vector(buffers: Sequence[Tensor]) -> int:

@@ -25,6 +25,7 @@ _PIECE_BYTES = 1 << 20
 _MOST_PINNED_BYTES = 32 << 20
 _OBJECTS_PER_EVENT = 32
 _FASTEST_CLOCK = 2e9
+_LARGEST_PITCH = 2**31 - 1
 _PER_THREAD, _ANY_DIRECTION = 2, 4
 """`cudaStreamPerThread` and `cudaMemcpyDefault`."""
 
@@ -199,6 +200,16 @@ class CupyStream(Owned):
             self.synchronize()
         for piece in arriving:
             _unstage(host, *piece)
+
+    def copy_rows(
+        self, target: int, target_pitch: int, source: int, source_pitch: int, width: int, count: int
+    ) -> None:
+        if max(target_pitch, source_pitch) > _LARGEST_PITCH:
+            for row in range(count):
+                self._copy(target + row * target_pitch, source + row * source_pitch, width)
+            return
+        self.is_idle, places = False, (target, target_pitch, source, source_pitch)
+        self._runtime.memcpy2DAsync(*places, width, count, _ANY_DIRECTION, self._stream.ptr)
 
     def pack(self, address: int, region: Region) -> None:
         array = region.array

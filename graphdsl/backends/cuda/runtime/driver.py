@@ -119,6 +119,11 @@ class Stream(Protocol):
     def download(self, array: NDArray[Any], address: int) -> None:
         """Fill a C-contiguous array once the work queued so far is done, and wait for that."""
 
+    def copy_rows(
+        self, target: int, target_pitch: int, source: int, source_pitch: int, width: int, count: int
+    ) -> None:
+        """Queue a copy of `count` rows of `width` bytes on the device, like `cudaMemcpy2D`."""
+
     def pack(self, address: int, region: Region) -> None:
         """Queue a copy of a GPU array of any strides, on any card, into packed device memory."""
 

@@ -65,6 +65,16 @@ class SimulatedStream:
         with device_lock:
             array[...] = _device_view(address, array)
 
+    def copy_rows(
+        self, target: int, target_pitch: int, source: int, source_pitch: int, width: int, count: int
+    ) -> None:
+        def rows(address: int, pitch: int) -> NDArray[np.uint8]:
+            memory = device_bytes(address, (count - 1) * pitch + width)
+            return np.ndarray((count, width), np.uint8, memory, strides=(pitch, 1))
+
+        with device_lock:
+            rows(target, target_pitch)[...] = rows(source, source_pitch)
+
     def pack(self, address: int, region: Region) -> None:
         self.upload(address, region.array.get())
 
