@@ -143,7 +143,8 @@ def executed_flops(kernel: Kernel, sizes: Sizes) -> float:
 
 def _attention_flops(attention: Attention, nominal: int, sizes: Sizes) -> float:
     """Count the softmax too, but only for as many keys as the middle row sees."""
-    middle = {**sizes, **{x: evaluate(x.extent, sizes) // 2 for x in attention.axes}}
+    middle = dict(sizes)
+    middle.update((x, evaluate(x.extent, sizes) // 2) for x in attention.axes)
     ranges = (
         evaluate(attention.end - attention.begin, {**middle, attention.part: part})
         for part in range(evaluate(attention.tile.parts, sizes))

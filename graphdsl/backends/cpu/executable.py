@@ -4,6 +4,7 @@ import functools
 from dataclasses import replace
 from typing import assert_never
 
+from graphdsl.backends.cpu.attention.template import attention_code
 from graphdsl.backends.cpu.codegen.denormals import find_flushable, flushing
 from graphdsl.backends.cpu.codegen.loops import KernelCode
 from graphdsl.backends.cpu.contraction.direct import Direct
@@ -43,7 +44,7 @@ def generate(kernel: Kernel, machine: Machine) -> KernelCode:
             template = Winograd if tile.winograd else Sparse if tile.skips_zeros else Direct
             return template.code_for(kernel, machine)
         case AttentionKernel():
-            raise AssertionError("this target offers no tile for attention")
+            return attention_code(kernel, machine)
         case _:
             assert_never(kernel)
 

@@ -27,6 +27,8 @@ from graphdsl.ir.tensor import FLOAT32, INT64, Tensor
 
 _FURTHEST_REPEAT = 8
 """The most maps that may lie between the repetition of a head and attention."""
+_KEYS_IN_STEP = 16
+"""Each part of the keys is a multiple of this, so that it starts at a whole vector of a mask."""
 
 
 def fuse_attention(graph: Graph, target: Target) -> tuple[Graph, list[str]]:
@@ -115,7 +117,7 @@ def _tiled(attention: Attention, tile: AttentionTile) -> Attention:
     attention = replace(attention, tile=tile)
     if tile.parts == 1:
         return attention
-    share = ceil_divide(ceil_divide(attention.length, tile.keys), tile.parts) * tile.keys
+    share = ceil_divide(ceil_divide(attention.length, _KEYS_IN_STEP), tile.parts) * _KEYS_IN_STEP
     first = attention.part * share
     bounds = maximum(attention.begin, first), minimum(attention.end, first + share)
     return replace(attention, values=(*attention.values[:4], *(number(x, INT64) for x in bounds)))

@@ -6,6 +6,7 @@ difference how the scores were scaled, masked, reshaped or transposed, nor wheth
 one operator or is written with `max`, `exp` and `sum`.
 """
 
+import math
 from collections.abc import Callable, Iterator, Set
 from dataclasses import dataclass
 
@@ -14,7 +15,20 @@ from graphdsl.ir.functions import MATHS
 from graphdsl.ir.index import Index, Variable, expand
 from graphdsl.ir.primitives import PRODUCT, Contract, Map, Primitive, Reduce
 from graphdsl.ir.reducers import Exponentials, Largest, Total
-from graphdsl.ir.scalar import Call, Constant, Load, Lookup, Scalar, Slot, at, loads, rewrite, walk
+from graphdsl.ir.scalar import (
+    Call,
+    Constant,
+    Load,
+    Lookup,
+    Scalar,
+    Slot,
+    at,
+    call,
+    loads,
+    rewrite,
+    select,
+    walk,
+)
 from graphdsl.ir.shapes import inside, position
 from graphdsl.ir.tensor import FLOAT32, Tensor
 
@@ -88,7 +102,7 @@ def match_attention(
     weight = formulas.inlined(weight)
     exponential, score, total = formulas.softmax_in(weight)
     products = [load for load in loads(score) if load.tensor in inner]
-    if [load.tensor for load in products] != [first.output] or not _is_inside(*products, score):
+    if [load.tensor for load in products] != [first.output] or not _is_inside(products[0], score):
         raise NotAttention("a score is not a function of one product")
     if score.depth > _DEEPEST_SCORE:
         raise NotAttention("the formula for a score is too long")
@@ -98,7 +112,7 @@ def match_attention(
     if j in query.variables or row in key.variables:
         raise NotAttention("its scores are not those of each query with each key")
 
-    result = _summed(weight, exponential, total)
+    result = _summed(weight, exponential, total, formulas.total_for(total))
     if result is None or j in result.variables or _reads(result, inner):
         raise NotAttention("its weights are changed after the softmax")
     score = rewrite(score, lambda load: PRODUCT if load is products[0] else load)
@@ -156,6 +170,13 @@ class _Formulas:
                     return exponential, score, total
         raise NotAttention("what lies between them is not a softmax over the keys")
 
+    def total_for(self, total: Load) -> Scalar:
+        """Return a softmax's total in terms of `TOTAL`, which is 0 in a row that sees no key."""
+        if len(self._producers[total.tensor].outputs) > 1:
+            return TOTAL
+        # Written by hand, such a row subtracts minus infinity from itself.
+        return select(call("equal", TOTAL, 0), math.nan, TOTAL)
+
     def _are_statistics(
         self, largest: Scalar, total: Load, score: Scalar, exponential: Scalar
     ) -> bool:
@@ -191,11 +212,11 @@ def _operands(contract: Contract, element: tuple[Index, ...], k: Variable) -> tu
     return input, filter
 
 
-def _summed(weight: Scalar, exponential: Scalar, total: Load) -> Scalar | None:
+def _summed(weight: Scalar, exponential: Scalar, total: Load, summed: Scalar) -> Scalar | None:
     """Return the sum over the keys of `weight * value`, if `weight` is linear in `exponential`.
 
-    `exponential / total` gives `SUM / TOTAL`. A cast of the weights to 16 bits is dropped, as they
-    are normalised only after they have been multiplied.
+    `summed` stands in for `total`, so `exponential / total` gives `SUM / summed`. A cast of the
+    weights to 16 bits is dropped, as they are normalised only after they have been multiplied.
     """
     share = {exponential / total, exponential * (1 / total)}
 
@@ -205,7 +226,7 @@ def _summed(weight: Scalar, exponential: Scalar, total: Load) -> Scalar | None:
             # A softmax is NaN throughout a row whose total is NaN or 0, and nowhere else.
             return TOTAL > 0 if same <= share else node
         if node is total or not _holds(node, total):
-            return TOTAL if node is total else node
+            return summed if node is total else node
         return node.rebuild([*map(factor, node.operands)], node.indices)
 
     def linear(node: Scalar) -> Scalar | None:

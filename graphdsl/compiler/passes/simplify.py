@@ -1,8 +1,10 @@
 """Constant folding, common subexpression elimination and dead code elimination."""
 
+import functools
 from dataclasses import fields, replace
 
 import graphdsl.limits as limits
+from graphdsl.compiler.passes.patterns import formula_for
 from graphdsl.ir.interpreter import compute
 from graphdsl.ir.primitives import Concat, Graph, Loop, Map, Primitive, Update, each_element
 from graphdsl.ir.scalar import Load, Scalar, constant
@@ -11,12 +13,17 @@ from graphdsl.ir.tensor import Tensor
 
 
 def fold_constants(graph: Graph) -> Graph:
-    """Compute what depends on constants alone, and inline scalar constants into their readers."""
+    """Compute what depends on constants alone, and inline scalars and patterns into readers."""
     constants, budget = dict(graph.constants), limits.FOLDING
 
     def literal(load: Load) -> Scalar:
         array = constants.get(load.tensor)
         return load if array is None or array.size != 1 else constant(array.item(), load.dtype)
+
+    @functools.cache
+    def patterned(load: Load) -> Scalar:
+        formula = formula_for(constants[load.tensor], load) if load.tensor in constants else None
+        return literal(load) if formula is None else formula
 
     kept: list[Primitive] = []
     for primitive in graph.primitives:
@@ -32,10 +39,10 @@ def fold_constants(graph: Graph) -> Graph:
         ):
             budget -= interpreter_cost(primitive)
             constants.update(zip(primitive.outputs, compute(primitive, constants, {}), strict=True))
+        elif isinstance(primitive, Concat):
+            kept.append(primitive)
         else:
-            kept.append(
-                primitive if isinstance(primitive, Concat) else primitive.with_loads(literal)
-            )
+            kept.append(primitive.with_loads(patterned if isinstance(primitive, Map) else literal))
     return replace(graph, primitives=tuple(kept), constants=constants)
 
 

@@ -5,16 +5,18 @@ channels, decayed weights and the tails of attention are full of denormals, and 
 difference to a sum of products or to softmax.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
 from graphdsl.backends.cpu.codegen.loops import KernelCode
-from graphdsl.compiler.plan import ContractKernel, Kernel, ReduceKernel
+from graphdsl.compiler.plan import AttentionKernel, ContractKernel, Kernel, ReduceKernel, result
 from graphdsl.ir.reducers import Exponentials, Total
-from graphdsl.ir.scalar import Call, Constant, Scalar, loads, walk
+from graphdsl.ir.scalar import Call, Constant, Scalar, constant, loads, walk
 from graphdsl.ir.tensor import FLOAT32, FLOAT64, Tensor
 
 _LEAST_NORMAL = 2.0**-126
+_NAN = constant(math.nan, FLOAT32)
 _WRAPPER = """
 define void @kernel(ptr %arguments, ptr %scratch, i64 %begin, i64 %end, i64 %resumes) nounwind {
   %callers = alloca i32
@@ -53,7 +55,7 @@ def find_flushable(kernels: Sequence[Kernel]) -> set[int]:
     for place, kernel in reversed([*enumerate(kernels)]):
         nodes = list(walk(*kernel.values()))
         total = _softmax_total(kernel)  # At least 1.
-        delicate = [x for node in nodes for x in _magnified_by(node) if x is not total]
+        delicate = [x for node in nodes for x in _magnified_by(node) if not _is(total, x)]
         magnified.update(load.tensor for load in loads(*delicate))
         is_delicate = delicate or not magnified.isdisjoint(kernel.writes)
         if total is None and not _sums_products(kernel):
@@ -66,7 +68,12 @@ def find_flushable(kernels: Sequence[Kernel]) -> set[int]:
 def _softmax_total(kernel: Kernel) -> Scalar | None:
     if isinstance(kernel, ReduceKernel) and isinstance(kernel.reducer, Exponentials):
         return kernel.results[1]
-    return None
+    return result(1, FLOAT32) if isinstance(kernel, AttentionKernel) else None
+
+
+def _is(total: Scalar | None, node: Scalar) -> bool:
+    """Whether `node` is a softmax's total, unless it is replaced by NaN."""
+    return node is total or (_is_call(node, "select") and node.operands[1:] == (_NAN, total))
 
 
 def _sums_products(kernel: Kernel) -> bool:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -161,6 +161,36 @@ class Function:
             return self.assemble([a, b])
         lanes = sorted(range(a.width), key=lambda lane: lane % 4 // 2)
         return self._shuffle(a, b, [x for lane in lanes for x in (lane, a.width + lane)])
+
+    def transposed(self, rows: Sequence[Value]) -> list[Value]:
+        """Return the columns of a square of vectors, whose side is a power of two."""
+        rows, block = list(rows), 1
+        while block < len(rows):
+            for i in (x for x in range(len(rows)) if not x & block):
+                rows[i], rows[i + block] = self._exchange(rows[i], rows[i + block], block)
+            block *= 2
+        return rows
+
+    def sums(self, rows: Sequence[Value]) -> Value:
+        """Return a vector with the sum of each row of such a square."""
+        rows, block = list(rows), 1
+        while len(rows) > 1:
+            pairs = (
+                self._exchange(a, b, block) for a, b in zip(rows[::2], rows[1::2], strict=True)
+            )
+            rows, block = [self.binary("fadd", *pair) for pair in pairs], 2 * block
+        return rows[0]
+
+    def across(self, vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
+        """Combine the lanes of a vector, whose width is a power of two, by halving it."""
+        while (half := vector.width // 2) > 0:
+            vector = combine(*(self.pick(vector, range(x, x + half)) for x in (0, half)))
+        return vector
+
+    def _exchange(self, a: Value, b: Value, block: int) -> tuple[Value, Value]:
+        """Swap each odd block of lanes in `a` with the even block before it in `b`."""
+        even = [a.width + x - block if x & block else x for x in range(a.width)]
+        return self._shuffle(a, b, even), self._shuffle(a, b, [x + block for x in even])
 
     def _shuffle(self, a: Value, b: Value, lanes: Sequence[int]) -> Value:
         mask = f"<{len(lanes)} x i32> <{', '.join(f'i32 {lane}' for lane in lanes)}>"

@@ -62,6 +62,12 @@ def exp(x: Scalar) -> Scalar:
     return _series(r, (1, 1, *_EXP_SERIES)) * from_bits(first, FLOAT32) * from_bits(second, FLOAT32)
 
 
+def exp_of_negative(x: Scalar) -> Scalar:
+    """`exp` for `x <= 0`, which is cheaper because it gives 0 where `exp` gives a denormal."""
+    biased, r = _split(call("maximum", x, -88), bias=127)
+    return _series(r, (1, 1, *_EXP_SERIES)) * from_bits(biased * 2**23, FLOAT32)
+
+
 def expm1(x: Scalar) -> Scalar:
     """Within 1.6 ulps."""
     return _with_sign(select(x > 20, exp(x), _small_expm1(_clamp(x, -20, 20))), x)

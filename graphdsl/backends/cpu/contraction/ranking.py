@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from graphdsl.backends.cpu.attention.tiling import attention_tile
 from graphdsl.backends.cpu.contraction.tiling import (
     CHUNK_BYTES,
     FILTER_BLOCK_BYTES,
@@ -51,7 +52,7 @@ class CpuTarget:
         return f"{self.machine} {digest_of_sources('graphdsl.backends.cpu')}"
 
     def attention_tile(self, attention: Attention) -> AttentionTile | None:
-        return None
+        return attention_tile(attention, self.machine)
 
     def rank(self, original: Contract, forms: Sequence[Form]) -> list[Option]:
         scored = []

@@ -1,0 +1,1 @@
+"""The kernel template for fused attention."""
