@@ -24,13 +24,14 @@ from graphdsl.ir.scalar import (
     Slot,
     at,
     call,
+    cast,
     loads,
     rewrite,
     select,
     walk,
 )
 from graphdsl.ir.shapes import inside, position
-from graphdsl.ir.tensor import FLOAT32, Tensor
+from graphdsl.ir.tensor import FLOAT16, FLOAT32, Tensor, bfloat16
 
 SUM, TOTAL = Slot("sum", FLOAT32), Slot("total", FLOAT32)
 """A row's sums of `exp(score - largest)`, with and without the values as factors."""
@@ -250,10 +251,10 @@ def _summed(weight: Scalar, exponential: Scalar, total: Load, summed: Scalar) ->
 
 def _unrounded(node: Scalar) -> Scalar:
     """Return `x` for a cast of `x` to a 16-bit float, and any other node as it is."""
-    if isinstance(node, Call) and node.dtype == FLOAT32 and node.function != "cast":
-        bits = node.operands[0]
-        if isinstance(bits, Call) and bits.dtype == "uint16" and bits.operands[0].dtype == FLOAT32:
-            return _unrounded(bits.operands[0])
+    is_from_bits = [x.dtype.kind for x in node.operands] == ["u"]
+    for x in (x for x in walk(node) if is_from_bits and x.dtype == FLOAT32):
+        if any(cast(x, dtype) is node for dtype in (FLOAT16, bfloat16())):
+            return _unrounded(x)
     return node
 
 

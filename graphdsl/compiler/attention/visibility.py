@@ -50,7 +50,10 @@ def _tests(score: Scalar) -> Iterator[tuple[Index, Scalar, Scalar]]:
     """Yield a condition, a node that tests it, and what that node is where the condition fails."""
     for node in walk(score):
         if isinstance(node, Guard):
-            yield from ((condition, node, node.operands[1]) for condition in node.indices)
+            inside, outside = node.operands
+            yield from ((condition, node, outside) for condition in node.indices)
+            if len(node.indices) == 1:
+                yield -1 - node.indices[0], node, inside
         elif isinstance(node, Call) and node.function in ("less", "less_equal"):
             low, high = map(_position, node.operands)
             if low is not None and high is not None:

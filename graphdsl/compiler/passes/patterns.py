@@ -40,7 +40,9 @@ def _triangle(matrix: Array, i: Index, j: Index) -> Scalar | None:
     if lower == upper or not np.isin(edge, [lower, upper]).all():
         return None
     diagonal = int(np.count_nonzero(edge == lower)) - len(bits)
-    if not np.array_equal(bits, np.where(np.tri(len(bits), len(bits.T), diagonal, bool), lower, upper)):
+    if not np.array_equal(
+        bits, np.where(np.tri(len(bits), len(bits.T), diagonal, bool), lower, upper)
+    ):
         return None
     corners = (constant(x.item(), matrix.dtype) for x in (matrix[0, -1], matrix[-1, 0]))
     return select(number(i + diagonal - j, INT32) < 0, *corners)
