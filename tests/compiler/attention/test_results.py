@@ -111,4 +111,4 @@ def test_results_do_not_depend_on_the_number_of_threads(sizes):
 @pytest.mark.parametrize("sizes", [(1, 1, 700), (2, 130, 130)])
 def test_check_follows_attention_whether_or_not_its_keys_are_cut(sizes):
     model = build("cpu", dml.attention, *SHAPES)
-    assert dml.check(model, operands(*sizes)).ok
+    assert dml.check(model, sizes=dict(zip("NLS", sizes, strict=True))).ok
