@@ -11,6 +11,8 @@ from graphdsl.ir.scalar import Load, Scalar, constant
 from graphdsl.ir.size_limits import interpreter_cost
 from graphdsl.ir.tensor import Tensor
 
+_MOST_COMPARED_BYTES = 2**16
+
 
 def fold_constants(graph: Graph) -> Graph:
     """Compute what depends on constants alone, and inline scalars and patterns into readers."""
@@ -52,7 +54,8 @@ def eliminate_common_subexpressions(graph: Graph) -> Graph:
     Scalars and indices are hash-consed, so two primitives are equal if their fields are.
     """
     firsts: dict[tuple[object, ...], Primitive] = {}
-    merged: dict[Tensor, Tensor] = {}
+    merged = _repeated_constants(graph)
+    constants = {x: array for x, array in graph.constants.items() if x not in merged}
     outputs, kept = set(graph.outputs), list[Primitive]()
 
     def redirect(load: Load) -> Scalar:
@@ -73,7 +76,22 @@ def eliminate_common_subexpressions(graph: Graph) -> Graph:
             merged[repeat] = original
             if repeat in outputs:
                 kept.append(Map(primitive.operator, (repeat,), (each_element(original),)))
-    return replace(graph, primitives=tuple(kept))
+    return replace(graph, primitives=tuple(kept), constants=constants)
+
+
+def _repeated_constants(graph: Graph) -> dict[Tensor, Tensor]:
+    """Map each small constant to an earlier one with the same bits, unless it is an output.
+
+    A function that is called for each layer declares its constants anew each time.
+    """
+    firsts: dict[tuple[object, ...], Tensor] = {}
+    repeats = {}
+    for tensor, array in graph.constants.items():
+        if array.nbytes <= _MOST_COMPARED_BYTES and tensor not in graph.outputs:
+            first = firsts.setdefault((tensor.shape, tensor.dtype, array.tobytes()), tensor)
+            if first is not tensor:
+                repeats[tensor] = first
+    return repeats
 
 
 def _value_number(primitive: Primitive) -> tuple[object, ...]:

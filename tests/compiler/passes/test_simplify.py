@@ -49,3 +49,24 @@ def test_an_update_does_not_overwrite_a_merged_operand(compiling_device, axes):
     expected = *((X @ W).cumsum(axis) for axis in axes), X @ W * 2
     for result, wanted in zip(run(compiling_device, network, X, W), expected, strict=True):
         assert_close(result, wanted)
+
+
+def test_constants_with_the_same_bits_are_the_same_operand(compiling_device):
+    def network(*rows):
+        return lambda x: sum(dml.activation_soft_max(x / row.copy()) for row in rows)
+
+    once, twice = (build(compiling_device, network(*[W[0]] * count), X) for count in (1, 2))
+    assert len(twice.kernels) == len(once.kernels)
+    assert_close(twice(X), 2 * once(X))
+
+
+def test_constants_that_differ_in_sign_shape_or_type_are_kept(compiling_device):
+    zeros, x = np.zeros(6, np.float32), abs(X[:, :6])
+
+    def network(x):
+        integers = x.astype("int32") + zeros.view(np.int32)
+        return x / zeros, x / -zeros, x + W[0, :6], x + W[0, :6, None], integers
+
+    expected = x * np.inf, x * -np.inf, x + W[0, :6], x + W[0, :6, None], x.astype("int32")
+    for result, wanted in zip(run(compiling_device, network, x), expected, strict=True):
+        np.testing.assert_array_equal(result, wanted)
