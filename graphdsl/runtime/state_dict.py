@@ -153,7 +153,8 @@ class _SafetensorsFile(Mapping[str, Array]):
             start = file.read(64)
         self._path = path
         try:
-            self._file = cast(Any, safe_open)(path, "numpy")
+            # The pages of a mapped file would stay resident beside the weights that came from them.
+            self._file = cast(Any, safe_open)(path, "numpy", backend="pread")
         except (SafetensorError, OSError) as error:
             raise ArgumentError(
                 f"{path} is damaged, cut short or not a .safetensors file ({error}): "
