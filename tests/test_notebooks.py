@@ -19,6 +19,7 @@ EXPECTED = {
     "5_dynamic_batch.ipynb": ["N = 100 gives (100, 16)", "N = 65 is outside every profile"],
     "6_roofline.ipynb": ["Every kernel, in order", "The graph&#x27;s operators", "N = 32"],
     "7_style_by_hand.ipynb": ["becomes 1.0", "3 of 64 channels", "of the sample: True"],
+    "8_language_model.ipynb": ["A compiler is", "Each row adds up to 1: True", "' owl': "],
 }
 
 every_notebook = pytest.mark.parametrize(
@@ -57,7 +58,7 @@ def test_nothing_painted_in_a_published_style_is_stored(path):
 
 
 @pytest.mark.slow
-@pytest.mark.needs("ipykernel", "fast_sugiyama", "anywidget")
+@pytest.mark.needs("ipykernel", "fast_sugiyama", "anywidget", "tokenizers", "matplotlib")
 @every_notebook
 def test_notebook_runs_from_its_own_folder(path):
     from notebooks.rerun import run

@@ -14,12 +14,13 @@ from benchmarks.cpu.speed import Comparison, judge
 from benchmarks.cpu.tables import Row, Table, parse_with_shared_options, report, verdict
 from benchmarks.timing import three_digits
 from benchmarks.transformers.attention import ATTENTIONS, LONG
+from benchmarks.transformers.decoding import DECODINGS
 from benchmarks.transformers.encoders import ENCODERS
 from benchmarks.transformers.work import Weighed, Work
 from graphdsl.tools.cost.data import KernelCost
 from models.command_line import command
 
-WORKS: dict[str, Work] = {**ATTENTIONS, "long": LONG, **ENCODERS}
+WORKS: dict[str, Work] = {**ATTENTIONS, "long": LONG, **ENCODERS, **DECODINGS}
 
 
 @command

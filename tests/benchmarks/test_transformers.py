@@ -3,9 +3,10 @@ import sys
 
 import pytest
 
-from benchmarks.transformers import attention, command
+from benchmarks.transformers import attention, command, decoding, llama_cpp
 from benchmarks.transformers.work import Footprint, Outcome, Rival
 from graphdsl.tools.cost.data import KernelCost
+from tests.models import tiny_llama
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="memory is read from /proc")
 
@@ -71,6 +72,43 @@ def test_a_profile_adds_up_the_kernels_that_repeat():
 def test_long_attention_counts_its_inputs_and_its_output(measure):
     (row,) = measure("memory", attention.LongAttention("Long", 512, 512, causal=True))
     assert row["bytes"]["growth"] > row["bytes"]["unavoidable"] == 4 * 12 * 512 * 64 * 4
+
+
+@pytest.fixture
+def tiny_decoding(tmp_path):
+    return decoding.Decoding("Tiny", str(tiny_llama.write(tmp_path).folder), depth=9, steps=2)
+
+
+@pytest.mark.needs("transformers")
+def test_decoding_is_checked_and_says_that_llama_cpp_is_absent(
+    measure, tiny_decoding, monkeypatch, capsys
+):
+    monkeypatch.setattr(llama_cpp, "is_installed", lambda: False)
+    (row,) = measure("speed", tiny_decoding)
+    assert row["error"] < 1e-5
+    assert list(row["milliseconds"]) == ["graphdsl", "PyTorch float32", "PyTorch bfloat16"]
+    assert "llama-bench is not on PATH" in capsys.readouterr().err
+
+
+@pytest.mark.exhaustive
+@pytest.mark.needs("transformers", "gguf")
+@pytest.mark.skipif(not llama_cpp.is_installed(), reason=llama_cpp.ABSENT)
+def test_llama_cpp_runs_the_converted_weights(measure, tiny_decoding, tmp_path, monkeypatch):
+    monkeypatch.setattr(llama_cpp, "cache_folder", lambda: tmp_path)
+    _, row = measure("speed", tiny_decoding)
+    assert list(row["milliseconds"])[1].startswith("llama.cpp") and row["ratio"] > 0
+
+
+def test_decoding_is_profiled(measure, tiny_decoding):
+    assert any("mlp" in str(x["operators"]) for x in measure("kernels", tiny_decoding))
+
+
+@on_linux
+@pytest.mark.slow
+def test_decoding_counts_the_weights_and_the_cache(measure, tiny_decoding, tmp_path):
+    (row,) = measure("memory", tiny_decoding)
+    cache = 2 * 2 * 2 * 11 * 8 * 4  # Layers, keys and values, heads, tokens, width and bytes.
+    assert row["bytes"]["unavoidable"] == (tmp_path / "model.safetensors").stat().st_size + cache
 
 
 @pytest.mark.exhaustive

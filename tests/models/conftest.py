@@ -1,6 +1,8 @@
 import functools
 import http.server
+import socket
 import threading
+import time
 
 import pytest
 
@@ -44,3 +46,19 @@ def first_use(tmp_path, monkeypatch):
     monkeypatch.delenv("GRAPHDSL_DATA", raising=False)
     monkeypatch.setenv("GRAPHDSL_CACHE", str(tmp_path / "cache"))
     return tmp_path / "cache" / "samples"
+
+
+@pytest.fixture
+def unreachable_hub(tmp_path, monkeypatch):
+    """Points the Hub's client at a closed port and an empty cache, and gives that cache."""
+    from huggingface_hub import constants
+
+    monkeypatch.setattr(time, "sleep", lambda seconds: pytest.fail("the client waits to retry"))
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        address = f"http://127.0.0.1:{deaf.getsockname()[1]}"
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "ENDPOINT", address)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+        yield tmp_path / "hub"

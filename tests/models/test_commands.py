@@ -4,10 +4,8 @@ import itertools
 import os
 import re
 import shutil
-import socket
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
@@ -151,22 +149,6 @@ def test_resnet_knows_a_labrador_and_a_cat(depth, succeed):
     dog, cat = succeed(resnet, *pictures, "--depth", depth).splitlines()[-11::6]
     assert dog.endswith("Labrador retriever (class 208)")
     assert " cat (class" in cat
-
-
-@pytest.fixture
-def unreachable_hub(tmp_path, monkeypatch):
-    """Points the Hub's client at a closed port and an empty cache, and gives that cache."""
-    from huggingface_hub import constants
-
-    monkeypatch.setattr(time, "sleep", lambda seconds: pytest.fail("the client waits to retry"))
-    with socket.socket() as deaf:
-        deaf.bind(("127.0.0.1", 0))
-        address = f"http://127.0.0.1:{deaf.getsockname()[1]}"
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "ENDPOINT", address)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-        yield tmp_path / "hub"
 
 
 def test_with_no_network_resnet_says_at_once_how_to_do_without(fail, unreachable_hub):

@@ -1,0 +1,141 @@
+"""A language model's time for each token, beside `transformers` and llama.cpp."""
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+import graphdsl as dml
+from benchmarks.cpu.memory import resident, resident_after_imports
+from benchmarks.cpu.peers import import_peer
+from benchmarks.timing import Timer, check, in_new_process, rotate, time_call
+from benchmarks.transformers import llama_cpp
+from benchmarks.transformers.work import Footprint, Outcome, Rival
+from models import generate
+from models.checkpoint import Checkpoint
+
+_OVER_PYTORCH, _OVER_LLAMA_CPP = 2.0, 1.0
+_MEMORY_RATIO = 1.2
+
+Step = Callable[[int], Any]
+"""Feeds a model one token, and gives its logits."""
+
+
+@dataclass(frozen=True)
+class Decoding:
+    title: str
+    repository: str
+    depth: int
+    """The tokens that are in the cache when the timing starts."""
+    steps: int = 32
+    """The tokens that are timed in a turn. They are given, so that no engine has to choose."""
+
+    def time(self, threads: int, rounds: int) -> Outcome:
+        checkpoint = Checkpoint.find(self.repository)
+        prompt, (last, *later) = self._tokens(checkpoint)
+        ours = _ours(checkpoint, threads, prompt)
+        pytorch = _pytorch(checkpoint, threads, prompt)
+        error = check(self.title, ours()(last), pytorch["PyTorch float32"]()(last), "PyTorch")
+
+        def timer(restart: Callable[[], Step]) -> Timer:
+            def turn() -> float:
+                (step := restart())(last)
+                return time_call(lambda: [step(token) for token in later]) / len(later)
+
+            return turn
+
+        rivals = [({name: timer(x) for name, x in pytorch.items()}, _OVER_PYTORCH)]
+        if llama_cpp.is_installed():
+            rivals.append(
+                (llama_cpp.fastest(checkpoint, threads, self.depth, self.steps), _OVER_LLAMA_CPP)
+            )
+        else:
+            print(llama_cpp.ABSENT, file=sys.stderr)
+        peers = {name: x for timers, _ in rivals for name, x in timers.items()}
+        mine, *theirs = rotate([timer(ours), *peers.values()], rounds)
+        times = dict(zip(peers, theirs, strict=True))
+        return Outcome(
+            mine, [Rival({x: times[x] for x in names}, target) for names, target in rivals], error
+        )
+
+    def profile(self, threads: int) -> dml.CostData:
+        model = generate.load(Checkpoint.find(self.repository), dml.Device("cpu", threads=threads))
+        return dml.CostModel().profile_measure(model, sizes={"T": 1, "P": self.depth})
+
+    def weigh(self, threads: int) -> Footprint:
+        # The fresh process then finds its files and its kernels in the caches.
+        generate.load(checkpoint := Checkpoint.find(self.repository), "cpu").close()
+        return in_new_process(self._footprint, checkpoint, threads)
+
+    def _footprint(self, checkpoint: Checkpoint, threads: int) -> Footprint:
+        before = resident_after_imports()
+        prompt, later = self._tokens(checkpoint)
+        context = _having_read(checkpoint, threads, prompt)
+        for token in later:
+            context([token])
+        growth = resident("VmHWM") - before
+        weights = sum(path.stat().st_size for path in checkpoint.weight_files())
+        data = weights + sum(x.nbytes for x in context.state.values())
+        return Footprint(growth, data, _MEMORY_RATIO * data)
+
+    def _tokens(self, checkpoint: Checkpoint) -> tuple[list[int], list[int]]:
+        """The prompt but for its last token, which warms a turn up, and then the rest."""
+        random = np.random.default_rng(0)
+        tokens = random.integers(
+            checkpoint.config().vocab_size, size=self.depth + self.steps
+        ).tolist()
+        return tokens[: self.depth - 1], tokens[self.depth - 1 :]
+
+
+def _having_read(checkpoint: Checkpoint, threads: int, prompt: Sequence[int]) -> dml.Context:
+    context = generate.load(checkpoint, dml.Device("cpu", threads=threads)).create_context()
+    next(generate.generate(context, prompt))
+    return context
+
+
+def _ours(checkpoint: Checkpoint, threads: int, prompt: Sequence[int]) -> Callable[[], Step]:
+    """A function that goes back to the end of the prompt."""
+    context = _having_read(checkpoint, threads, prompt)
+    cache = dict(context.state)
+
+    def restart() -> Step:
+        context.state = cache
+        return lambda token: context([token])
+
+    return restart
+
+
+def _pytorch(
+    checkpoint: Checkpoint, threads: int, prompt: Sequence[int]
+) -> dict[str, Callable[[], Step]]:
+    """The same for two types. Only float32 reads the prompt, as bfloat16 may take minutes."""
+    torch, transformers = import_peer("torch"), import_peer("transformers")
+    torch.set_num_threads(threads)
+    transformers.logging.disable_progress_bar()
+    load = functools.partial(transformers.LlamaForCausalLM.from_pretrained, checkpoint.folder)
+    modules = {name: load(dtype=name) for name in ("float32", "bfloat16")}
+    with torch.inference_mode():
+        layers = modules["float32"](torch.tensor([prompt]), logits_to_keep=1).cache.layers
+
+    def restart(module: Any) -> Step:
+        cache = transformers.DynamicCache()
+        for number, layer in enumerate(layers):
+            cache.update(layer.keys.to(module.dtype), layer.values.to(module.dtype), number)
+
+        def step(token: int) -> Any:
+            with torch.inference_mode():
+                logits = module(torch.tensor([[token]]), cache=cache).logits
+            return logits[0, -1].float().numpy()
+
+        return step
+
+    return {f"PyTorch {name}": functools.partial(restart, x) for name, x in modules.items()}
+
+
+DECODINGS = {
+    f"decode_{depth}": Decoding(f"SmolLM2, a token after {depth:,}", generate.SMOLLM2, depth)
+    for depth in (128, 1024)
+}
