@@ -35,8 +35,8 @@ FEATURES = {
     "LDG.128": r"LDG\..*128",
     "LDS.128": r"LDS\..*128",
 }
-# The main loop is whatever runs under this call in contract.cuh, with the copies that prime it.
-_MAIN_LOOP = "multiply(staging, microkernel)"
+# The main loop is whatever runs under one of these calls, with the copies that prime it.
+_MAIN_LOOPS = ("multiply(staging, microkernel)", "visit_keys(softmax)")
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Audit:
         return isinstance(self.kernel, ContractKernel)
 
     def in_main_loop(self, lines: Iterable[int]) -> bool:
-        return any(_MAIN_LOOP in self.text[line - 1] for line in lines)
+        return any(call in self.text[line - 1] for line in lines for call in _MAIN_LOOPS)
 
     def has(self, feature: str) -> bool:
         """Whether the main loop has it on every architecture."""

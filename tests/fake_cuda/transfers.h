@@ -105,11 +105,14 @@ inline Action shuffle(Statement& line) {
 inline Action load_matrices(Statement& line) {
   line.expect({"sync", "aligned", "m8n8", "shared", "b16"});
   line.take_any({"x1", "x2", "x4"});
-  return [to = line.operands[0].registers, row = Address(SHARED, line, 1)](Warp& warp) {
+  return [to = line.operands[0].registers, row = Address(SHARED, line, 1),
+          transposes = line.take("trans")](Warp& warp) {
     const char* rows[LANES];
     for (size_t lane = 0; lane < 8 * to.size(); ++lane) rows[lane] = row(warp, lane, 16);
     for (size_t i = 0; i < 8 * to.size(); ++i) {
-      memcpy(warp.registers[to[i / 8]].low + i % 8 * 4, rows[i], 16);
+      char* const matrix = reinterpret_cast<char*>(warp.registers[to[i / 8]].low);
+      if (!transposes) memcpy(matrix + i % 8 * 16, rows[i], 16);
+      else for (int column = 0; column < 8; ++column) memcpy(matrix + column * 16 + i % 8 * 2, rows[i] + 2 * column, 2);
     }
   };
 }

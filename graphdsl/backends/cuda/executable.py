@@ -2,6 +2,7 @@
 
 from typing import assert_never
 
+from graphdsl.backends.cuda.codegen.attention import attention_code
 from graphdsl.backends.cuda.codegen.contraction import contract_code
 from graphdsl.backends.cuda.codegen.depthwise import depthwise_code
 from graphdsl.backends.cuda.codegen.hooks import Indirect, KernelCode
@@ -36,7 +37,7 @@ def generate(kernel: Kernel, indirect: Indirect, card: Card) -> KernelCode:
         case ContractKernel():
             return contract_code(kernel, indirect)
         case AttentionKernel():
-            raise AssertionError("this target offers no tile for attention")
+            return attention_code(kernel, indirect)
         case _:
             assert_never(kernel)
 

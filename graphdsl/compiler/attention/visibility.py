@@ -22,6 +22,7 @@ from graphdsl.ir.scalar import (
     constant,
     walk,
 )
+from graphdsl.ir.shapes import Conditions
 from graphdsl.ir.tensor import BOOL
 
 
@@ -44,6 +45,19 @@ def visible_keys(score: Scalar, row: Variable, j: Variable) -> tuple[Index, Inde
             else:
                 end = minimum(end, rest + 1)
     return begin, end
+
+
+def hiding_tests(score: Scalar) -> dict[Scalar, tuple[Conditions, Scalar]]:
+    """Map each test that can hide a key to its conditions, and to what it is where they hold."""
+    found: dict[Scalar, tuple[Conditions, Scalar]] = {}
+    for condition, test, failed in (x for x in _tests(score) if _hides(score, *x[1:])):
+        if not isinstance(test, Guard):
+            found[test] = (condition,), constant(_equals(failed, False), BOOL)
+        elif condition in test.indices:
+            found[test] = test.indices, test.operands[0]
+        else:
+            found[test] = (condition,), test.operands[1]
+    return found
 
 
 def _tests(score: Scalar) -> Iterator[tuple[Index, Scalar, Scalar]]:

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from graphdsl.compiler.plan import ContractKernel, Kernel, MapKernel, ReduceKernel
+from graphdsl.compiler.plan import AttentionKernel, ContractKernel, Kernel, MapKernel, ReduceKernel
 from graphdsl.ir.index import variables
 from graphdsl.ir.primitives import DepthwiseTile
 from graphdsl.ir.reducers import FirstLargest, Largest, Moments, Total
@@ -20,11 +20,13 @@ from graphdsl.ir.tensor import FLOAT16, Tensor
 def unsafe_in_half(kernel: Kernel) -> Iterator[Tensor]:
     """Yield the tensors that might overflow float16, or meet their own unrounded maximum.
 
-    What a statistic is taken from is among them. That covers attention's scores, which may lie
-    under a mask of -1e9, and a transformer's residual stream, which grows from block to block.
+    What a statistic is taken from is among them. That covers attention's scores and their masks,
+    which may be -1e9, and a transformer's residual stream, which grows from block to block.
     """
     if isinstance(kernel, ReduceKernel):
         yield from (x.tensor for x in loads(*kernel.operands) if not slides(kernel, x))
+    if isinstance(kernel, AttentionKernel):
+        yield from (x.tensor for x in loads(kernel.attention.score))
     sides = kernel.reductions if isinstance(kernel, ContractKernel) else ()
     has_extreme = any(not isinstance(side.reducer, Total | Moments) for side in sides)
     for store in kernel.stores:
@@ -99,6 +101,11 @@ def _rounded_and_other_operands(kernel: Kernel) -> tuple[list[Scalar], list[Scal
         rounded = loads(input) if tile.operands == "float16" and _only_moves(input) else []
         others = loads(*contract.values, *itertools.chain(*sides))
         return [*rounded], [load for load in others if load not in rounded]
+    if isinstance(kernel, AttentionKernel):
+        x = kernel.attention
+        moved = filter(_only_moves, (x.query, x.key, x.value))
+        rounded = loads(*moved) if x.tile.operands == "float16" else []
+        return [*rounded], [load for load in loads(*x.values) if load not in rounded]
     if isinstance(kernel, ReduceKernel):
         return [], [*kernel.operands, *(store.value for store in kernel.broadcast_stores)]
     packs = all(x.dtype == FLOAT16 for x in kernel.writes) and all(

@@ -47,7 +47,7 @@ def test_only_what_a_statistic_is_taken_from_stays_in_float32(block, norm, token
     wide = {x for x in plan.temporaries if x.dtype == np.float32}
     reduced = {x for kernel in plan.kernels if kernel.kind == "reduce" for x in kernel.reads}
     assert wide <= reduced
-    assert len(wide) == (2 if block is pre_norm else 3)  # The scores, and each sum that is normed.
+    assert len(wide) == (1 if block is pre_norm else 2)  # Each sum that is normed.
 
 
 @pytest.mark.parametrize(

@@ -68,9 +68,21 @@ class Hooks:
             with self.function(f"Index {name}()") as code:
                 code.line(f"return {code.index(size)};")
 
-    def predicate(self, name: str, conditions: Conditions, *parameters: Variable) -> None:
-        """Add a member function that says whether all the conditions hold."""
-        with self.function(f"bool {name}()", *parameters) as code:
+    @contextlib.contextmanager
+    def struct(self, name: str) -> Iterator[None]:
+        """Add a nested struct, with the constants that are added inside the `with` block."""
+        outside, self._lines = self._lines, []
+        yield
+        self._lines = [*outside, "", f"struct {name} {{", *(f"  {x}" for x in self._lines), "};"]
+
+    def predicate(
+        self, name: str, conditions: Conditions, *parameters: Variable, tag: str = ""
+    ) -> None:
+        """Add a member function that says whether all the conditions hold.
+
+        `tag` is the type of a last parameter, which only selects among overloads.
+        """
+        with self.function(f"bool {name}({tag})", *parameters) as code:
             tests = [f"{code.index(condition)} >= 0" for condition in conditions]
             code.line(f"return {' && '.join(tests) or 'true'};")
 

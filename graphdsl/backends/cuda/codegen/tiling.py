@@ -2,10 +2,11 @@
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from graphdsl.backends.cuda.codegen import geometry
+from graphdsl.backends.cuda.codegen.attention_tiling import choose_tile
 from graphdsl.backends.cuda.codegen.fusion_model import CudaFusionModel
 from graphdsl.backends.cuda.codegen.geometry import PACKET_BYTES, THREADS, CudaTile, Staging
 from graphdsl.backends.cuda.codegen.parts import part_axes, part_counts
@@ -23,8 +24,9 @@ from graphdsl.cache import digest_of_sources
 from graphdsl.compiler.costs import products
 from graphdsl.compiler.target import Option
 from graphdsl.ir.primitives import Attention, AttentionTile, Contract, Form, Precision
+from graphdsl.ir.scalar import loads
 from graphdsl.ir.shapes import estimate, extents
-from graphdsl.ir.tensor import FLOAT16
+from graphdsl.ir.tensor import FLOAT16, Tensor
 
 _SHARE_OF_PEAK = 0.65
 _FINISHING_CYCLES = LAUNCH_CYCLES + 6 * LOAD_CYCLES
@@ -56,10 +58,11 @@ class CudaTarget:
         return f"{self.card} {self.precision} {sources}"
 
     def attention_tile(self, attention: Attention) -> AttentionTile | None:
-        return None
+        operands = loads(attention.query, attention.key, attention.value)
+        return choose_tile(attention, self.card, self._operands(x.tensor for x in operands))
 
     def rank(self, original: Contract, forms: Sequence[Form]) -> list[Option]:
-        operands = self._operands(original)
+        operands = self._operands(original.inputs)
         counts = sorted(part_counts(original), reverse=True)  # A tie goes to the most sharing.
         options = [
             Option(number, tile, cycles)
@@ -69,8 +72,8 @@ class CudaTarget:
         ]
         return sorted(options, key=lambda option: option.cycles)
 
-    def _operands(self, contract: Contract) -> Precision:
-        if self.stores_half or all(tensor.dtype == FLOAT16 for tensor in contract.inputs):
+    def _operands(self, inputs: Iterable[Tensor]) -> Precision:
+        if self.stores_half or all(tensor.dtype == FLOAT16 for tensor in inputs):
             return "float16"
         return self.precision if self.card.architecture >= 80 else "float32"
 
@@ -118,8 +121,8 @@ class CudaTarget:
         fetched = staged + is_split * staged / tile.packets + taps * packets * tile.channels
         stored = pixels * tile.parts * max(tile.channels / tile.packet, 2)
         traffic = (fetched + stored) * PACKET_BYTES / CACHE_BYTES_PER_CYCLE
-        loads = 1 if problem.run % tile.packet == 0 else min(problem.depth, tile.packet)
-        instructions = THREADS * _STARTING_INSTRUCTIONS + staged * loads * _LOAD_INSTRUCTIONS
+        reads = 1 if problem.run % tile.packet == 0 else min(problem.depth, tile.packet)
+        instructions = THREADS * _STARTING_INSTRUCTIONS + staged * reads * _LOAD_INSTRUCTIONS
         instructions += THREADS * tile.sums_per_thread * _EPILOGUE_INSTRUCTIONS
         work = max(arithmetic, reading, traffic) + instructions / INSTRUCTIONS_PER_CYCLE
 

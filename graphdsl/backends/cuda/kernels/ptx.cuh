@@ -128,6 +128,14 @@ __device__ __forceinline__ void load_matrices(unsigned (&fragment)[1], const voi
                : "memory");
 }
 
+// The same for four matrices, each transposed: lane 4c + t receives rows 2t and 2t + 1 of column c.
+__device__ __forceinline__ void load_transposed_matrices(unsigned (&fragment)[4], const void* shared_row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(fragment[0]), "=r"(fragment[1]), "=r"(fragment[2]), "=r"(fragment[3])
+               : "r"(unsigned(__cvta_generic_to_shared(shared_row)))
+               : "memory");
+}
+
 // The nearest float with 10 bits of fraction, from sm_80. From sm_90 that is one instruction, and a
 // tie goes to the even neighbour. Before, it takes several, and a tie goes away from zero.
 __device__ __forceinline__ unsigned round_to_tf32(unsigned bits) {

@@ -19,6 +19,7 @@ union Operands {
     unsigned* fragment;
     const unsigned* row;
     int count;
+    bool transposes;
   } load;
   struct {
     float* c;
@@ -39,7 +40,10 @@ static void load_warp(const Operands* lanes) {
   for (int lane = 0; lane < LANES; ++lane) {
     const auto& own = lanes[lane].load;
     for (int matrix = 0; matrix < own.count; ++matrix) {
-      own.fragment[matrix] = lanes[8 * matrix + lane / 4].load.row[lane % 4];
+      const Operands* const rows = lanes + 8 * matrix;
+      const auto half = [&](int row) { return rows[row].load.row[lane / 8] >> lane / 4 % 2 * 16 & 0xffff; };
+      own.fragment[matrix] = own.transposes ? half(lane % 4 * 2) | half(lane % 4 * 2 + 1) << 16
+                                            : rows[lane / 4].load.row[lane % 4];
     }
   }
 }

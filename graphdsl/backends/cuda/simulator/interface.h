@@ -17,7 +17,7 @@ unsigned short round_to_half(double value);
 // `line` is the caller's line in the kernel text. Threads that meet must come from the same one.
 void barrier(int line);
 unsigned long long shuffle_xor(unsigned long long value, int mask, int line);
-void load_matrices(unsigned* fragment, int count, const void* row, int line);
+void load_matrices(unsigned* fragment, int count, bool transposes, const void* row, int line);
 void multiply_add(float* c, const unsigned* a, const unsigned* b, bool half, int packets, int line);
 
 void copy_async(void* shared, const void* global, bool reads, int line);

@@ -84,7 +84,13 @@ inline void load_matrices(unsigned (&fragment)[COUNT], const void* shared_row,
                           int line = __builtin_LINE()) {
   static_assert(COUNT == 1 || COUNT == 2 || COUNT == 4, "load_matrices loads one, two or four matrices");
   GRAPHDSL_COUNT(threadIdx.x % 32 < 8 * COUNT, MATRIX_ROW, shared_row);
-  simulator::load_matrices(fragment, COUNT, shared_row, line);
+  simulator::load_matrices(fragment, COUNT, false, shared_row, line);
+}
+
+inline void load_transposed_matrices(unsigned (&fragment)[4], const void* shared_row,
+                                     int line = __builtin_LINE()) {
+  GRAPHDSL_COUNT(true, MATRIX_ROW, shared_row);
+  simulator::load_matrices(fragment, 4, true, shared_row, line);
 }
 
 inline unsigned round_to_tf32(unsigned bits) {

@@ -206,9 +206,9 @@ unsigned long long shuffle_xor(unsigned long long value, int mask, int line) {
   return result;
 }
 
-void load_matrices(unsigned* fragment, int count, const void* row, int line) {
+void load_matrices(unsigned* fragment, int count, bool transposes, const void* row, int line) {
   expect_shared_vector(row, "load_matrices", line);
-  operands[thread_index.x % LANES].load = {fragment, static_cast<const unsigned*>(row), count};
+  operands[thread_index.x % LANES].load = {fragment, static_cast<const unsigned*>(row), count, transposes};
   park(LOAD_MATRICES, line);
 }
 
