@@ -236,6 +236,28 @@ class Case:
         ]
         return [use() for use in self._dice.sample(uses, 3)]
 
+    def attention(self) -> list[dml.Expression]:
+        """With grouped heads, either layout of the keys, and any kind of mask."""
+        dice, batch = self._dice, self._size("N", 0, 2)
+        length, keys = self._size("L", 0, dice.choice([3, 70, 220])), self._size("S", 0, 600)
+        heads, (depth, width) = dice.randint(1, 2), self._pair(*_CHANNELS)
+        q = self._input([batch, heads * dice.randint(1, 3), length, depth])
+        if dice.random() < 0.3:
+            k = self._input([batch, heads, depth, keys]).swapaxes(2, 3)
+        else:
+            k = self._input([batch, heads, keys, depth], dice.choice(["float32", "float16"]))
+        v = self._input([batch, keys, heads, width]).swapaxes(1, 2)
+        masks: list[Callable[[], dml.Expression | None]] = [
+            lambda: None,
+            lambda: self._input([batch, 1, 1, keys]) > -1,
+            lambda: self._input([length, keys]),
+            lambda: self._input([keys, length], "int8").T != 0,
+            lambda: dml.upper_triangle(self._input([length, keys]) > -2, 20),
+        ]
+        return self._finish(
+            dml.attention(q, k, v, dice.choice(masks)(), causal=dice.random() < 0.5)
+        )
+
     def integer_division(self) -> list[dml.Expression]:
         """By zero, and of the least integer by -1, on both of which x86 traps."""
         shape, dtype = [self._size("R", 3, 9), self._size("C", 1, 20)], self._dice.choice(_INTEGERS)
@@ -255,4 +277,5 @@ KINDS: list[Callable[[Case], list[dml.Expression]]] = [
     Case.convolution,
     Case.chain,
     Case.rows,
+    Case.attention,
 ]

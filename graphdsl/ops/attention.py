@@ -44,6 +44,9 @@ def attention(
 
     `causal` lines the last query up with the last key, as a cache of keys needs: query `i` sees the
     keys up to `i + S - L`. With more queries than keys, the first `L - S` see none.
+
+    The scores are never stored, so memory grows with `L + S`. The same holds for this formula when
+    it is written out by hand.
     """
     _check(query, key, value, mask)
     dtype = float_type(query.dtype, key.dtype, value.dtype)

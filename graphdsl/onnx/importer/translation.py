@@ -1,5 +1,6 @@
 """The state that lasts for the import of one ONNX model."""
 
+import math
 from collections.abc import Container
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from onnx import ModelProto
 
 from graphdsl.builder import GraphBuilder, graph_of
 from graphdsl.errors import GraphDSLError
-from graphdsl.ir.tensor import FLOAT64, Array, is_float
+from graphdsl.ir.tensor import FLOAT64, Array, Tensor, is_float
 from graphdsl.onnx.importer import functions, validation
 from graphdsl.onnx.importer.batches import BatchSizes
 from graphdsl.onnx.importer.budget import Budget, expect_few_nodes, expect_small_expansion
@@ -46,6 +47,8 @@ class Translation:
         self.budget, self._weight_names = Budget(), weight_names
         self.refusals: list[Refusal] = []
         self.weights: dict[str, tuple[Any, Expression]] = {}
+        self.fills: set[Tensor] = set()
+        """The weights that are a lone 0 or infinity. One that `Where` takes becomes a constant."""
         graph = model.graph
         names = [x.name for x in (*graph.input, *graph.initializer)]
         self.names = {prefix + x for x in names + [y for node in graph.node for y in node.output]}
@@ -73,6 +76,8 @@ class Translation:
             return self.constant(array)
         weight = self.builder.weight(self.prefix + name, array)
         self.folder.initializers.add(tensor_of(weight))
+        if chosen is None and array.ndim == 0 and abs(float(array)) in (0, math.inf):
+            self.fills.add(tensor_of(weight))
         self.weights[name] = tensor, _typed(weight)
         return self.weights[name][1]
 

@@ -7,8 +7,9 @@ the blocks are added up in float64, so that the error does not grow with their n
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from graphdsl.backends.cpu.attention.tiling import MOST_ROWS, strip_rows
 from graphdsl.backends.cpu.codegen.emitter import Emitter
@@ -20,7 +21,7 @@ from graphdsl.compiler.plan import AttentionKernel, result
 from graphdsl.ir.index import Index, Variable, ceil_divide, high, minimum, substitute
 from graphdsl.ir.primitives import PRODUCT
 from graphdsl.ir.reducers import WeightedExponentials
-from graphdsl.ir.scalar import Scalar, loads
+from graphdsl.ir.scalar import Scalar, loads, walk
 from graphdsl.ir.shapes import estimate, likely_step
 from graphdsl.ir.tensor import FLOAT32
 
@@ -54,7 +55,7 @@ class Rows:
 
         self.floats = 0
         """How much scratch has been reserved."""
-        most = int(min(high(self.attention.tile.rows), MOST_ROWS))
+        most = max(int(min(high(self.attention.tile.rows), MOST_ROWS)), FEW_ROWS)
         self.queries = self.reserve(most * self.depth)
         self.score_stride = self.attention.tile.keys + _LINE  # Rows avoid sharing cache sets.
         self.scores = self.reserve(max(self.strip, FEW_ROWS) * self.score_stride)
@@ -110,7 +111,8 @@ class Rows:
         padded = ceil_divide(self.count, self.strip) * self.strip
         spare = self.scratch(self.queries + self.count * self.depth)
         code.clear(spare, emitter.index(4 * (padded - self.count) * self.depth))
-        for start, length in ((self._shrink, 1), (self._total, 1), (self._sums, self.width)):
+        code.clear(self.scratch(self._largest), emitter.index(4 * padded))
+        for start, length in ((self._total, 1), (self._sums, self.width)):
             code.clear(self.scratch(start, "double"), emitter.index(8 * padded * length))
         for row in self.each():
             lowest = emitter.value(WeightedExponentials(FLOAT32).start()[0])
@@ -119,25 +121,21 @@ class Rows:
                 place = self.queries + row * self.depth + emitter.first_lane(attention.k)
                 code.store(emitter.value(attention.query), self.scratch(place))
 
-    def weigh(self, row: Index, slot: Index, keys: Keys) -> None:
-        """Turn the products in row `slot` of `scores` into weights, and update the state."""
+    def weigh(self, top: Index, height: int, keys: Keys) -> None:
+        """Turn the products of `height` rows from `top` on into weights, and update their state."""
         emitter, code = self.emitter, self.code
         code.comment("Take the softmax")
-        scores = self.scores + slot * self.score_stride
-        before = code.load(kept := self.scratch(self._largest + row), "float")
-        code.store(largest := self._score(scores, keys, before), kept)
-
-        pivot, total = code.broadcast(largest, self.panel), code.variable(self.zeros(self.panel))
-        panel = Variable("panel", UNBOUNDED)
-        with emitter.loop(panel, keys.first_panel, ceil_divide(keys.count, self.panel)):
-            place = self.scratch(scores + panel * self.panel)
-            weights = self._exponential(code.load(place, "float", self.panel), pivot)
-            code.store(weights, place)
-            total.set(code.binary("fadd", total.get(), weights))
-        shrink = code.convert("fpext", self._exponential(before, largest), "double")
-        code.store(shrink, self.scratch(self._shrink + row, "double"))
-        added = code.across(total.get(), lambda a, b: code.binary("fadd", a, b))
-        self._add(row, self._total + row, added)
+        kept = self.scratch(self._largest + top)
+        before = code.load(kept, "float", height)
+        for row in self.each(top, height):
+            self._score(row, self.scores + (row - top) * self.score_stride, keys)
+        shrink = self._exponential(before, code.load(kept, "float", height))
+        code.store(
+            code.convert("fpext", shrink, "double"), self.scratch(self._shrink + top, "double")
+        )
+        pair = Variable("pair", UNBOUNDED)
+        with emitter.loop(pair, 0, ceil_divide(minimum(self.count - top, height), 2)):
+            self._exponentiate(top, [2 * pair, 2 * pair + 1], keys)
 
     def add(self, row: Index, column: Index, sums: Value) -> None:
         """Take in a row's weighted sums of the block's values, from `column` on."""
@@ -166,13 +164,15 @@ class Rows:
     def zeros(self, width: int) -> Value:
         return literal(0, "float", width)
 
-    def _score(self, scores: Index, keys: Keys, before: Value) -> Value:
-        """Replace a row's products by its scores, and return the largest of them and `before`.
+    def _score(self, row: Index, scores: Index, keys: Keys) -> None:
+        """Replace a row's products by its scores, and raise its largest score to theirs.
 
         A NaN is passed over here. It reaches the total through its own weight.
         """
         emitter, code, j, width = self.emitter, self.code, self.attention.j, self.panel
-        largest = code.variable(code.broadcast(before, width))
+        kept = self.scratch(self._largest + row)
+        largest = code.variable(code.broadcast(code.load(kept, "float"), width))
+        steady = {x: emitter.value(x) for x in _invariants(self.attention.score, j)}
 
         def larger(a: Value, b: Value) -> Value:
             return code.select(code.binary("fcmp ogt", a, b), a, b)
@@ -182,7 +182,7 @@ class Rows:
             value = code.variable(literal(-math.inf, "float", width))
             with (
                 emitter.lanes(j, keys.origin + panel * width, width),
-                emitter.knowing({PRODUCT: code.load(place, "float", width)}),
+                emitter.knowing({**steady, PRODUCT: code.load(place, "float", width)}),
                 emitter.where(conditions),
             ):
                 value.set(emitter.masked(emitter.value(self.attention.score), value.get()))
@@ -195,7 +195,25 @@ class Rows:
         if keys.count % width != 0:
             with emitter.where((keys.count % width - 1,)):
                 score(whole, keys.origin + keys.count - 1 - j)
-        return code.across(largest.get(), larger)
+        code.store(code.across(largest.get(), larger), kept)
+
+    def _exponentiate(self, top: Index, slots: Sequence[Index], keys: Keys) -> None:
+        """Replace two rows' scores by their weights. One wide vector hides `exp`'s latency."""
+        code, width, panel = self.code, self.panel, Variable("panel", UNBOUNDED)
+        largest = (code.load(self.scratch(self._largest + top + x), "float") for x in slots)
+        pivot = code.joined(*(code.broadcast(x, width) for x in largest))
+        totals = [code.variable(self.zeros(self.lanes)) for _ in slots]
+        add = partial(code.binary, "fadd")
+        with self.emitter.loop(panel, keys.first_panel, ceil_divide(keys.count, width)):
+            starts = (self.scores + slot * self.score_stride for slot in slots)
+            places = [self.scratch(start + panel * width) for start in starts]
+            scores = code.joined(*(code.load(place, "float", width) for place in places))
+            halves = code.split(self._exponential(scores, pivot), self.lanes)
+            for place, total, *pair in zip(places, totals, halves[::2], halves[1::2], strict=True):
+                code.store(code.joined(*pair), place)
+                total.set(add(total.get(), add(*pair)))
+        for slot, total in zip(slots, totals, strict=True):
+            self._add(top + slot, self._total + top + slot, code.across(total.get(), add))
 
     def _exponential(self, score: Value, largest: Value) -> Value:
         operands = [(score, FLOAT32), (largest, FLOAT32)]
@@ -206,3 +224,10 @@ class Rows:
         shrink = code.load(self.scratch(self._shrink + row, "double"), "double")
         old, new = code.load(place, "double", value.width), code.convert("fpext", value, "double")
         code.store(code.intrinsic("fmuladd", old, code.broadcast(shrink, value.width), new), place)
+
+
+def _invariants(score: Scalar, j: Variable) -> Iterator[Scalar]:
+    """Yield the parts of a score that are the same for all the keys, such as its scale."""
+    for node in walk(score, branches=False):
+        if j not in node.variables and PRODUCT not in walk(node):
+            yield node

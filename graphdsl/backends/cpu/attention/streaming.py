@@ -20,8 +20,7 @@ class Streaming:
     def take(self, block: Keys) -> None:
         rows = self._rows
         self._multiply_by_keys(block)
-        for row in rows.each():
-            rows.weigh(row, row, block)
+        rows.weigh(0, FEW_ROWS, block)
         self._multiply_by_values(block)
         column = Variable("column", rows.width // rows.panel)
         for row in rows.each():

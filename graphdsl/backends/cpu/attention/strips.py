@@ -34,8 +34,7 @@ class Strips:
             keys = self._seen(block, top)
             with emitter.where((keys.count - 1 - keys.first_panel * rows.panel,)):
                 self._multiply_by_keys(top, keys)
-                for row in rows.each(top, rows.strip):
-                    rows.weigh(row, row - top, keys)
+                rows.weigh(top, rows.strip, keys)
                 self._multiply_by_values(top, keys)
 
     def _seen(self, block: Keys, top: Index) -> Keys:

@@ -1,7 +1,7 @@
 """Chooses how attention is cut into work items, and each item into blocks of keys."""
 
 from graphdsl.backends.cpu.runtime.machine import Machine
-from graphdsl.ir.index import ceil_divide, maximum, minimum
+from graphdsl.ir.index import ceil_divide, maximum, minimum, never_negative
 from graphdsl.ir.primitives import Attention, AttentionTile
 from graphdsl.ir.shapes import estimate, extents, volume
 
@@ -38,5 +38,5 @@ def attention_tile(attention: Attention, machine: Machine) -> AttentionTile | No
     strip = strip_rows(machine)
     height = maximum(ceil_divide(ceil_divide(rows, tiles), strip), 1) * strip
     parts = minimum(_WANTED_ITEMS // (heads * tiles), attention.length // _FEWEST_KEYS)
-    is_square = rows == attention.length
-    return AttentionTile(height, keys, 1 if is_square else maximum(parts, 1))
+    is_tall = never_negative(rows - attention.length)  # Its rows alone give it enough items.
+    return AttentionTile(height, keys, 1 if is_tall else maximum(parts, 1))

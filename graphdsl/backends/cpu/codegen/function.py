@@ -162,6 +162,13 @@ class Function:
         lanes = sorted(range(a.width), key=lambda lane: lane % 4 // 2)
         return self._shuffle(a, b, [x for lane in lanes for x in (lane, a.width + lane)])
 
+    def joined(self, a: Value, b: Value) -> Value:
+        """Return two vectors end to end, as one. That costs nothing if each fills its registers."""
+        return self._shuffle(a, b, range(2 * a.width))
+
+    def split(self, vector: Value, width: int) -> list[Value]:
+        return [self.pick(vector, range(x, x + width)) for x in range(0, vector.width, width)]
+
     def transposed(self, rows: Sequence[Value]) -> list[Value]:
         """Return the columns of a square of vectors, whose side is a power of two."""
         rows, block = list(rows), 1
@@ -183,8 +190,8 @@ class Function:
 
     def across(self, vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
         """Combine the lanes of a vector, whose width is a power of two, by halving it."""
-        while (half := vector.width // 2) > 0:
-            vector = combine(*(self.pick(vector, range(x, x + half)) for x in (0, half)))
+        while vector.width > 1:
+            vector = combine(*self.split(vector, vector.width // 2))
         return vector
 
     def _exchange(self, a: Value, b: Value, block: int) -> tuple[Value, Value]:

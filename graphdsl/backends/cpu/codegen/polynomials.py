@@ -26,6 +26,8 @@ _PI = Fraction("3.14159265358979323846264338327950288419716939937510582097494459
 # Each series is fitted to minimise the largest relative error of its function.
 _EXP_SERIES = (0.499999981, 0.166665432, 0.0416672018, 0.00836658034, 0.00138825099)
 """`(exp(r) - 1 - r) / r**2` within log(2) / 2 of zero."""
+_SHORT_EXP_SERIES = (1, 0.999999707, 0.499991492, 0.166676366, 0.0418979761, 0.00829030621)
+"""`exp(r)` in the same range, and exactly 1 at zero."""
 _LOG_SERIES = (
     -0.499999883,
     0.333333256,
@@ -63,9 +65,13 @@ def exp(x: Scalar) -> Scalar:
 
 
 def exp_of_negative(x: Scalar) -> Scalar:
-    """`exp` for `x <= 0`, which is cheaper because it gives 0 where `exp` gives a denormal."""
-    biased, r = _split(call("maximum", x, -88), bias=127)
-    return _series(r, (1, 1, *_EXP_SERIES)) * from_bits(biased * 2**23, FLOAT32)
+    """A cheaper `exp` for softmax's `x <= 0`: within 1.5e-7, and 0 where `exp` is denormal.
+
+    Its relative error grows slowly as `x` falls, since log(2) is in one part.
+    """
+    x = call("maximum", x, -88)
+    biased, whole = _nearest_power(x, bias=127)
+    return _series(x + whole * -_LOG2, _SHORT_EXP_SERIES) * from_bits(biased * 2**23, FLOAT32)
 
 
 def expm1(x: Scalar) -> Scalar:

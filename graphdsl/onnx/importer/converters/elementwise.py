@@ -9,7 +9,7 @@ from graphdsl.ir.tensor import FLOAT64, is_float
 from graphdsl.onnx.importer.node import Node, with_type
 from graphdsl.onnx.importer.registry import converter
 from graphdsl.ops import library as dml
-from graphdsl.ops.core.expression import Expression
+from graphdsl.ops.core.expression import Expression, tensor_of
 
 _DIRECT: dict[str, Callable[..., Expression]] = {
     "Abs": dml.abs,
@@ -34,8 +34,10 @@ _DIRECT: dict[str, Callable[..., Expression]] = {
     "Expm1": dml.expm1,
     "Floor": dml.floor,
     "Greater": dml.greater_than,
+    "GreaterOrEqual": dml.greater_than_or_equal,
     "IsNaN": dml.is_nan,
     "Less": dml.less_than,
+    "LessOrEqual": dml.less_than_or_equal,
     "Log1p": dml.log1p,
     "Mul": dml.multiply,
     "Neg": dml.negate,
@@ -49,7 +51,6 @@ _DIRECT: dict[str, Callable[..., Expression]] = {
     "Sqrt": dml.sqrt,
     "Sub": dml.subtract,
     "Tan": dml.tan,
-    "Where": dml.where,
     "Xor": dml.logical_xor,
 }
 
@@ -59,6 +60,15 @@ _PAIRWISE: dict[str, Callable[..., Expression]] = {"Max": dml.max, "Min": dml.mi
 @converter(*_DIRECT)
 def direct(node: Node) -> Expression:
     return _DIRECT[node.op_type](*node.inputs)
+
+
+@converter("Where")
+def where(node: Node) -> Expression:
+    """A 0 or an infinity that is filled in is no parameter, and attention needs to see it."""
+    for fill in node.inputs[1:]:
+        if tensor_of(fill) in node.translation.fills:
+            node.value_of(fill, "a fill")
+    return dml.where(*node.inputs)
 
 
 @converter(*_PAIRWISE)
