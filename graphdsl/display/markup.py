@@ -20,6 +20,7 @@ from graphdsl.files import Format, as_path, saving
 SVG = Format("an SVG picture", lambda file: ElementTree.parse(file).getroot().tag.endswith("svg"))
 
 BLUE, ORANGE, GREEN, PURPLE, GREY = "#3b82e6", "#d9730d", "#1f9d63", "#a066e0", "#808891"
+_ROSE = "#db5a8c"
 TEAL = "#1a9ba8"
 MUTED = 0.68
 """The opacity of text that matters less."""
@@ -225,4 +226,5 @@ def table(
 
 def colour_of(kernel: str) -> str:
     """Return the colour for a kernel's name, by its kind, which is the same in every display."""
-    return {"contract": BLUE, "reduce": ORANGE, "map": GREEN}.get(kernel.split("_")[0], PURPLE)
+    colours = {"contract": BLUE, "attention": _ROSE, "reduce": ORANGE, "map": GREEN}
+    return colours.get(kernel.split("_")[0], PURPLE)
