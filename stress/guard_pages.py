@@ -10,7 +10,8 @@ import contextlib
 import ctypes
 import functools
 import mmap
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Literal, TypeAlias
 from unittest import mock
 
@@ -18,14 +19,13 @@ import numpy as np
 
 from graphdsl.backends.cpu import backend
 from graphdsl.backends.cpu.pipelining import analysis, schedule
-from graphdsl.backends.cpu.runner import CpuRunner
+from graphdsl.backends.cpu.runner import CpuRunner, Part
 from graphdsl.backends.cpu.runtime import job
 from graphdsl.backends.cpu.runtime.memory import address
 from graphdsl.backends.interface import Call
 from graphdsl.compiler.passes.arena import byte_size
 from graphdsl.ir.evaluation import evaluate
-from graphdsl.ir.index import Index
-from graphdsl.ir.tensor import Array, Tensor
+from graphdsl.ir.tensor import Array
 
 Side: TypeAlias = Literal["end", "start"]
 SIDES: tuple[Side, ...] = ("end", "start")
@@ -53,10 +53,11 @@ class Fenced:
         self.address = address(whole) + _GUARD + start
         self.bytes = self._pages[0][start : start + size]
 
-    def hold(self, array: Array) -> "Fenced":
-        """Take a copy that cannot be written to."""
+    def hold(self, array: Array, *, writable: bool = False) -> "Fenced":
+        """Take a copy, which by default cannot be written to."""
         self.bytes[:] = _bytes_of(array)
-        _protect(address(self._pages[0]), self._room, mmap.PROT_READ)
+        if not writable:
+            _protect(address(self._pages[0]), self._room, mmap.PROT_READ)
         return self
 
 
@@ -85,32 +86,43 @@ def guard_pages(side: Side) -> Iterator[None]:
                 x[-1]: (x, y.schedule) for x, y in zip(steps.pipelines, schedules, strict=True)
             }
 
-            def launch(which: int | range, scratch_bytes: Index) -> None:
-                scratch = Fenced(evaluate(scratch_bytes, call.sizes), side, threads)
-                step, count, _, _, shared = steps.request_of(which)
-                self._pool.run(step, count, scratch.address, scratch.stride, shared)
-
             for place, (number, _) in enumerate(plan.launches(call.sizes)):
-                launch(place, codes[number].scratch)
+                self._launch(steps, place, evaluate(codes[number].scratch, call.sizes))
                 if place in endings:
                     members, runner = endings[place]
                     passed = [buffers[link.buffer].bytes for link in runner.pipeline.links]
                     if all(x.size for x in passed):
                         for buffer in passed:
                             buffer.fill(_POISON)
-                        launch(members, runner.scratch)
+                        self._launch(steps, members, evaluate(runner.scratch, call.sizes))
             for written, array in zip(plan.outputs, outputs, strict=True):
                 _bytes_of(array)[:] = buffers[written].bytes
             return outputs
 
-        def run_reporting(
-            self, weights: Sequence[int], outputs: Sequence[Array], watched: Container[Tensor]
-        ) -> Iterator[Tensor]:
-            buffers = self._executable.plan.weights
-            pairs = zip(weights, buffers, strict=True)
-            copies = [ctypes.string_at(start, byte_size(x, {})) for start, x in pairs]
-            self.run(Call({}, ()), [np.frombuffer(x, np.uint8) for x in copies], (), outputs)
-            return (x for x in buffers if x in watched)
+        def run_in_parts(self, parts: Iterable[Part]) -> None:
+            executable, threads = self._executable, self._pool.threads
+            plan = executable.plan
+            own = {x: Fenced(byte_size(x, {}), side) for x in plan.temporaries}
+            for numbers, given in parts:
+                arrays = {x: _bytes_at(start, byte_size(x, {})) for x, start in given.items()}
+                buffers = own | {x: Fenced(y.size, side) for x, y in arrays.items()}
+                for buffer, array in arrays.items():
+                    buffers[buffer].hold(array, writable=buffer in plan.outputs)
+                addresses = {x: y.address for x, y in buffers.items()} | self._flags.addresses
+                part = replace(plan, kernels=tuple(plan.kernels[x] for x in numbers), outputs=())
+                launchers = [executable.launchers[x] for x in numbers]
+                steps = job.Job(part, launchers, (), {}, addresses, (0, 0), threads)
+                for place, (number, _) in enumerate(part.launches({})):
+                    self._launch(
+                        steps, place, evaluate(executable.codes[numbers[number]].scratch, {})
+                    )
+                for written in arrays.keys() & plan.outputs:
+                    arrays[written][:] = buffers[written].bytes
+
+        def _launch(self, steps: job.Job, which: int | range, scratch_bytes: int) -> None:
+            scratch = Fenced(scratch_bytes, side, self._pool.threads)
+            step, count, _, _, shared = steps.request_of(which)
+            self._pool.run(step, count, scratch.address, scratch.stride, shared)
 
     # Threads share even the smallest kernel, so that their runs of items start anywhere.
     with (
@@ -124,6 +136,10 @@ def guard_pages(side: Side) -> Iterator[None]:
 
 def _bytes_of(array: Array) -> Array:
     return array.reshape(-1).view(np.uint8)
+
+
+def _bytes_at(start: int, size: int) -> Array:
+    return np.frombuffer(memoryview((ctypes.c_uint8 * size).from_address(start)), np.uint8)
 
 
 def _protect(start: int, size: int, access: int) -> None:

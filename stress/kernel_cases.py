@@ -67,7 +67,9 @@ class Case:
     def _filter(self, *shape: int) -> dml.Expression:
         if self._dice.random() < 0.15:
             return self._input(shape)
-        return self._builder.weight(f"w{len(self._builder.weights)}", self._data(shape, "float32"))
+        dtype = self._dice.choice(["float32", "float32", "float16", "bfloat16"])
+        name, data = f"w{len(self._builder.weights)}", self._data(shape, "float32")
+        return self._builder.weight(name, data, dtype).astype("float32")
 
     def _pair(self, *choices: int) -> list[int]:
         return self._dice.choices(choices, k=2)
@@ -171,7 +173,7 @@ class Case:
         return self._finish(dml.convolution(x, filter, direction=backward, **keywords))
 
     def product(self) -> list[dml.Expression]:
-        """Some are deep enough for K to be cut."""
+        """Some are deep enough for K to be cut, and some have siblings."""
         depth = self._size("K", 0, 70) if self._dice.random() < 0.7 else self._deep()
         rows, columns = self._size("M", 0, 40), self._size("C", 0, 70)
         batch = self._size("N", 1, 2)
@@ -181,6 +183,9 @@ class Case:
             left = self._input([batch, depth, rows]).transpose(0, 2, 1)
         left = self._rectified(left)
         if isinstance(depth, int) and isinstance(columns, int):
+            if self._dice.random() < 0.4:
+                widths = (16 * self._dice.randint(1, 5) for _ in range(3))
+                return [y for x in widths for y in self._finish(left @ self._filter(depth, x))]
             return self._finish(left @ self._filter(depth, columns))
         return self._finish(left @ self._input([depth, columns]))
 

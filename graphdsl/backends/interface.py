@@ -153,12 +153,8 @@ class Program(Protocol):
     def compiled(self) -> Compiled | None:
         """The compiler's plans, or None on a back end that interprets the graph."""
 
-    def prepare(self, weights: Sequence[Array], release: Release | None = None) -> Any:
-        """Do the work that depends on the graph's weights alone. The result goes to `run`.
-
-        As soon as the result holds a weight in host memory, this may pass `release` the weight's
-        place and a function that gives it back. The caller may then free the weight at once.
-        """
+    def prepare(self, weights: Sequence[Array]) -> Any:
+        """Do the work that depends on the graph's weights alone. The result goes to `run`."""
 
     def create_runner(self) -> Runner: ...
 
@@ -188,6 +184,16 @@ class Backend(Protocol):
     def compile(
         self, graph: Graph, precision: Precision, choices: Choices | None = None
     ) -> Program: ...
+
+    def prepare(
+        self, programs: Sequence[Program], weights: Sequence[Array], release: Release | None
+    ) -> Sequence[Any]:
+        """Return what each of a model's programs would `prepare`. They may share their results.
+
+        A weight may not be read until it is taken from `weights`. As soon as the results hold it in
+        host memory, this may pass `release` its place and a function that gives it back. The caller
+        may then free the weight at once.
+        """
 
 
 def describe_kernels(plan: Plan, writers: Sequence[Callable[[], str]]) -> tuple[KernelInfo, ...]:

@@ -16,6 +16,7 @@ from graphdsl.compiler.passes.cropping import crop_unread
 from graphdsl.compiler.passes.destinations import claim_destinations
 from graphdsl.compiler.passes.layout import choose_layouts
 from graphdsl.compiler.passes.loops import order_loops
+from graphdsl.compiler.passes.narrow_weights import keep_weights_narrow
 from graphdsl.compiler.passes.partial_states import interleave_states
 from graphdsl.compiler.passes.simplify import (
     eliminate_common_subexpressions,
@@ -23,7 +24,7 @@ from graphdsl.compiler.passes.simplify import (
     remove_unused,
 )
 from graphdsl.compiler.passes.stages import split_stages
-from graphdsl.compiler.passes.unpacking import Unpacking, find_unpackings
+from graphdsl.compiler.passes.unpacking import Unpacking, find_unpackings, gather_from_packed
 from graphdsl.compiler.plan import Plan
 from graphdsl.compiler.plan_cache import PlanCache
 from graphdsl.compiler.target import Choices, Decision, Target
@@ -62,11 +63,13 @@ def compile_graph(graph: Graph, target: Target, choices: Choices | None = None) 
 def _lower(graph: Graph, target: Target, choices: Choices, cache: PlanCache) -> Compiled:
     graph, refusals = fuse_attention(_checked(crop_unread(graph)), target)
     graph = mark_sparse_inputs(_checked(graph))
+    graph = _checked(keep_weights_narrow(graph))
     tiler = Tiler(graph, target, choices, cache)
     if model := target.fusion_model:
         graph = _checked(tile_depthwise(graph, tiler, model))
-        graph = _checked(merge_siblings(graph, tiler))
+    graph = _checked(merge_siblings(graph, tiler, target))
     graph = _checked(tile_contractions(graph, tiler))
+    graph = _checked(gather_from_packed(graph))
     binding, running = split_stages(graph)
     plan = _plan(claim_destinations(expose_appends(running), reads_outputs=False), target)
     parts = split_components(binding)

@@ -7,7 +7,11 @@ from typing import Protocol, TypeAlias
 from graphdsl.ir.primitives import Attention, AttentionTile, Contract, Form, Tile
 
 Choices: TypeAlias = Mapping[str, str]
-"""Maps a `Decision.key` to the `Option.name` to use. An unknown name is ignored."""
+"""Maps a `Decision.key` to the `Option.name` to use. An unknown name is ignored.
+
+It may also have, as keys, the `Decision.packing`s of another profile. A contraction with no tuned
+choice then takes its best option with the same packing, so that the two can share one copy.
+"""
 
 
 @dataclass(frozen=True)
@@ -18,6 +22,8 @@ class Option:
     tile: Tile
     cycles: float = field(default=0, compare=False)
     """The modelled time of its launches, if the target has a `FusionModel` to compare it in."""
+    packing: str = field(default="", compare=False)
+    """Names the layout of the packed filter, if profiles had better agree on it."""
 
     @property
     def name(self) -> str:
@@ -33,6 +39,10 @@ class Decision:
     """Identifies the contraction's sizes and the target, so equal layers share a tuned choice."""
     options: Sequence[Option]
     chosen: Option
+
+    @property
+    def packing(self) -> str:
+        return f"{self.operator} packed as {self.chosen.packing}" if self.chosen.packing else ""
 
 
 class FusionModel(Protocol):
@@ -54,7 +64,7 @@ class FusionModel(Protocol):
 class Target(Protocol):
     @property
     def fusion_model(self) -> FusionModel | None:
-        """None if launches cost too little for fusing one contraction with another to pay."""
+        """None if launches cost too little for it to pay to repeat work in order to save one."""
 
     @property
     def stores_half(self) -> bool:
@@ -67,6 +77,9 @@ class Target(Protocol):
     @property
     def identity(self) -> str:
         """A part of every `Decision.key`, which changes whenever the fastest option might."""
+
+    def keeps_apart(self, siblings: Sequence[Contract], merged: Contract) -> str:
+        """Return why siblings are not to be merged, or "". Any `fusion_model` is asked next."""
 
     def rank(self, original: Contract, forms: Sequence[Form]) -> list[Option]:
         """Return the ways to compute a float32 contraction, with the most promising first.

@@ -154,10 +154,16 @@ class Tile:
     """The m of Winograd's F(m, 3), or 0 for direct multiplication."""
     skips_zeros: bool = False
     """Whether inputs that are 0 are left out of the sums."""
+    narrow_filter: DType | None = None
+    """The type of a filter that is packed as it is, and which the kernel widens."""
 
     @property
     def operand_type(self) -> DType:
         return FLOAT16 if self.operands == "float16" else FLOAT32
+
+    @property
+    def filter_type(self) -> DType:
+        return self.operand_type if self.narrow_filter is None else self.narrow_filter
 
     def depth_blocks(self, depth: Index) -> Index:
         return 1 if depth == self.depth else ceil_divide(depth, self.depth)

@@ -20,6 +20,7 @@ from graphdsl.ir.tensor import (
     FLOAT32,
     FLOAT64,
     INT64,
+    UINT16,
     UINT32,
     DType,
     Tensor,
@@ -325,6 +326,13 @@ def loads(*roots: Scalar) -> list[Load]:
     return [node for node in walk(*roots) if isinstance(node, Load)]
 
 
+def narrow_type_of(value: Scalar) -> DType | None:
+    """Return the narrow float type that `value` only moves elements of, with any zero padding."""
+    leaves = [x for x in walk(value) if not isinstance(x, Guard) and x is not constant(0, FLOAT32)]
+    types = {x.tensor.dtype if isinstance(x, Load) else x.dtype for x in leaves}
+    return dtype if len(types) == 1 and is_narrow_float(dtype := types.pop()) else None
+
+
 def rewrite(
     root: Scalar,
     replace: Callable[[Load], Scalar] = lambda load: load,
@@ -355,7 +363,7 @@ def _upper_half(single: Scalar) -> Scalar:
     rounded = (bits + 0x7FFF + call("and", upper, 1)) / 2**16
     # A NaN keeps its payload, and one whose payload is all in the lower half must gain a bit.
     nan = select(call("and", upper, 0x7F) > 0, upper, call("or", upper, 0x40))
-    return cast(select(call("equal", single, single), rounded, nan), np.dtype(np.uint16))
+    return cast(select(call("equal", single, single), rounded, nan), UINT16)
 
 
 def _as_double(integer: Scalar) -> Scalar:

@@ -16,6 +16,7 @@ Array: TypeAlias = NDArray[Any]
 BOOL: DType = np.dtype(np.bool_)
 INT32: DType = np.dtype(np.int32)
 INT64: DType = np.dtype(np.int64)
+UINT16: DType = np.dtype(np.uint16)
 UINT32: DType = np.dtype(np.uint32)
 FLOAT16: DType = np.dtype(np.float16)
 FLOAT32: DType = np.dtype(np.float32)

@@ -1,15 +1,16 @@
 """What a model and its contexts share, and the path that every run takes."""
 
 import functools
+import math
 import threading
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from graphdsl.backends.interface import Call, Probe, Runner
+from graphdsl.backends.interface import Call, Probe, Program, Runner
 from graphdsl.compiler.target import Choices, Decision
 from graphdsl.errors import ArgumentError, ArgumentTypeError
 from graphdsl.garbage import collecting_rarely
@@ -32,7 +33,7 @@ from graphdsl.runtime.signature import Signature
 from graphdsl.runtime.state_dict import listed
 from graphdsl.runtime.state_layout import StateLayout
 from graphdsl.runtime.state_store import StateStore
-from graphdsl.runtime.weights import Weights
+from graphdsl.runtime.weights import ListedWeights, Weights
 
 _CACHED_SHAPES = 64
 _MOST_IDLE_RUNNERS = 8
@@ -99,7 +100,7 @@ class Engine:
         own = others.pop(backend.description, {})
         # Keys name the hardware, so choices saved for the same CPU with other threads apply too.
         choices = {key: name for group in (*others.values(), own) for key, name in group.items()}
-        self.programs = [backend.compile(graph, precision, choices) for graph in self.graphs]
+        self.programs = self._compile(choices)
         taken = {x.key: x.chosen.name for x in self.decisions() if own.get(x.key) == x.chosen.name}
         self.tuning: Tuning = {**others, backend.description: taken} if taken else others
         """The tuned choices by device, less those of this device that did not apply."""
@@ -150,9 +151,10 @@ class Engine:
         profiles, fixed = [x.as_profile() for x in self.declared_profiles], self.signature.fixed
         return Engine(self.network, self.device, self.precision, profiles, fixed, tuning)
 
-    def replace_weights(self, changes: dict[Source, Array]) -> None:
+    def replace_weights(self, changes: dict[Source, Any]) -> None:
         """Set some weights, and prepare them all once every one that is needed has a value.
 
+        A change is an array, or a function that reads one when it is needed.
         This empties `changes`, so that an array that nothing else holds is freed once it is packed.
         A run reads `_prepared` once, so it sees all of the old weights or all of the new.
         """
@@ -165,20 +167,15 @@ class Engine:
             changes.clear()
             by_buffer = {source.buffer: source for source in weights}
             if not all(buffer in by_buffer for buffer in self.network.graph.weights):
-                self.arrays = weights
+                self.arrays = weights.read_all()
                 return
             needed = [by_buffer[buffer] for buffer in self.network.graph.weights]
-            arrays = [weights[source] for source in needed]
-
-            def release(place: int, unpacker: Callable[[], Array]) -> None:
-                weights.release(needed[place], unpacker)
-                arrays[place] = np.empty(0)
-
+            arrays = ListedWeights(weights, needed)
             # A partial update tends to be repeated and needs every weight, so keep them unpacked.
             is_partial = self._prepared and not kept.isdisjoint(needed)
-            others = [program.prepare(arrays) for program in self.programs[1:]]
-            first = self.programs[0].prepare(arrays, None if is_partial else release)
-            self._prepared, self.arrays = [first, *others], weights
+            release = None if is_partial else arrays.release
+            prepared = backend_of(self.device).prepare(self.programs, arrays, release)
+            self._prepared, self.arrays = prepared, weights.read_all()
 
     def create_runners(self, only: int | None = None, *, keeps_state: bool = False) -> Runners:
         """Return a new pool. Declared profiles reserve their memory here, to fail before a run.
@@ -259,6 +256,16 @@ class Engine:
     def expect_open(self) -> None:
         if self._closed:
             raise ArgumentError("the model has been closed")
+
+    def _compile(self, choices: Choices) -> list[Program]:
+        """Compile the profiles from the largest down, so that its packing of matrices is shared."""
+        backend, programs = backend_of(self.device), dict[int, Program]()
+        volumes = [math.prod(x.sizes_at("opt").values()) for x in self.profiles]
+        for profile in sorted(range(len(volumes)), key=lambda x: -volumes[x]):
+            programs[profile] = backend.compile(self.graphs[profile], self.precision, choices)
+            if compiled := programs[profile].compiled:
+                choices = {**choices, **{x.packing: "" for x in compiled.decisions if x.packing}}
+        return [programs[profile] for profile in sorted(programs)]
 
     def _create_runner(self, profile: int) -> Runner:
         runner, ranges = self.programs[profile].create_runner(), self.profiles[profile]

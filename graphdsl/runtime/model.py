@@ -3,6 +3,7 @@
 import io
 import os
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from types import MappingProxyType
 from typing import Any, Self
 
@@ -72,8 +73,12 @@ class Model(BindingQueries):
         given, sources = as_state_dict(weights), {x.name: x for x in self._engine.network.weights}
         settled = unchanged(given, self._engine.network.frozen, as_bool(strict, "strict"))
         unmatched = match_names(given, sources, settled, strict)
+
+        def read(source: Source) -> Array:
+            return as_buffer(source, given[source.name], copy="weight")
+
         named = [source for name, source in sources.items() if name in given]
-        self._engine.replace_weights({x: as_buffer(x, given[x.name], copy="weight") for x in named})
+        self._engine.replace_weights({source: partial(read, source) for source in named})
         return unmatched
 
     @property

@@ -10,6 +10,8 @@ from tests.support import assert_close, noise
 
 OWNED = dml.TensorFlags.OWNED_BY_DML
 
+from graphdsl.runtime.device import backend_of
+
 
 def read_back(desc, data, device="reference"):
     """The tensor that `data` gives when it is bound to an input of this description."""
@@ -104,9 +106,9 @@ def test_a_binding_and_tensor_data_are_copies():
 
 def test_an_owned_tensor_is_prepared_again_only_for_a_new_binding(device, monkeypatch):
     scaler, prepared = Scaler(device), []
-    program = type(scaler.model._engine.programs[0])
-    prepare = program.prepare
-    monkeypatch.setattr(program, "prepare", lambda *given: prepared.append(1) or prepare(*given))
+    backend = type(backend_of(device))
+    prepare = backend.prepare
+    monkeypatch.setattr(backend, "prepare", lambda *given: prepared.append(1) or prepare(*given))
     first, second = dml.Binding(scaler.weight, [2, 3]), dml.Binding(scaler.weight, [4, 5])
     assert scaler.compute(dml.Binding(scaler.input, [1, 1]), first) == [2, 3]
     assert scaler.compute(dml.Binding(scaler.input, [2, 2]), first) == [4, 6]

@@ -12,6 +12,7 @@ import graphdsl as dml
 from graphdsl.backends.cpu.runtime.pool import Pool
 from graphdsl.compiler.passes import unpacking
 from graphdsl.runtime import archive
+from graphdsl.runtime.binding import as_buffer
 from graphdsl.runtime.model import engine_of
 from tests.support import assert_close, noise
 
@@ -79,6 +80,74 @@ def test_a_weight_with_two_packed_copies_is_kept_for_both_and_for_every_profile(
     for rows in (X[:1], X):
         assert_close(model(rows), rows @ FIRST @ FIRST.T)
     assert not resident(model)
+
+
+def prepared_bytes(model):
+    """The memory that the weights of all the profiles' running plans take."""
+    return sum(
+        {x.ctypes.data: x.nbytes for each in engine_of(model)._prepared for x in each}.values()
+    )
+
+
+def language_model(builder, dtype, widen):
+    """Tied embeddings round Q, K and V, and a layer that is used twice."""
+
+    def weight(name, *shape):
+        declared = builder.weight(name, shape=shape, dtype=dtype)
+        return declared.astype("float32") if widen else declared
+
+    tokens = builder.input("tokens", ["T"], "int64")
+    x = dml.take(weight("table", 300, 192), tokens, 0).astype("float32")
+    parts = [np.tanh(x @ weight(name, 96, 192).T) for name in "qkv"]
+    x = dml.join(parts, 1) @ weight("out", 288, 192)
+    x = np.tanh(x @ weight("twice", 192, 192)) @ weight("twice", 192, 192)
+    builder.output("logits", x @ weight("table", 300, 192).T)
+    return builder
+
+
+@pytest.mark.parametrize(
+    ("dtype", "widen", "profiles"),
+    [
+        ("bfloat16", False, [dml.Profile(T=(1, 1, 1)), dml.Profile(T=(2, 200, 512))]),
+        ("float16", True, []),
+        ("float32", False, [dml.Profile(T=(1, 1, 5)), dml.Profile(T=(6, 49, 64))]),
+    ],
+)
+def test_a_language_model_holds_each_weight_once_in_its_own_type(dtype, widen, profiles):
+    builder = language_model(dml.GraphBuilder("cpu"), dtype, widen)
+    shapes = {name: x.shape for name, x in builder.weights.items()}
+    arrays = {x: (noise(*y, seed=ord(x[0])) / 16).astype(dtype) for x, y in shapes.items()}
+    reference = language_model(dml.GraphBuilder("reference"), dtype, widen).build()
+    for each in (model := builder.build(profiles=profiles), reference):
+        each.bind(arrays)
+    assert not resident(model)
+    assert prepared_bytes(model) < 1.1 * sum(x.nbytes for x in arrays.values())
+    for tokens in ([299], [0, -1, 17], range(40)):
+        assert_close(model(tokens), reference(tokens))
+    with pytest.raises(dml.ArgumentError, match="take"):
+        model([300])
+    for name, array in arrays.items():
+        assert (model.weights[name].dtype, model.weights[name].tobytes()) == (
+            dtype,
+            array.tobytes(),
+        )
+
+
+@pytest.mark.usefixtures("no_collector")
+def test_binding_reads_a_weight_only_when_the_last_is_packed(monkeypatch):
+    model, read, alive = two_layers().build(), [], []
+
+    def watched(*given, **options):
+        alive.append(sum(x() is not None for x in read))
+        read.append(weakref.ref(array := as_buffer(*given, **options)))
+        return array
+
+    monkeypatch.setattr("graphdsl.runtime.model.as_buffer", watched)
+    model.bind({"first": FIRST, "second": SECOND})
+    assert alive == [0, 0]
+    with pytest.raises(dml.ShapeError, match="second"):
+        model.bind({"first": 2 * FIRST, "second": SECOND[1:]})
+    assert_close(model(X), X @ FIRST @ SECOND.T)
 
 
 def test_a_bind_that_is_interrupted_leaves_the_old_weights(monkeypatch):

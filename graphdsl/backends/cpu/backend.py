@@ -2,23 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from typing import Any
 
+from graphdsl.backends.cpu.binding import bind
 from graphdsl.backends.cpu.contraction.ranking import CpuTarget
 from graphdsl.backends.cpu.executable import Executable
 from graphdsl.backends.cpu.probe import CpuProbe
 from graphdsl.backends.cpu.runner import CpuRunner
 from graphdsl.backends.cpu.runtime.machine import Machine, host
-from graphdsl.backends.cpu.runtime.memory import address, allocate_together
 from graphdsl.backends.cpu.runtime.pool import Pool
 from graphdsl.backends.cpu.runtime.rates import measure_rates
 from graphdsl.backends.host_storage import HostStorage
 from graphdsl.backends.interface import Affinity, Rates, Release, describe_kernels
-from graphdsl.compiler.passes.arena import byte_size
 from graphdsl.compiler.pipeline import Compiled, compile_graph
 from graphdsl.compiler.target import Choices
-from graphdsl.ir.evaluation import Sizes, evaluate
-from graphdsl.ir.interpreter import interpret
+from graphdsl.ir.evaluation import Sizes
 from graphdsl.ir.primitives import Graph, Precision
 from graphdsl.ir.tensor import Array
 
@@ -52,6 +50,11 @@ class CpuBackend:
             compile_graph(graph, CpuTarget(self._machine), choices), self._machine, self._pool
         )
 
+    def prepare(
+        self, programs: Sequence[Any], weights: Sequence[Array], release: Release | None
+    ) -> list[tuple[Array, ...]]:
+        return bind([program.binder() for program in programs], weights, release)
+
 
 class CpuProgram:
     def __init__(self, compiled: Compiled, machine: Machine, pool: Pool) -> None:
@@ -61,33 +64,14 @@ class CpuProgram:
         self.compiled = replace(compiled, binding=self._binding.plan, running=self._running.plan)
         self.kernels = describe_kernels(self._running.plan, self._running.writers)
 
-    def prepare(
-        self, weights: Sequence[Array], release: Release | None = None
-    ) -> tuple[Array, ...]:
-        """Release each weight as the packed ones fill, so that the two are never both whole."""
-        compiled, plan = self.compiled, self._binding.plan
-        outputs = allocate_together([byte_size(x, {}) for x in plan.outputs])
-        everything = [*weights, *compiled.constants, *outputs]
-        addresses = [address(x) for x in everything[: len(plan.weights)]]
-        prepared = tuple(everything[place] for place in compiled.weight_sources)
-        everything.clear()
-        unpackings = {plan.weights[x.weight]: x for x in compiled.unpackings}
-        runner = CpuRunner(self._binding, self._pool)
-        for buffer in runner.run_reporting(addresses, outputs, unpackings):
-            if release:
-                x = unpackings[buffer]
-                release(x.weight, partial(_unpack, x.graph, prepared[x.packed]))
-        return prepared
+    def prepare(self, weights: Sequence[Array]) -> tuple[Array, ...]:
+        return bind([self.binder()], weights, None)[0]
+
+    def binder(self) -> tuple[Compiled, CpuRunner]:
+        return self.compiled, CpuRunner(self._binding, self._pool)
 
     def create_runner(self) -> CpuRunner:
         return CpuRunner(self._running, self._pool)
 
     def probe(self, sizes: Sizes, weights: Sequence[Array], inputs: Sequence[Array]) -> CpuProbe:
         return CpuProbe(self._running, self._pool, sizes, weights, inputs)
-
-
-def _unpack(graph: Graph, packed: Array) -> Array:
-    """Recover a weight from its packed bytes, by interpreting the graph that undoes the packing."""
-    (tensor,) = graph.weights
-    array = packed.view(tensor.dtype).reshape([evaluate(size, {}) for size in tensor.shape])
-    return interpret(graph, {tensor: array}, {})[0]

@@ -1,7 +1,8 @@
 """Runs an executable on the CPU, in an arena of its own."""
 
 import weakref
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -17,6 +18,9 @@ from graphdsl.backends.shrinking import LEAST_BYTES, ShrinkPolicy
 from graphdsl.compiler.passes.arena import Arena, byte_size, place_buffers
 from graphdsl.ir.evaluation import Sizes, evaluate
 from graphdsl.ir.tensor import Array, Tensor
+
+Part = tuple[list[int], dict[Tensor, int]]
+"""The numbers of some kernels, and the addresses of the weights and outputs that they use."""
 
 
 class CpuRunner:
@@ -64,26 +68,18 @@ class CpuRunner:
             raise self._flags.take_error()
         return outputs
 
-    def run_reporting(
-        self, weights: Sequence[int], outputs: Sequence[Array], watched: Container[Tensor]
-    ) -> Iterator[Tensor]:
-        """Run a binding plan on the weights at these addresses.
-
-        Each of the `watched` buffers is yielded as soon as no later kernel reads it.
-        """
-        plan, call = self._executable.plan, Call({}, ())
-        self._weight_addresses = dict(zip(plan.weights, weights, strict=True))
-        job = self._prepare(call)
-        job.set_addresses(outputs)
-        kernels = [plan.kernels[number] for number, _ in plan.launches({})]
-        ends = {x: end for end, each in enumerate(kernels, 1) for x in each.reads if x in watched}
-        start = 0
-        for buffer, end in [*sorted(ends.items(), key=lambda x: x[1]), (None, len(kernels))]:
-            for chunk in job.chunks_of(start, end):
+    def run_in_parts(self, parts: Iterable[Part]) -> None:
+        """Run some of a binding plan's kernels. A part is asked for when the last one has run."""
+        plan, launchers = self._executable.plan, self._executable.launchers
+        arena, scratch = self._lay_out({})
+        own, room = self._addresses(arena), (address(self._memory) + arena.size, scratch)
+        for numbers, given in parts:
+            kernels = tuple(plan.kernels[number] for number in numbers)
+            part = replace(plan, kernels=kernels, outputs=())
+            chosen, threads = [launchers[number] for number in numbers], self._pool.threads
+            job = Job(part, chosen, (), {}, own | given, room, threads)
+            for chunk in job.chunks:
                 self._pool.run(*chunk)
-            start = end
-            if buffer:
-                yield buffer
         if self._flags.addresses and self._flags.are_set():
             raise self._flags.take_error()
 
@@ -117,15 +113,18 @@ class CpuRunner:
         self._arena = arena
         return arena, scratch
 
+    def _addresses(self, arena: Arena) -> dict[Tensor, int]:
+        """Return the address of each buffer that the runner owns."""
+        base = address(self._memory)
+        return {x: base + offset for x, offset in arena.offsets.items()} | self._flags.addresses
+
     def _prepare(self, call: Call) -> Job:
         executable = self._executable
         limits = Limits(executable.formulas, call) if call.state else None
         sizes = limits.sizes if limits else executable.formulas.solve(call.sizes)
         arena, scratch = self._lay_out(sizes)
-        base = address(self._memory)
-        addresses = {buffer: base + offset for buffer, offset in arena.offsets.items()}
-        addresses |= self._weight_addresses | self._flags.addresses
-        room, threads = (base + arena.size, scratch), self._pool.threads
+        addresses = self._addresses(arena) | self._weight_addresses
+        room, threads = (address(self._memory) + arena.size, scratch), self._pool.threads
         schedules = executable.schedules_for(sizes, threads)
         plan = executable.plan
         arguments = plan, executable.launchers, schedules, sizes, addresses, room, threads

@@ -12,7 +12,7 @@ from graphdsl.backends.cuda.runtime.driver import Driver, Memory
 from graphdsl.backends.cuda.runtime.rates import nominal_rates
 from graphdsl.backends.cuda.simulator import SimulatedDriver
 from graphdsl.backends.cuda.storage import CudaStorage
-from graphdsl.backends.interface import Call, Rates, Release, describe_kernels
+from graphdsl.backends.interface import Call, Program, Rates, Release, describe_kernels
 from graphdsl.compiler.passes.arena import byte_size
 from graphdsl.compiler.pipeline import Compiled, compile_graph
 from graphdsl.compiler.target import Choices
@@ -47,6 +47,12 @@ class CudaBackend:
         compiled = compile_graph(graph, CudaTarget(self.driver.card, precision), choices)
         return CudaProgram(compiled, self.driver, self.isolated)
 
+    def prepare(
+        self, programs: Sequence[Program], weights: Sequence[Array], release: Release | None
+    ) -> list[tuple[Memory, ...]]:
+        """Release nothing, as the packed weights are in device memory."""
+        return [program.prepare(weights) for program in programs]
+
 
 class CudaProgram:
     def __init__(self, compiled: Compiled, driver: Driver, isolated: bool) -> None:
@@ -57,10 +63,7 @@ class CudaProgram:
             compiled.running, [partial(str, x.text.source) for x in self._running.codes]
         )
 
-    def prepare(
-        self, weights: Sequence[Array], release: Release | None = None
-    ) -> tuple[Memory, ...]:
-        """Release nothing, as the packed weights are in device memory."""
+    def prepare(self, weights: Sequence[Array]) -> tuple[Memory, ...]:
         with self._driver.current():
             runner = CudaRunner(self._binding, self._isolated)
             given = [runner.upload(array) for array in (*weights, *self.compiled.constants)]

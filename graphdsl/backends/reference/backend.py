@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from graphdsl.backends.host_storage import HostStorage
-from graphdsl.backends.interface import Block, Call, KernelInfo, Release
+from graphdsl.backends.interface import Block, Call, KernelInfo, Program, Release
 from graphdsl.compiler.target import Choices
 from graphdsl.ir.carry import Carry
 from graphdsl.ir.evaluation import Sizes, evaluate
@@ -34,6 +34,11 @@ class ReferenceBackend:
     ) -> "ReferenceProgram":
         return ReferenceProgram(graph)
 
+    def prepare(
+        self, programs: Sequence[Program], weights: Sequence[Array], release: Release | None
+    ) -> list[tuple[Array, ...]]:
+        return [program.prepare(weights) for program in programs]
+
 
 class ReferenceProgram:
     """A graph to interpret. It keeps nothing between runs, so it is also its own `Runner`."""
@@ -52,9 +57,7 @@ class ReferenceProgram:
             for number, x in enumerate(self._graph.primitives)
         )
 
-    def prepare(
-        self, weights: Sequence[Array], release: Release | None = None
-    ) -> tuple[Array, ...]:
+    def prepare(self, weights: Sequence[Array]) -> tuple[Array, ...]:
         return tuple(weights)
 
     def create_runner(self) -> "ReferenceProgram":

@@ -20,6 +20,7 @@ from dataclasses import dataclass, replace
 from graphdsl.compiler.contraction.neighbours import Neighbours
 from graphdsl.compiler.contraction.tiling import Tiler, suits_tiles
 from graphdsl.compiler.passes.stages import early_tensors
+from graphdsl.compiler.target import Target
 from graphdsl.ir.index import Index, Variable, minimum, total
 from graphdsl.ir.primitives import Contract, ContractShape, Graph, Map, Primitive, Reduce
 from graphdsl.ir.scalar import Load, Scalar, at, guard, loads
@@ -47,8 +48,8 @@ class _Family:
     views: tuple[Map, ...] = ()
 
 
-def merge_siblings(graph: Graph, tiler: Tiler) -> Graph:
-    """Return the graph with siblings merged wherever the target's model says that is quicker."""
+def merge_siblings(graph: Graph, tiler: Tiler, target: Target) -> Graph:
+    """Return the graph with siblings merged wherever the target says that is quicker."""
     early, alike = early_tensors(graph), defaultdict[object, list[Contract]](list)
     for x in graph.primitives:
         if isinstance(x, Contract) and suits_tiles(x) and not early.issuperset(x.inputs):
@@ -58,7 +59,7 @@ def merge_siblings(graph: Graph, tiler: Tiler) -> Graph:
     if not groups:
         return graph
 
-    merger = _Merger(graph, tiler, early)
+    merger = _Merger(graph, tiler, target, early)
     replacements: dict[Primitive, Sequence[Primitive]] = {}
     for family in (x for group in groups for x in merger.families(group) if len(x.siblings) > 1):
         replacements |= dict.fromkeys(family.siblings, ())
@@ -71,8 +72,8 @@ def merge_siblings(graph: Graph, tiler: Tiler) -> Graph:
 
 
 class _Merger:
-    def __init__(self, graph: Graph, tiler: Tiler, early: set[Tensor]) -> None:
-        self._tiler, self._early = tiler, early
+    def __init__(self, graph: Graph, tiler: Tiler, target: Target, early: set[Tensor]) -> None:
+        self._tiler, self._target, self._early = tiler, target, early
         self.neighbours = Neighbours(graph)
 
     def families(self, group: Sequence[Contract]) -> list[_Family]:
@@ -106,6 +107,10 @@ class _Merger:
             joined = _interleaved(siblings)
         else:
             joined = _side_by_side(siblings)
+        if reason := self._target.keeps_apart(siblings, joined.merged):
+            raise _CannotMerge(reason)
+        if not self._target.fusion_model:
+            return joined
         together = self._tiler.cycles(joined.merged)
         apart = self._tiler.cycles(family.merged) + self._tiler.cycles(contract)
         if together >= apart:

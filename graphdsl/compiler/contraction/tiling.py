@@ -91,8 +91,12 @@ class Tiler:
 
     def choose(self, operator: str, ranking: Ranking) -> Option:
         key, options = ranking
-        named = (x for x in options if x.name == self._choices[key])
-        chosen = next(named, options[0]) if key in self._choices else options[0]
+        if key in self._choices:
+            wanted = (x for x in options if x.name == self._choices[key])
+        else:
+            decisions = (Decision(operator, key, options, x) for x in options if x.packing)
+            wanted = (x.chosen for x in decisions if x.packing in self._choices)
+        chosen = next(wanted, options[0])
         self.decisions.append(Decision(operator, key, options, chosen))
         return chosen
 
@@ -217,7 +221,7 @@ def packed_filter(original: Contract, form: Form, tile: Tile, filter: Scalar) ->
     blocks = ceil_divide(form.n.extent, tile.channels), tile.depth_blocks(form.depth)
     within = (*extents(form.taps), tile.depth // tile.run, tile.channels, tile.run)
     shape = (*extents(outer), *blocks, *within)
-    packed = Tensor(f"{original.outputs[0].name}.filter", shape, tile.operand_type)
+    packed = Tensor(f"{original.outputs[0].name}.filter", shape, tile.filter_type)
     *group, n_block, k_block, row, column, k_run, n, k = position(axes_over(shape))
     n, k = n_block * tile.channels + n, k_block * tile.depth + k_run * tile.run + k
     element = at(filter, (*outer, *form.taps, form.k, form.n), (*group, row, column, k, n))

@@ -10,13 +10,15 @@ from itertools import chain
 
 from graphdsl.compiler.plan import Plan
 from graphdsl.ir.primitives import Graph, Primitive
+from graphdsl.ir.shapes import estimate
 from graphdsl.ir.tensor import Tensor
 
 
 def split_components(graph: Graph) -> list[Graph]:
     """Return the connected components of a graph with no inputs and no constants.
 
-    The weights that nothing reads make one more part, which has no primitives.
+    The weights that nothing reads make one more part, which has no primitives. The largest come
+    first, so that a weight is beside its packed copy while little else has been loaded.
     """
     parents: dict[Tensor, Tensor] = {}
 
@@ -36,10 +38,11 @@ def split_components(graph: Graph) -> list[Graph]:
     for groups, tensors in ((weights, graph.weights), (outputs, graph.outputs)):
         for tensor in tensors:
             groups[root(tensor) if tensor in parents else None].append(tensor)
-    return [
+    parts = (
         Graph((), tuple(weights[part]), tuple(members), tuple(outputs[part]))
         for part, members in primitives.items()
-    ]
+    )
+    return sorted(parts, key=lambda part: -sum(estimate(*x.shape) for x in part.weights))
 
 
 def join_plans(graph: Graph, parts: Sequence[Graph], plans: Sequence[Plan]) -> Plan:

@@ -1,14 +1,15 @@
 """Finds the weights that can be read back from their packed copies, and so need not be kept."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from graphdsl.compiler.fusion.inversion import invert
-from graphdsl.ir.index import Index, substitute
-from graphdsl.ir.primitives import Graph, Map
-from graphdsl.ir.scalar import Guard, Load
-from graphdsl.ir.shapes import axes_over, estimate, position, unproven
-from graphdsl.ir.tensor import FLOAT32, Tensor
+from graphdsl.compiler.passes.stages import early_tensors
+from graphdsl.ir.index import Index, never_negative, substitute
+from graphdsl.ir.primitives import Graph, Map, Primitive, TiledContract
+from graphdsl.ir.scalar import Guard, Load, Lookup, Scalar, at, loads, walk
+from graphdsl.ir.shapes import Conditions, axes_over, estimate, position
+from graphdsl.ir.tensor import FLOAT32, Tensor, computed_as
 
 _FEWEST_ELEMENTS = 1 << 14
 
@@ -25,6 +26,11 @@ class Unpacking:
     """From the copy, which is this graph's only weight, to the weight."""
 
 
+def is_large(*sizes: Index) -> bool:
+    """Whether a weight of these sizes is large enough for its bytes to matter."""
+    return estimate(*sizes) >= _FEWEST_ELEMENTS
+
+
 def find_unpackings(
     weights: Sequence[Tensor], binding: Graph, running: Graph
 ) -> Iterator[Unpacking]:
@@ -33,36 +39,87 @@ def find_unpackings(
     read_by_runs = set(running.weights)
     wanted = {x: place for place, x in enumerate(weights) if x not in read_by_runs}
     for place, packed in enumerate(running.weights):
-        tensor, steps = packed, list[Map]()
-        while tensor in producers and (step := _undo(producers[tensor])):
-            steps.append(step)
-            tensor = step.output
-        if tensor in wanted:
-            graph = Graph((), (packed,), tuple(steps), (tensor,))
-            yield Unpacking(wanted.pop(tensor), place, graph)
+        for steps in _ways_back(packed, producers):
+            if (weight := steps[-1].output) in wanted:
+                yield Unpacking(wanted.pop(weight), place, Graph((), (packed,), steps, (weight,)))
 
 
-def _undo(copy: Map) -> Map | None:
-    """Return the map from a copy to its source, or None unless it provably holds every element.
+def gather_from_packed(graph: Graph) -> Graph:
+    """Point each gather from a table at the packed filter that holds that table, if there is one.
 
-    The copy may be padded. For `copy[i, j] = w[j, i] if j < 5 else 0`, and a `w` of 5 rows, this
-    gives `w[a, b] = copy[b, a]`.
+    A language model's tied embeddings are such a table. Runs then need only the packed copy, and
+    a gather reads too little for its strides to matter.
     """
-    value, conditions = copy.value, list[Index]()
-    while isinstance(value, Guard):
-        conditions += value.indices
-        value = value.operands[0]
-    if not isinstance(value, Load) or not _is_worth_dropping(value.tensor, copy.output):
+    early = early_tensors(graph)
+    gathers = {
+        x: tables
+        for x in graph.primitives
+        if isinstance(x, Map) and x.output not in early and (tables := _tables(x) & early)
+    }
+    producers = {x.output: x for x in graph.primitives if isinstance(x, Map) and x.output in early}
+    filters = (x.filter.tensor for x in graph.primitives if isinstance(x, TiledContract))
+    ways = {x[-1].output: x for each in filters if gathers for x in _ways_back(each, producers)}
+    changed = [x for x, tables in gathers.items() if tables & ways.keys()]
+    if not changed:
+        return graph
+
+    def from_packed(load: Load) -> Scalar:
+        for step in reversed(ways.get(load.tensor, ())):
+            moved = at(step.value, step.axes, load.indices)
+            assert isinstance(moved, Load)
+            load = moved
+        return load
+
+    replacements: dict[Primitive, Primitive] = {x: x.with_loads(from_packed) for x in changed}
+    # The packing has to come before the gather.
+    ordered = sorted(graph.primitives, key=lambda x: not early.issuperset(x.outputs))
+    return replace(graph, primitives=tuple(replacements.get(x, x) for x in ordered))
+
+
+def _tables(gather: Map) -> set[Tensor]:
+    lookups = (x for x in walk(gather.value) if isinstance(x, Lookup))
+    return {load.tensor for lookup in lookups for load in loads(lookup.operands[1])}
+
+
+def _ways_back(copy: Tensor, producers: Mapping[Tensor, Map]) -> Iterator[tuple[Map, ...]]:
+    """Yield the maps that lead from a copy to each tensor that it provably holds the whole of."""
+    if copy not in producers:
+        return
+    for load, taken, avoided in _branches(producers[copy].value):
+        if step := _undo(producers[copy], load, taken, avoided):
+            yield (step,)
+            yield from ((step, *rest) for rest in _ways_back(step.output, producers))
+
+
+def _branches(value: Scalar) -> Iterator[tuple[Load, Conditions, tuple[Conditions, ...]]]:
+    """Yield each load under guards, with the conditions that lead to it and those that must fail.
+
+    Padding has one such load, and the joined filter of siblings has one for each.
+    """
+    if isinstance(value, Load):
+        yield value, (), ()
+    elif isinstance(value, Guard):
+        inside, outside = map(_branches, value.operands)
+        yield from ((x, taken + value.indices, avoided) for x, taken, avoided in inside)
+        yield from ((x, taken, (*avoided, value.indices)) for x, taken, avoided in outside)
+
+
+def _undo(copy: Map, load: Load, taken: Conditions, avoided: Sequence[Conditions]) -> Map | None:
+    """Return the map from a copy to what `load` reads, or None unless the copy has all of that.
+
+    For `copy[i, j] = w[j, i] if j < 5 else 0`, and a `w` of 5 rows, this gives
+    `w[a, b] = copy[b, a]`.
+    """
+    source = load.tensor
+    is_exact = source.dtype == copy.output.dtype and computed_as(source.dtype) == FLOAT32
+    if not is_exact or not is_large(*source.shape):
         return None
-    inverse = invert(copy.axes, value.indices, position(axes_over(value.tensor.shape)))
+    inverse = invert(copy.axes, load.indices, position(axes_over(source.shape)))
     if not inverse or inverse.where:
         return None
     place = dict(zip(copy.axes, inverse.position, strict=True))
-    if unproven(substitute(condition, place) for condition in conditions):
+    holds = all(never_negative(substitute(x, place)) for x in taken)
+    fails = all(any(never_negative(-1 - substitute(x, place)) for x in each) for each in avoided)
+    if not holds or not fails:
         return None
-    return Map(copy.operator, (value.tensor,), (Load(copy.output, inverse.position),))
-
-
-def _is_worth_dropping(source: Tensor, copy: Tensor) -> bool:
-    """Only float32 is packed without a conversion."""
-    return source.dtype == copy.dtype == FLOAT32 and estimate(*source.shape) >= _FEWEST_ELEMENTS
+    return Map(copy.operator, (source,), (Load(copy.output, inverse.position),))

@@ -5,8 +5,9 @@ import pytest
 
 import graphdsl as dml
 from graphdsl.compiler.costs import flops
+from graphdsl.compiler.pipeline import compile_graph
 from tests.compiler.contraction.layers import BOUNDS, SYMBOLIC, checked, conv, linear, plan_of
-from tests.support import TARGETS, assert_close, build, in_turn, noise
+from tests.support import TARGETS, assert_close, build, graph_of, in_turn, noise
 
 relu = dml.activation_relu
 TRANSPOSED = {"direction": dml.ConvolutionDirection.BACKWARD, "strides": [2, 2]}
@@ -143,3 +144,39 @@ def test_a_wide_fan_out_makes_several_families():
 
 def test_the_cpu_has_no_launch_to_save():
     assert len(plan_of(fire, [1, 8, 9, 11], target=TARGETS["cpu"]).kernels) == 2
+
+
+@pytest.mark.parametrize("shape", [[2, "T", 256], [1, 1, 256]], ids=str)
+def test_the_cpu_merges_q_k_and_v(shape):
+    def network(x):
+        def heads(n, seed):
+            y = linear(x, n, seed=seed) + noise(n)
+            return y.reshape(*x.shape[:2], n // 32, 32).swapaxes(1, 2)
+
+        return heads(192, 0) / 8, heads(64, 1), np.tanh(heads(64, 2))
+
+    model, reference = (build(device, network, shape) for device in ("cpu", "reference"))
+    assert len(model.kernels) == 1
+    assert "llvm.masked" not in model.kernels[0].source
+    for rows in (1, 3, 37) if "T" in shape else [1]:
+        x = noise(shape[0], rows, 256)
+        for pair in zip(model(x), reference(x), strict=True):
+            assert_close(*pair)
+
+
+@pytest.mark.parametrize(
+    ("network", "reason"),
+    [
+        (lambda x: (conv(x, 128), conv(x, 128, seed=1)), "only products with large matrices"),
+        (lambda x: linear(tokens(x), 128) * linear(tokens(x), 128, seed=1), "meet in a map"),
+        (lambda x: (linear(tokens(x), 130), linear(tokens(x), 131)), "not whole vectors"),
+    ],
+)
+def test_the_cpu_keeps_apart_what_would_not_gain(network, reason):
+    builder = dml.GraphBuilder("reference")
+    results = network(builder.input("x", [1, 128, 4, 4]))
+    for number, result in enumerate(results if isinstance(results, tuple) else [results]):
+        builder.output(f"y{number}", result)
+    plan = compile_graph(graph_of(builder), TARGETS["cpu"]).running
+    assert len(plan.kernels) == 2
+    assert any(reason in x for x in plan.missed_fusions)

@@ -165,7 +165,7 @@ class Emitter:
     def where(self, conditions: Conditions) -> Iterator[None]:
         """Skip the block unless the conditions hold. If they vary by lane, mask it instead."""
         unknown = (self._resolved(x) for x in conditions if x not in self._scope.assumed)
-        tests = [self._index(x) for x in unproven(unknown)]
+        tests = [self._index(self._without_lane(x)) for x in unproven(unknown)]
         tests = [self.code.binary("icmp sge", x, literal(0, "i64", x.width)) for x in tests]
         uniform, varying = [x for x in tests if x.width == 1], [x for x in tests if x.width > 1]
         mask = self._scope.mask
@@ -399,6 +399,15 @@ class Emitter:
             code.store(literal(1, "i8"), self.address(self._kernel.flag_of(node)))
             result.set(place)
         return result.get()
+
+    def _without_lane(self, condition: Index) -> Index:
+        """Return `8*v + lane - 64` as `v - 8`, if a condition is the same in every lane."""
+        lane = self._scope.lane
+        if lane in variables(condition) and lane not in variables(
+            coarse := condition // self.width
+        ):
+            return coarse
+        return condition
 
     def _resolved(self, node: Index) -> Index:
         fixed, simplified = self._scope.fixed, self._scope.simplified

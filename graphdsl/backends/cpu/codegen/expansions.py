@@ -6,11 +6,9 @@ helper that the process does not have.
 
 from collections.abc import Callable
 
-import numpy as np
-
 from graphdsl.backends.cpu.codegen import polynomials
 from graphdsl.ir.scalar import Call, Scalar, call, cast, from_bits, select, to_bits
-from graphdsl.ir.tensor import FLOAT32, UINT32
+from graphdsl.ir.tensor import FLOAT32, UINT16, UINT32
 
 _SIGN, _INFINITY = 0x8000_0000, 0x7F80_0000
 
@@ -43,7 +41,7 @@ def _to_half_bits(x: Scalar) -> Scalar:
     payload = call("maximum", call("and", bits / 2**13, 0x3FF), 1)
     magnitude = select(bits > _INFINITY, payload + 0x7C00, magnitude)
     sign = call("and", to_bits(x, FLOAT32), _SIGN) / 2**16
-    return cast(call("or", magnitude, sign), np.dtype(np.uint16))
+    return cast(call("or", magnitude, sign), UINT16)
 
 
 _EXPANSIONS: dict[str, Callable[..., Scalar]] = {

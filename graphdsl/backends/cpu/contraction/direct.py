@@ -12,9 +12,12 @@ from functools import partial
 
 from graphdsl.backends.cpu.codegen.function import Cell, Value, integer
 from graphdsl.backends.cpu.contraction.epilogue import Epilogue, Pixel, is_short_epilogue
-from graphdsl.backends.cpu.contraction.microkernel import Microkernel
+from graphdsl.backends.cpu.contraction.filters import Filter
+from graphdsl.backends.cpu.contraction.microkernel import FilterPrefetch, Microkernel
 from graphdsl.backends.cpu.contraction.staging import Strides
+from graphdsl.backends.cpu.contraction.streaming import STREAMED_SUMS, Streaming
 from graphdsl.backends.cpu.contraction.template import Template, whole_lines
+from graphdsl.backends.cpu.contraction.tiling import STREAMED_ROWS, may_stream
 from graphdsl.backends.cpu.runtime.machine import Machine
 from graphdsl.compiler.passes.loops import is_denser_along
 from graphdsl.compiler.plan import ContractKernel
@@ -53,9 +56,14 @@ class Direct(Template):
         is_short = estimate(*extents(contract.taps), contract.depth) <= _SHORT_SUM
         is_row = not tile.wraps and tile.run == 1
         self._finishes_in_registers = is_short and is_row and is_short_epilogue(kernel)
-        # Scratch holds the table, one strip's sums, and the staged input.
+        # Scratch holds the table, one strip's sums, a widened block and the staged input.
         self._sums_at = whole_lines(2 * (tile.rows * tile.columns + tile.strip))
-        self._staged_at = self._sums_at + whole_lines(tile.strip * tile.channels)
+        self._streams = may_stream(contract.form, tile)
+        sums = max(tile.strip, STREAMED_SUMS * self._streams) * tile.channels
+        self._widened_at = self._sums_at + whole_lines(sums)
+        self._widens = tile.narrow_filter is not None and self.most_strips > 1
+        block = volume(extents(contract.taps)) * self.depth * tile.channels
+        self._staged_at = self._widened_at + (whole_lines(block) if self._widens else 0)
         self.scratch_floats = self._staged_at + (
             0 if self._in_place else rows * columns * self.depth
         )
@@ -67,18 +75,40 @@ class Direct(Template):
             stage = self.stage.planes if self._is_planar else self.stage.pixels
             stage(self._staged_at, (down.span(self.rows), across.span(self.columns)), self.strides)
 
+    def compute_item(self) -> None:
+        if not self._streams:
+            super().compute_item()
+            return
+        with self.emitter.where((STREAMED_ROWS - self.columns,)):
+            Streaming(self, self._sums_at).compute_item(self._span, self.sum_loops(self.strides))
+        if high(self.columns) > STREAMED_ROWS:
+            with self.emitter.where((self.columns - STREAMED_ROWS - 1,)):
+                super().compute_item()
+
     def compute_block(self, epilogue: Epilogue) -> None:
-        contract, tile = self.contract, self.tile
+        tile = self.tile
         microkernel = Microkernel(self.emitter, tile, self.lanes, epilogue.count)
-        taps = volume(extents(contract.taps))
-        filter = self.filter_block(contract.filter, taps)
-        ahead = self.prefetch.filter(contract.filter, filter, taps, self.most_strips)
+        filter, ahead = self.block_for_strips()
         finish = self.finisher(microkernel, epilogue)
         with self.each_strip() as strip:
             self.prefetch.pixels(epilogue, strip * tile.strip, tile.strip)
             self.code.comment(f"Multiply {tile.strip} pixels by {epilogue.count} channels")
             loops = self.sum_loops(self.strides)
-            finish(strip, microkernel.multiply(self.inputs(strip), filter, loops, ahead))
+            finish(strip, microkernel.multiply(self.inputs(strip), [filter], loops, ahead))
+
+    def block_for_strips(self) -> tuple[Filter, FilterPrefetch | None]:
+        """Return this item's block of the filter, and a cursor that prefetches the next.
+
+        A narrow block that several strips read is widened first, as widening it in registers would
+        take a share of the ports that multiply.
+        """
+        first, tile, taps = self.contract.filter, self.tile, volume(extents(self.contract.taps))
+        block = self.filter_block(first, taps, self.block)
+        ahead = self.prefetch.filter(first, block, taps, self.most_strips)
+        if self._widens:
+            steps = taps * (self.depth // tile.run)
+            block = block.widened(steps, tile.channels * tile.run, self._widened_at)
+        return block, ahead
 
     @contextlib.contextmanager
     def each_strip(self) -> Iterator[Variable]:
@@ -144,9 +174,12 @@ class Direct(Template):
         """Return the address of the first input that each of a strip's pixels reads."""
         code, span, spans = self.code, self.tile.span, self.tile.strip // self.tile.span
         step = self.contract.windows[1].stride * self.strides.column
-        starts = [code.load(self.scratch(strip * spans + i, "ptr"), "ptr") for i in range(spans)]
+        starts = [self._span(strip * spans + i) for i in range(spans)]
         offsets = [self.emitter.index(pixel * step) for pixel in range(span)]
         return [code.offset(start, "float", offset) for start in starts for offset in offsets]
+
+    def _span(self, number: Index) -> Value:
+        return self.code.load(self.scratch(number, "ptr"), "ptr")
 
     def _advance(self, next_row: Cell, next_column: Cell, step: int) -> tuple[Index, Index]:
         """Return the next pixel's row and column. Counting is cheaper than dividing by a width."""
@@ -208,6 +241,6 @@ class Direct(Template):
                 )
             code.store(pointer, self.scratch(row * self._spans + span, "ptr"))
         # The last strip's spare spans repeat the last, so storing their results does no harm.
-        last = code.load(self.scratch(self.rows * self._spans - 1, "ptr"), "ptr")
+        last = self._span(self.rows * self._spans - 1)
         for spare in range(tile.strip // tile.span - 1 if tile.wraps else 0):
             code.store(last, self.scratch(self.rows * self._spans + spare, "ptr"))

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from graphdsl.backends.cpu.codegen.emitter import Emitter
 from graphdsl.backends.cpu.codegen.function import LINE_BYTES, Cell, Value, integer, literal
 from graphdsl.backends.cpu.codegen.loops import UNBOUNDED
+from graphdsl.backends.cpu.contraction.filters import Filter
 from graphdsl.ir.index import Index, Variable, ceil_divide, high, minimum
 from graphdsl.ir.primitives import Tile
 from graphdsl.ir.reducers import PRODUCTS_IN_RUN
@@ -37,23 +38,21 @@ class SumLoops:
         return self.across == self.depth * self.along_depth
 
 
-@dataclass(frozen=True)
 class FilterPrefetch:
-    """A cursor that prefetches the next block of the filter, a share in each of `strips`."""
+    """Cursors that prefetch a filter from each of `starts` on, a share in each of `strips`."""
 
-    pointer: Cell
-    strips: int
+    def __init__(self, starts: Sequence[Filter], strips: int = 1) -> None:
+        self._code, self._itemsize = starts[0].emitter.code, starts[0].dtype.itemsize
+        self._cursors, self._strips = [self._code.variable(x.address) for x in starts], strips
 
     def advance(self, consumed: int) -> None:
-        """Prefetch one strip's share, for a strip that reads `consumed` bytes of the filter."""
-        code, pointer, share = (
-            self.pointer.function,
-            self.pointer.get(),
-            -(-consumed // self.strips),
-        )
-        for line in range(0, share, LINE_BYTES):
-            code.prefetch(code.offset(pointer, "i8", integer(line)))
-        self.pointer.set(code.offset(pointer, "i8", integer(share)))
+        """Prefetch one strip's share, for a strip that reads `consumed` elements of a block."""
+        code, share = self._code, -(-consumed * self._itemsize // self._strips)
+        for cursor in self._cursors:
+            pointer = cursor.get()
+            for line in range(0, share, LINE_BYTES):
+                code.prefetch(code.offset(pointer, "i8", integer(line)))
+            cursor.set(code.offset(pointer, "i8", integer(share)))
 
 
 class Microkernel:
@@ -74,7 +73,7 @@ class Microkernel:
     def multiply(
         self,
         inputs: Sequence[Value],
-        filter: Value,
+        blocks: Sequence[Filter],
         loops: SumLoops,
         ahead: FilterPrefetch | None = None,
         *,
@@ -82,7 +81,8 @@ class Microkernel:
     ) -> list[list[Value]]:
         """Emit the loops, and return the vectors of sums for each pixel.
 
-        `inputs` has the address of each pixel's first input, and `filter` is the block's address.
+        `inputs` has the address of each pixel's first input. If there are several `blocks` of the
+        filter, their channels lie side by side in the sums.
         """
         sums = self.zeros(len(inputs))
         count = max(min(_UNROLLED_PRODUCTS // (len(inputs) * self.vectors), 4), 1) if unroll else 1
@@ -90,7 +90,7 @@ class Microkernel:
             self._emitter, [cell for cells in sums for cell in cells], loops, self._tile.run
         )
         for input_offset, filter_offset in self._steps(loops, count, ahead, kahan):
-            self._step(sums, inputs, input_offset, filter, filter_offset)
+            self._step(sums, inputs, input_offset, blocks, filter_offset)
         kahan.finish()
         return [[cell.get() for cell in cells] for cells in sums]
 
@@ -100,18 +100,18 @@ class Microkernel:
         return [[self._code.variable(zero) for zero in zeros] for _ in range(pixels)]
 
     def marked_steps(
-        self, sums: list[list[Cell]], inputs: Sequence[Value], filter: Value, mask: Value
+        self, sums: list[list[Cell]], inputs: Sequence[Value], filter: Filter, mask: Value
     ) -> None:
         """Take the steps, of 64 in a row, whose bits are set in the word at the address `mask`."""
         with self._emitter.bits(step := Variable("step", 64), self._code.load(mask, "i64")):
-            self._step(sums, inputs, step, filter, step * self._tile.channels)
+            self._step(sums, inputs, step, [filter], step * self._tile.channels)
 
     def _step(
         self,
         sums: list[list[Cell]],
         inputs: Sequence[Value],
         input_offset: Index,
-        filter: Value,
+        blocks: Sequence[Filter],
         filter_offset: Index,
     ) -> None:
         """Add the outer product of each pixel's input and one row of the filter to `sums`.
@@ -131,8 +131,9 @@ class Microkernel:
 
         @functools.cache
         def weights(vector: int) -> Value:
-            place = code.offset(filter, "float", emitter.index(filter_offset + lanes * vector))
-            return code.load(place, "float", self._widths[vector], volatile=holds_inputs)
+            block, number = divmod(vector, self.vectors // len(blocks))
+            place = blocks[block].after(filter_offset + lanes * number)
+            return place.load(self._widths[vector], volatile=holds_inputs)
 
         pairs = list(itertools.product(range(len(inputs)), range(self.vectors)))
         if holds_inputs:
@@ -170,7 +171,7 @@ class Microkernel:
 
         def unrolled(first: Index, count: int) -> Iterator[tuple[Index, Index]]:
             if ahead and count:
-                ahead.advance(4 * copies * count * run * channels)
+                ahead.advance(copies * count * run * channels)
             for column in (x * copies + copy for copy in range(copies)):
                 input = y * loops.down + column * loops.across
                 filter = (y * loops.filter_columns + column) * loops.depth

@@ -3,9 +3,9 @@
 import itertools
 
 from graphdsl.backends.cpu.codegen.emitter import Emitter
-from graphdsl.backends.cpu.codegen.function import Value
 from graphdsl.backends.cpu.codegen.loops import nested
 from graphdsl.backends.cpu.contraction.epilogue import Epilogue
+from graphdsl.backends.cpu.contraction.filters import Filter
 from graphdsl.backends.cpu.contraction.microkernel import FilterPrefetch
 from graphdsl.compiler.plan import ContractKernel
 from graphdsl.ir.index import Index, Variable, as_extent
@@ -58,13 +58,15 @@ class Prefetcher:
                     place = at(load, contract.positions, ahead)
                     self._run(place, contract.k, 0, estimate(contract.depth))
 
-    def filter(self, first: Load, start: Value, taps: Index, strips: int) -> FilterPrefetch | None:
+    def filter(self, first: Load, start: Filter, taps: Index, strips: int) -> FilterPrefetch | None:
         """Return a cursor to the filter data after the `taps` at `start`, if worth prefetching."""
-        if strips == 1 or 4 * estimate(*first.tensor.shape) <= _CACHED_FILTER_BYTES:
+        if (
+            strips == 1
+            or start.dtype.itemsize * estimate(*first.tensor.shape) <= _CACHED_FILTER_BYTES
+        ):
             return None
-        code, tile = self._emitter.code, self._kernel.tile
-        distance = self._emitter.index(taps * as_extent(tile.depth) * tile.channels)
-        return FilterPrefetch(code.variable(code.offset(start, "float", distance)), strips)
+        tile = self._kernel.tile
+        return FilterPrefetch([start.after(taps * as_extent(tile.depth) * tile.channels)], strips)
 
     def _worth_fetching(self, accesses: list[Load], pixel: Variable, axis: Variable) -> list[Load]:
         """Return up to two of `accesses` that are contiguous along `axis` in a large tensor."""

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from graphdsl.backends.cpu.attention.tiling import attention_tile
 from graphdsl.backends.cpu.contraction.tiling import (
@@ -16,17 +16,23 @@ from graphdsl.backends.cpu.contraction.tiling import (
 )
 from graphdsl.backends.cpu.runtime.machine import Machine
 from graphdsl.cache import digest_of_sources
+from graphdsl.compiler.contraction.forms import used_by_filter
 from graphdsl.compiler.contraction.winograd import PIECE, pieces
+from graphdsl.compiler.passes.unpacking import is_large
 from graphdsl.compiler.target import Option
 from graphdsl.ir.forking import cached_property
 from graphdsl.ir.primitives import Attention, AttentionTile, Contract, Form
-from graphdsl.ir.shapes import estimate
+from graphdsl.ir.scalar import narrow_type_of
+from graphdsl.ir.shapes import estimate, extents
+from graphdsl.ir.tensor import DType
 
 # A core starts two multiply-adds and two loads in a cycle, and a multiply-add takes four cycles.
 _PORTS, _LATENCY = 2, 4
 _COLD_BYTES_PER_CYCLE, _INTEL_COLD_BYTES_PER_CYCLE, _WARM_BYTES_PER_CYCLE = 6, 4, 24
 _VECTOR_CYCLES = 3
 """The cycles to stage one vector of inputs, or to finish one vector of results."""
+_WIDENING_CYCLES = 1.5
+"""The cycles to widen one vector of a narrow filter into scratch."""
 _ZEROS, _SHARED_ZEROS = 0.5, 0.85
 """How many of a rectified input's elements are 0, and how many of those are 0 in the next pixel."""
 _THREAD_WEIGHTS = {1: 0.45, 2: 0.4, 4: 0.1, 8: 0.05}
@@ -55,12 +61,40 @@ class CpuTarget:
         return attention_tile(attention, self.machine)
 
     def rank(self, original: Contract, forms: Sequence[Form]) -> list[Option]:
-        scored = []
+        scored, narrow = [], _narrow_filter(original)
         for number, problem in enumerate(map(Problem, forms)):
             model = _Model(self.machine, original, problem)
             tiles = offer_tiles(problem, self.machine, original.is_sparse)
-            scored += [(model.cycles(tile), Option(number, tile)) for tile in tiles]
-        return [option for _, option in sorted(scored, key=lambda x: x[0])]
+            if narrow is not None:
+                tiles = (replace(tile, narrow_filter=narrow) for tile in tiles)
+            scored += [(model.cycles(tile), number, tile) for tile in tiles]
+        is_shared = _is_large_product(original)
+        return [
+            Option(number, tile, packing=tile.packing if is_shared else "")
+            for _, number, tile in sorted(scored, key=lambda x: x[0])
+        ]
+
+    def keeps_apart(self, siblings: Sequence[Contract], merged: Contract) -> str:
+        """Merge matrix products, which saves barriers and staging, if their stores stay whole."""
+        if not all(map(_is_large_product, siblings)):
+            return "the CPU merges only products with large matrices"
+        if len(merged.outputs) > 1:
+            return "their results meet in a map, which the CPU fuses after the second"
+        if any(estimate(x.n.extent) % self.machine.lanes for x in siblings):
+            return "their channels are not whole vectors"
+        return ""
+
+
+def _is_large_product(contract: Contract) -> bool:
+    """Whether this is a product with a large matrix, whose speed depends little on its packing."""
+    is_product = len(contract.windows) == 1 and contract.is_pointwise
+    return is_product and is_large(contract.depth, contract.n.extent)
+
+
+def _narrow_filter(contract: Contract) -> DType | None:
+    """Return the type to pack a filter in, if it is a narrow float and large enough to matter."""
+    axes = *used_by_filter(contract, contract.filter), *contract.taps, contract.k, contract.n
+    return narrow_type_of(contract.filter) if is_large(*extents(axes)) else None
 
 
 @dataclass(frozen=True)
@@ -102,7 +136,9 @@ class _Model:
         busy = min(threads, items, 1 + int(multiplying) // _SHARE_CYCLES)
 
         # The filter comes from main memory for a thread's first tile, and from cache after that.
-        filter, firsts = 4 * work.taps * problem.depth * blocks * tile.channels, min(busy, passes)
+        itemsize = 4 if tile.winograd else tile.filter_type.itemsize
+        filter = itemsize * work.taps * problem.depth * blocks * tile.channels
+        firsts = min(busy, passes)
         fetching = filter * firsts / self._cold_rate
         if filter > FILTER_BLOCK_BYTES:
             fetching += filter * (passes - firsts) / _WARM_BYTES_PER_CYCLE
@@ -116,6 +152,9 @@ class _Model:
         problem = self._problem
         staging = problem.tiles(tile) * problem.staged(tile.rows, tile.columns) * self._staging
         storing = self._storing(tile)
+        if tile.narrow_filter is not None and tile.rows * tile.columns > tile.strip:
+            widened = problem.taps * problem.depth * problem.channels / self._lanes
+            storing += problem.tiles(tile) * widened * _WIDENING_CYCLES
         if tile.skips_zeros:
             vectors = problem.taps * self._input_vectors
             staging += self._strips(tile) * vectors * (tile.strip // _PORTS + 3)

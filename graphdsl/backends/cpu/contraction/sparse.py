@@ -18,13 +18,14 @@ from collections.abc import Iterator
 from graphdsl.backends.cpu.codegen.function import Value
 from graphdsl.backends.cpu.contraction.direct import Direct
 from graphdsl.backends.cpu.contraction.epilogue import Epilogue
+from graphdsl.backends.cpu.contraction.filters import Filter
 from graphdsl.backends.cpu.contraction.microkernel import FilterPrefetch, Microkernel
 from graphdsl.backends.cpu.contraction.template import whole_lines
 from graphdsl.backends.cpu.contraction.tiling import CHUNK_BYTES, SEGMENT_STEPS
 from graphdsl.backends.cpu.runtime.machine import Machine
 from graphdsl.compiler.plan import ContractKernel
 from graphdsl.ir.index import Index, Variable, minimum
-from graphdsl.ir.shapes import estimate, extents, unflatten, volume
+from graphdsl.ir.shapes import estimate, extents, unflatten
 
 
 class Sparse(Direct):
@@ -70,11 +71,9 @@ class Sparse(Direct):
                     mark(whole, rest)
 
     def compute_block(self, epilogue: Epilogue) -> None:
-        code, emitter, contract = self.code, self.emitter, self.contract
+        code, emitter = self.code, self.emitter
         microkernel = Microkernel(emitter, self.tile, self.lanes, epilogue.count)
-        taps = volume(extents(contract.taps))
-        filter = self.filter_block(contract.filter, taps)
-        ahead = self.prefetch.filter(contract.filter, filter, taps, self.most_strips)
+        filter, ahead = self.block_for_strips()
         finish = self.finisher(microkernel, epilogue)
         with emitter.loop(chunk := Variable("chunk", self._chunks)), self.each_strip() as strip:
             is_last = (chunk - (self._chunks - 1),)
@@ -99,8 +98,8 @@ class Sparse(Direct):
                 finish(strip, [[cell.get() for cell in cells] for cells in sums])
 
     def _each_segment(
-        self, strip: Variable, chunk: Variable, filter: Value, ahead: FilterPrefetch | None
-    ) -> Iterator[tuple[list[Value], Value, Value]]:
+        self, strip: Variable, chunk: Variable, filter: Filter, ahead: FilterPrefetch | None
+    ) -> Iterator[tuple[list[Value], Filter, Value]]:
         """Loop over a chunk's segments, yielding the addresses of their inputs, filter and mask."""
         code, emitter, loops = self.code, self.emitter, self._loops
         code.comment("Multiply at the marked steps")
@@ -108,11 +107,11 @@ class Sparse(Direct):
         first = chunk * self._chunk_segments
         with emitter.loop(segment, first, minimum(first + self._chunk_segments, self._segments)):
             row, column, part = unflatten(segment, self._grid)
-            input_offset, filter_offset = map(emitter.index, self._offsets(row, column, part))
-            starts = [code.offset(x, "float", input_offset) for x in inputs]
-            weights = code.offset(filter, "float", filter_offset)
+            input_offset, filter_offset = self._offsets(row, column, part)
+            starts = [code.offset(x, "float", emitter.index(input_offset)) for x in inputs]
+            weights = filter.after(filter_offset)
             if ahead:
-                ahead.advance(self._segment_bytes)
+                ahead.advance(self._segment_bytes // 4)
             with emitter.where((loops.taps[0] - 1 - row, loops.taps[1] - 1 - column)):
                 yield starts, weights, self._mask(strip, segment)
 

@@ -6,11 +6,13 @@ that staged input.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 
 from graphdsl.backends.cpu.codegen.emitter import Emitter
 from graphdsl.backends.cpu.codegen.function import Value, integer
 from graphdsl.backends.cpu.codegen.loops import Bands, KernelCode, each_item
 from graphdsl.backends.cpu.contraction.epilogue import Epilogue, block_epilogues
+from graphdsl.backends.cpu.contraction.filters import Filter
 from graphdsl.backends.cpu.contraction.microkernel import SumLoops
 from graphdsl.backends.cpu.contraction.prefetching import Prefetcher
 from graphdsl.backends.cpu.contraction.staging import Pair, Stager, Strides
@@ -30,7 +32,7 @@ class Template(ABC):
     def __init__(self, kernel: ContractKernel, machine: Machine) -> None:
         assert isinstance(kernel.tile, CpuTile)
         self.kernel, self.contract, self.tile = kernel, kernel.contract, kernel.tile
-        self.lanes, self.emitter = machine.lanes, Emitter(kernel)
+        self.machine, self.lanes, self.emitter = machine, machine.lanes, Emitter(kernel)
         self.code, self.depth = self.emitter.code, as_extent(self.tile.depth)
         self.scratch = self.emitter.scratch
         contract, tile = self.contract, self.tile
@@ -89,10 +91,18 @@ class Template(ABC):
             with emitter.unless(code.binary("icmp eq", code.load(prepared, "i64"), tile)):
                 self.prepare_tile()
             code.store(tile, prepared)
-            for epilogue in block_epilogues(emitter, self.kernel, self.lanes, self.block):
-                self.compute_block(epilogue)
-                epilogue.store_partials(self.tile_y * self.tile_x.extent + self.tile_x)
+            self.compute_item()
         return code.text()
+
+    def compute_item(self) -> None:
+        for epilogue in self.epilogues(self.block):
+            self.compute_block(epilogue)
+
+    def epilogues(self, block: Variable) -> Iterator[Epilogue]:
+        """Yield each version of a block's epilogue, where the caller applies it to the tile."""
+        for epilogue in block_epilogues(self.emitter, self.kernel, self.lanes, block):
+            yield epilogue
+            epilogue.store_partials(self.tile_y * self.tile_x.extent + self.tile_x)
 
     def sum_loops(self, strides: Strides) -> SumLoops:
         """Return the loops over the filter's own taps, for an input with these strides."""
@@ -100,10 +110,12 @@ class Template(ABC):
         steps = down.dilation * strides.row, across.dilation * strides.column, strides.k
         return SumLoops((down.taps, across.taps), across.size, self.depth, *steps)
 
-    def filter_block(self, first: Load, taps: Index) -> Value:
-        """Return the address of this item's block in the packed filter that starts at `first`."""
-        offset = self.block.index * taps * self.depth * self.tile.channels
-        return self.emitter.address(Load(first.tensor, (first.indices[0] + offset,)))
+    def filter_block(self, first: Load, taps: Index, block: Index) -> Filter:
+        """Return one block of the packed filter that starts at `first`."""
+        number = block.index if isinstance(block, Variable) else block
+        offset = first.indices[0] + number * taps * self.depth * self.tile.channels
+        address = self.emitter.address(Load(first.tensor, (offset,)))
+        return Filter(self.emitter, self.machine, address, first.tensor.dtype)
 
 
 def whole_lines(floats: Index) -> Index:

@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 
 from graphdsl.backends.cpu.runtime.machine import Machine
 from graphdsl.compiler.contraction.winograd import PIECE, block_sizes, pieces
-from graphdsl.ir.index import Index, ceil_divide
+from graphdsl.compiler.passes.unpacking import is_large
+from graphdsl.ir.index import Index, Symbol, ceil_divide, high, low
 from graphdsl.ir.primitives import Form, Tile
 from graphdsl.ir.reducers import PRODUCTS_IN_RUN
 from graphdsl.ir.shapes import estimate, extents
@@ -28,6 +29,8 @@ _MOST_POINTERS = 8
 """Each span of a strip has its own pointer, and x86-64 has few to spare."""
 _ENOUGH_ITEMS = 24
 """This many work items keep eight threads busy, so no smaller tile is offered."""
+STREAMED_ROWS = 3
+"""A matrix product of up to this many rows streams its filter: see `streaming.py`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +45,11 @@ class CpuTile(Tile):
         """Whether a direct tile's strips may pass from the end of one row to the next."""
         return self.span > 1 or (self.rows > 1 and self.columns % self.strip != 0)
 
+    @property
+    def packing(self) -> str:
+        """All that the layout of the packed filter depends on."""
+        return f"{self.channels} {self.depth} {self.run} {self.split_k}"
+
     def __str__(self) -> str:
         return f"{super().__str__()}, in strips of {self.strip}"
 
@@ -54,6 +62,9 @@ class Problem:
         self.height, self.width, self.channels = map(estimate, extents(form.axes[-3:]))
         self.outer, self.taps = estimate(*extents(form.outer)), estimate(*extents(form.taps))
         self.depth = estimate(form.depth)
+        if self.width <= STREAMED_ROWS and _may_have_few_rows(form):
+            # Any tile streams as well as another, so it is chosen for the times that rows are many.
+            self.width = max(int(min(high(form.pixels[1].extent), Symbol.likely)), 1)
 
     def blocks(self, tile: Tile) -> int:
         return -(-self.channels // tile.channels)
@@ -70,6 +81,20 @@ class Problem:
         """Return the number of input pixels that `rows` x `columns` results read."""
         down, across = self.form.windows
         return estimate(down.span(rows), across.span(columns))
+
+
+def may_stream(form: Form, tile: Tile) -> bool:
+    """Whether a tile's kernel has the path for a few rows."""
+    # A tile that is chosen for skipping the zeros of a few rows reads only a part of the filter.
+    skips = tile.skips_zeros and high(form.pixels[1].extent) <= STREAMED_ROWS
+    return _may_have_few_rows(form) and tile.run == 1 and not skips
+
+
+def _may_have_few_rows(form: Form) -> bool:
+    """Whether a contraction is a product with a large matrix, of rows that may be few."""
+    height, width = extents(form.pixels)
+    is_few = height == 1 and low(width) <= STREAMED_ROWS
+    return form.is_pointwise and is_few and is_large(form.depth, form.n.extent)
 
 
 def offer_tiles(problem: Problem, machine: Machine, is_sparse: bool) -> Iterator[CpuTile]:

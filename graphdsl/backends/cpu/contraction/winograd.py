@@ -191,14 +191,12 @@ class Winograd(Template):
             Variable("point", self._side**2),
             Variable("strip", -(-self._batch // tile.strip)),
         )
-        block = self.filter_block(transformed, point.extent * taps)
+        block = self.filter_block(transformed, point.extent * taps, self.block)
         first, pixels = row * self._input_columns, self._batch * self._size**2
         share = -(-pixels // estimate(point.extent, strip.extent))
         skips = self._masks.is_worth_using(count) if self._masks else -1
         with emitter.loop(point):
-            filter = code.offset(
-                block, "float", emitter.index(point * taps * self.depth * tile.channels)
-            )
+            filter = block.after(point * taps * self.depth * tile.channels)
             ahead = self.prefetch.filter(transformed, filter, taps, estimate(strip.extent))
             with emitter.loop(strip, 0, ceil_divide(count, tile.strip)):
                 self.prefetch.pixels(
@@ -214,7 +212,7 @@ class Winograd(Template):
                     point * self._products_pitch + strip * tile.strip * tile.channels * tile.run
                 )
                 with emitter.where((-1 - skips,)):
-                    self._keep(microkernel.multiply(inputs, filter, sum_loops, ahead), target)
+                    self._keep(microkernel.multiply(inputs, [filter], sum_loops, ahead), target)
                 if masks := self._masks:
                     with emitter.where((skips,)):
                         self._keep(
@@ -278,12 +276,14 @@ class Winograd(Template):
         """Recompute one row of a patch directly, into its results from number `first` on."""
         size, contract = self._size, self.contract
         strip = max(count for count in range(1, self.tile.strip + 1) if size % count == 0)
-        filter = self.filter_block(contract.filter, volume(extents(contract.taps)))
+        filter = self.filter_block(contract.filter, volume(extents(contract.taps)), self.block)
         with self.emitter.loop(part := Variable("part", size // strip)):
             columns = [part * strip + column for column in range(strip)]
             start = self._staged_at + y * self._row_pitch + x * self._pitch
             inputs = [self.scratch(start + column * self._pitch) for column in columns]
-            sums = microkernel.multiply(inputs, filter, self.sum_loops(self._strides), unroll=False)
+            sums = microkernel.multiply(
+                inputs, [filter], self.sum_loops(self._strides), unroll=False
+            )
             for column, values in zip(columns, sums, strict=True):
                 for vector, value in enumerate(values):
                     place = self.scratch((first + column) * self.tile.channels)

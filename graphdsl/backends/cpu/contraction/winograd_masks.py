@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from graphdsl.backends.cpu.codegen.emitter import Emitter
 from graphdsl.backends.cpu.codegen.function import Value, integer, literal
 from graphdsl.backends.cpu.codegen.loops import UNBOUNDED
+from graphdsl.backends.cpu.contraction.filters import Filter
 from graphdsl.backends.cpu.contraction.microkernel import FilterPrefetch, Microkernel
 from graphdsl.backends.cpu.contraction.tiling import SEGMENT_STEPS, CpuTile
 from graphdsl.compiler.contraction.winograd import PIECE
@@ -73,7 +74,7 @@ class ChannelMasks:
         microkernel: Microkernel,
         strip: Index,
         inputs: Sequence[Value],
-        filter: Value,
+        filter: Filter,
         ahead: FilterPrefetch | None,
     ) -> list[list[Value]]:
         """Return a strip's products at one point, summed over its marked channels."""
@@ -81,10 +82,10 @@ class ChannelMasks:
         sums = microkernel.zeros(len(inputs))
         with emitter.loop(segment := Variable("segment", self._segments)):
             if ahead:
-                ahead.advance(4 * channels * self._pitch // self._segments)
+                ahead.advance(channels * self._pitch // self._segments)
             first = segment * SEGMENT_STEPS
             starts = [code.offset(x, "float", emitter.index(first)) for x in inputs]
-            weights = code.offset(filter, "float", emitter.index(first * channels))
+            weights = filter.after(first * channels)
             microkernel.marked_steps(sums, starts, weights, self._mask(strip, segment))
         return [[cell.get() for cell in cells] for cells in sums]
 

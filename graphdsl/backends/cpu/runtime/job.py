@@ -121,10 +121,6 @@ class Job:
         step = self._steps[launches] if isinstance(launches, int) else self.pipelines[launches]
         return self._request([step])
 
-    def chunks_of(self, start: int, stop: int) -> list[Request]:
-        """Return the requests that run the launches from `start` up to `stop`, with no pipeline."""
-        return [self._request(chunk) for chunk in _chunks(self._steps[start:stop], 1)]
-
     def adapt(self, call: Call) -> bool:
         """Return whether the job serves a call that has its ceiling. This one is that call."""
         return True

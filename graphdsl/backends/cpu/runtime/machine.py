@@ -28,6 +28,11 @@ class Machine:
         return self.triple.startswith("x86")
 
     @property
+    def converts_halves(self) -> bool:
+        """Whether one instruction widens a vector of float16."""
+        return self.triple.startswith(("aarch64", "arm64")) or "+f16c" in self.features.split(",")
+
+    @property
     def is_intel(self) -> bool:
         """Whether this is an x86 without SSE4a, which only AMD's have."""
         return self.is_x86 and "+sse4a" not in self.features.split(",")

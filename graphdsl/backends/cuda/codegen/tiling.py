@@ -72,6 +72,9 @@ class CudaTarget:
         ]
         return sorted(options, key=lambda option: option.cycles)
 
+    def keeps_apart(self, siblings: Sequence[Contract], merged: Contract) -> str:
+        return ""
+
     def _operands(self, inputs: Iterable[Tensor]) -> Precision:
         if self.stores_half or all(tensor.dtype == FLOAT16 for tensor in inputs):
             return "float16"

@@ -182,7 +182,7 @@ class CupyStream(Owned):
     def download(self, array: NDArray[Any], address: int) -> None:
         if (size := array.nbytes) <= _SMALL_BYTES:
             if size:
-                first_byte = ctypes.c_char.from_buffer(array)  # type: ignore[arg-type]
+                first_byte = ctypes.c_char.from_buffer(array.reshape(-1).view(np.uint8).data)
                 self._copy(ctypes.addressof(first_byte), address, size)  # `array.ctypes` is slow.
             self.synchronize()
             return

@@ -1,0 +1,49 @@
+"""Loads a packed filter into float32 registers, whatever type it is stored in.
+
+Only this file knows how a stored element becomes a float, so a new format is one more case of
+`Filter.load`.
+"""
+
+from dataclasses import dataclass, replace
+
+from graphdsl.backends.cpu.codegen.emitter import Emitter
+from graphdsl.backends.cpu.codegen.function import Value, register_type
+from graphdsl.backends.cpu.runtime.machine import Machine
+from graphdsl.ir.index import Index, Variable
+from graphdsl.ir.scalar import from_bits
+from graphdsl.ir.tensor import FLOAT16, FLOAT32, UINT16, DType
+
+
+@dataclass(frozen=True)
+class Filter:
+    """A place in a packed filter. Offsets from it are counted in elements."""
+
+    emitter: Emitter
+    machine: Machine
+    address: Value
+    dtype: DType
+
+    def after(self, offset: Index) -> "Filter":
+        element, count = register_type(self.dtype), self.emitter.index(offset)
+        return replace(self, address=self.emitter.code.offset(self.address, element, count))
+
+    def load(self, width: int, *, volatile: bool = False) -> Value:
+        """Return the `width` elements here, as floats."""
+        code = self.emitter.code
+        stored = code.load(self.address, register_type(self.dtype), width, volatile=volatile)
+        if self.dtype == FLOAT32:
+            return stored
+        if self.dtype == FLOAT16 and self.machine.converts_halves:
+            return code.convert("fpext", code.convert("bitcast", stored, "half"), "float")
+        (wide,) = self.emitter.formula(lambda x: [from_bits(x[0], self.dtype)], [(stored, UINT16)])
+        return wide
+
+    def widened(self, steps: Index, length: int, scratch: Index) -> "Filter":
+        """Copy `steps` runs of `length` elements to scratch as floats, and return the copy."""
+        emitter, lanes = self.emitter, self.machine.lanes
+        emitter.code.comment("Widen the block of the filter once, for all the strips")
+        copy = replace(self, address=emitter.scratch(scratch), dtype=FLOAT32)
+        with emitter.loop(step := Variable("filter.step", steps)):
+            for offset in (step * length + first for first in range(0, length, lanes)):
+                emitter.code.store(self.after(offset).load(lanes), copy.after(offset).address)
+        return copy
