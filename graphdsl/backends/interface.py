@@ -153,9 +153,6 @@ class Program(Protocol):
     def compiled(self) -> Compiled | None:
         """The compiler's plans, or None on a back end that interprets the graph."""
 
-    def prepare(self, weights: Sequence[Array]) -> Any:
-        """Do the work that depends on the graph's weights alone. The result goes to `run`."""
-
     def create_runner(self) -> Runner: ...
 
     def probe(self, sizes: Sizes, weights: Any, inputs: Sequence[Array]) -> Probe | None:
@@ -186,9 +183,9 @@ class Backend(Protocol):
     ) -> Program: ...
 
     def prepare(
-        self, programs: Sequence[Program], weights: Sequence[Array], release: Release | None
+        self, programs: Sequence[Any], weights: Sequence[Array], release: Release | None = None
     ) -> Sequence[Any]:
-        """Return what each of a model's programs would `prepare`. They may share their results.
+        """Do the work on a model's weights alone, and return what `run` needs for each program.
 
         A weight may not be read until it is taken from `weights`. As soon as the results hold it in
         host memory, this may pass `release` its place and a function that gives it back. The caller

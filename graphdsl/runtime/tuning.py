@@ -128,7 +128,8 @@ class _Tuner:
     def _run_trial(self, choices: Choices) -> _Trial:
         backend, precision = backend_of(self._engine.device), self._engine.precision
         program = backend.compile(self._graph, precision, {**self._settled, **choices})
-        probe = program.probe(self._sizes, program.prepare(self._weights), self._inputs)
+        (prepared,) = backend.prepare([program], self._weights)
+        probe = program.probe(self._sizes, prepared, self._inputs)
         assert probe and program.compiled
         plan = program.compiled.running
         kernels = (plan.kernels[number] for number, _ in plan.launches(self._sizes))

@@ -35,8 +35,10 @@ class SingleOperator:
         inputs = tuple(x for x in operands if x in varying)
         weights = tuple(x for x in operands if x not in varying)
         graph = specialize(Graph(inputs, weights, declaration.primitives, results), sizes)
-        program = backend_of(engine.device).compile(graph, engine.precision)
-        self._weights = program.prepare([np.asarray(arrays[x], order="C") for x in weights])
+        backend = backend_of(engine.device)
+        program = backend.compile(graph, engine.precision)
+        values = [np.asarray(arrays[x], order="C") for x in weights]
+        (self._weights,) = backend.prepare([program], values)
         self._inputs = [np.asarray(arrays[x], order="C") for x in inputs]
         self._call = Call({}, tuple((x.shape, x.dtype) for x in graph.outputs))  # type: ignore[misc]
         self._runner = program.create_runner()

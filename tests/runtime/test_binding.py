@@ -4,13 +4,12 @@ import numpy as np
 import pytest
 
 import graphdsl as dml
+from graphdsl.runtime.device import backend_of
 from tests.ops.checks import assert_same, refused
 from tests.ops.oracles import convolve, max_pool, softmax
 from tests.support import assert_close, noise
 
 OWNED = dml.TensorFlags.OWNED_BY_DML
-
-from graphdsl.runtime.device import backend_of
 
 
 def read_back(desc, data, device="reference"):

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from graphdsl.backends.cpu.binding import bind
 from graphdsl.backends.cpu.contraction.ranking import CpuTarget
@@ -51,7 +50,10 @@ class CpuBackend:
         )
 
     def prepare(
-        self, programs: Sequence[Any], weights: Sequence[Array], release: Release | None
+        self,
+        programs: Sequence["CpuProgram"],
+        weights: Sequence[Array],
+        release: Release | None = None,
     ) -> list[tuple[Array, ...]]:
         return bind([program.binder() for program in programs], weights, release)
 
@@ -63,9 +65,6 @@ class CpuProgram:
         self._binding = Executable(compiled.binding, machine, pool.threads)
         self.compiled = replace(compiled, binding=self._binding.plan, running=self._running.plan)
         self.kernels = describe_kernels(self._running.plan, self._running.writers)
-
-    def prepare(self, weights: Sequence[Array]) -> tuple[Array, ...]:
-        return bind([self.binder()], weights, None)[0]
 
     def binder(self) -> tuple[Compiled, CpuRunner]:
         return self.compiled, CpuRunner(self._binding, self._pool)

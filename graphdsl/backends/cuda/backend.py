@@ -12,7 +12,7 @@ from graphdsl.backends.cuda.runtime.driver import Driver, Memory
 from graphdsl.backends.cuda.runtime.rates import nominal_rates
 from graphdsl.backends.cuda.simulator import SimulatedDriver
 from graphdsl.backends.cuda.storage import CudaStorage
-from graphdsl.backends.interface import Call, Program, Rates, Release, describe_kernels
+from graphdsl.backends.interface import Call, Rates, Release, describe_kernels
 from graphdsl.compiler.passes.arena import byte_size
 from graphdsl.compiler.pipeline import Compiled, compile_graph
 from graphdsl.compiler.target import Choices
@@ -48,7 +48,10 @@ class CudaBackend:
         return CudaProgram(compiled, self.driver, self.isolated)
 
     def prepare(
-        self, programs: Sequence[Program], weights: Sequence[Array], release: Release | None
+        self,
+        programs: Sequence["CudaProgram"],
+        weights: Sequence[Array],
+        release: Release | None = None,
     ) -> list[tuple[Memory, ...]]:
         """Release nothing, as the packed weights are in device memory."""
         return [program.prepare(weights) for program in programs]

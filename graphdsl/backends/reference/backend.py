@@ -35,9 +35,9 @@ class ReferenceBackend:
         return ReferenceProgram(graph)
 
     def prepare(
-        self, programs: Sequence[Program], weights: Sequence[Array], release: Release | None
+        self, programs: Sequence[Program], weights: Sequence[Array], release: Release | None = None
     ) -> list[tuple[Array, ...]]:
-        return [program.prepare(weights) for program in programs]
+        return [tuple(weights)] * len(programs)
 
 
 class ReferenceProgram:
@@ -56,9 +56,6 @@ class ReferenceProgram:
             )
             for number, x in enumerate(self._graph.primitives)
         )
-
-    def prepare(self, weights: Sequence[Array]) -> tuple[Array, ...]:
-        return tuple(weights)
 
     def create_runner(self) -> "ReferenceProgram":
         return self
