@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from graphdsl.tools.images import read_picture, resize, write_picture
-from models import mnist, squeezenet, style_transfer
+from models import generate, mnist, squeezenet, style_transfer
 from models.command_line import DATA, run_timed
+from tests.models import tiny_llama
 from tests.support import assert_close, published_folder
 
 
@@ -36,3 +37,12 @@ def test_a_sample_agrees_with_the_cpu(
     assert ("struct TensorMicrokernel" in sources[0]) == (precision == "float16")
     assert np.isfinite(results[0]).all()
     assert_close(*results, tolerance)
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-5), ("float16", 1e-2)])
+def test_the_language_model_agrees_with_the_reference(cupy_device, precision, tolerance, tmp_path):
+    checkpoint = tiny_llama.write(tmp_path)
+    ours = generate.load(checkpoint, cupy_device, precision).create_context()
+    reference = generate.load(checkpoint, "reference").create_context()
+    for tokens in ([5, 200, 31, 7, 99], [3], [64], [18, 2]):
+        assert_close(ours(tokens), reference(tokens), tolerance)
