@@ -47,18 +47,29 @@ class Llama:
 
     def forward(self, tokens: dml.Expression) -> dml.Expression:
         shape = self.config.vocab_size, self.config.hidden_size
+        angles = self.angles(tokens)
         with self.builder.scope("model"):
             table = self.weight("embed_tokens", *shape)
             x = F.embedding(tokens, table).astype("float32")
             for number in range(self.config.num_hidden_layers):
                 with self.builder.scope(f"layers.{number}"):
-                    x = x + self.attention(self.normalize("input_layernorm", x))
+                    x = x + self.attention(self.normalize("input_layernorm", x), angles)
                     x = x + self.mlp(self.normalize("post_attention_layernorm", x))
             last = self.normalize("norm", x[-1])
         head = table if self.config.tie_word_embeddings else self.weight("lm_head", *shape)
         return F.linear(last, head)
 
-    def attention(self, x: dml.Expression) -> dml.Expression:
+    def angles(self, tokens: dml.Expression) -> dml.Expression:
+        """Give each token an angle for each pair of a head's channels, from its position."""
+        history = self.builder.state("history", ["P"], "int64")
+        self.builder.update("history", dml.join([history, tokens], axis=0))
+        positions = (
+            dml.fill_value_sequence(self.builder, tokens.shape, "float32") + history.shape[0]
+        )
+        exponents = np.arange(0, self.config.head_dim, 2) / self.config.head_dim
+        return positions[:, None] * self.config.rope_theta**-exponents
+
+    def attention(self, x: dml.Expression, angles: dml.Expression) -> dml.Expression:
         length, width = x.shape[0], self.config.head_dim
         heads, groups = self.config.num_attention_heads, self.config.num_key_value_heads
 
@@ -69,26 +80,15 @@ class Llama:
         with self.builder.scope("self_attn"):
             keys = self.builder.state("keys", [groups, "P", width])
             values = self.builder.state("values", [groups, "P", width])
-            positions = dml.fill_value_sequence(self.builder, [length], "int64") + keys.shape[1]
-
-            queries = self.rotate(project("q_proj", heads), positions)
-            keys = dml.join([keys, self.rotate(project("k_proj", groups), positions)], axis=1)
+            keys = dml.join([keys, rotate(project("k_proj", groups), angles)], axis=1)
             values = dml.join([values, project("v_proj", groups)], axis=1)
             self.builder.update("keys", keys)
             self.builder.update("values", values)
 
+            queries = rotate(project("q_proj", heads), angles)
             mixed = dml.attention(queries, keys, values, causal=True)
             mixed = mixed.swapaxes(0, 1).reshape(length, heads * width)
             return self.linear("o_proj", mixed, self.config.hidden_size)
-
-    def rotate(self, x: dml.Expression, positions: dml.Expression) -> dml.Expression:
-        """The rotary embedding: turn pairs of channels by angles that grow with the position."""
-        width = self.config.head_dim
-        frequencies = self.config.rope_theta ** -(np.arange(0, width, 2) / width)
-        angles = positions[:, None].astype("float32") * frequencies
-        cos, sin = np.cos(angles), np.sin(angles)
-        first, second = x[..., : width // 2], x[..., width // 2 :]
-        return dml.join([first * cos - second * sin, second * cos + first * sin], axis=-1)
 
     def mlp(self, x: dml.Expression) -> dml.Expression:
         with self.builder.scope("mlp"):
@@ -104,3 +104,10 @@ class Llama:
 
     def weight(self, name: str, *shape: Any) -> dml.Expression:
         return self.builder.weight(f"{name}.weight", shape=shape, dtype=self.config.dtype)
+
+
+def rotate(x: dml.Expression, angles: dml.Expression) -> dml.Expression:
+    """The rotary embedding: turn each pair of channels, half a head apart, by its angle."""
+    cos, sin, half = np.cos(angles), np.sin(angles), angles.shape[-1]
+    first, second = x[..., :half], x[..., half:]
+    return dml.join([first * cos - second * sin, second * cos + first * sin], axis=-1)

@@ -107,7 +107,8 @@ def test_decoding_is_profiled(measure, tiny_decoding):
 @pytest.mark.slow
 def test_decoding_counts_the_weights_and_the_cache(measure, tiny_decoding, tmp_path):
     (row,) = measure("memory", tiny_decoding)
-    cache = 2 * 2 * 2 * 11 * 8 * 4  # Layers, keys and values, heads, tokens, width and bytes.
+    # Each token has its number, and a key and a value for 2 heads of 8 in 2 layers.
+    cache = 11 * (8 + 2 * 2 * 8 * 2 * 4)
     assert row["bytes"]["unavoidable"] == (tmp_path / "model.safetensors").stat().st_size + cache
 
 
