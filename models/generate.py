@@ -1,6 +1,7 @@
 """Answer a prompt with SmolLM2, or with another language model of Llama's shape."""
 
 import argparse
+import io
 import itertools
 import math
 import sys
@@ -84,6 +85,8 @@ def main(argv: Arguments) -> None:
                 return
             yield token
 
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # A pipe on Windows may lack most of Unicode.
     try:
         print(options.prompt * options.raw, end="")
         for text in chat.stream(prompt, answer()):

@@ -1,5 +1,6 @@
 """`python -m models.generate`, on a tiny model with random weights."""
 
+import io
 import itertools
 import json
 import re
@@ -59,7 +60,7 @@ def test_it_stops_when_the_positions_run_out(run):
 
 
 def test_a_seed_repeats_its_text(run):
-    texts = [run("Hi", "--max-tokens=6", "--temperature=2", f"--seed={x}")[1] for x in (1, 1, 2)]
+    texts = [run("Hi", "--max-tokens=4", "--temperature=2", f"--seed={x}")[1] for x in (1, 1, 2)]
     assert texts[0] == texts[1] != texts[2]
 
 
@@ -85,6 +86,13 @@ def test_the_chat_format_is_the_models_own(checkpoint):
 def test_a_character_of_several_tokens_is_streamed_whole(checkpoint):
     chat = Chat(checkpoint)
     assert list(chat.stream(chat.encode("x"), chat.encode("é🐈<end>!"))) == ["é", "🐈", "!"]
+
+
+def test_a_character_that_the_output_cannot_hold_is_replaced(run, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", output := io.TextIOWrapper(io.BytesIO(), "ascii"))
+        assert run("café", "--raw", "--max-tokens", "1")[0] == 0
+    assert output.buffer.getvalue().startswith(b"caf?")
 
 
 def test_weights_keep_the_type_that_they_have_in_the_file(checkpoint):

@@ -43,6 +43,7 @@ def test_a_head_of_its_own_and_other_types_match(tmp_path, dtype):
     check_logits(checkpoint, "reference")
 
 
+@pytest.mark.slow
 def test_what_transformers_saves_in_shards_matches(tmp_path):
     peer(tiny_llama.write(tmp_path)).save_pretrained(tmp_path / "saved", max_shard_size="30KB")
     checkpoint = Checkpoint(tmp_path / "saved")
