@@ -243,9 +243,9 @@ def marked_tensors(builder: GraphBuilder) -> dict[str, Tensor]:
 def saved_from(builder: GraphBuilder, outputs: Any = None) -> Saved:
     """Return the network and the weights behind `outputs`, or else behind the marked outputs."""
     chosen = builder._outputs if outputs is None else builder._named(outputs)
-    if not chosen:
-        raise ArgumentError("there is nothing to build: mark a result with builder.output")
     scope = builder._scope
+    if not chosen and not any(state.is_updated for state in scope.graph.states()):
+        raise ArgumentError("there is nothing to build: mark a result with builder.output")
     return scope.extract({name: tensor_of(x, scope) for name, x in chosen.items()})
 
 

@@ -22,7 +22,7 @@ from graphdsl.display.markup import counted
 def info(
     source: options.ModelOptions, explain: bool, sizes: Mapping[str, int], as_json: bool
 ) -> None:
-    """Show a model's inputs, outputs, weights and operators."""
+    """Show a model's inputs, outputs, states, weights and operators."""
     from graphdsl.cli.loading import open_model
 
     if sizes and not explain:
@@ -62,6 +62,7 @@ def describe(model: dml.Model) -> dict[str, Any]:
     return {
         "inputs": tensors(model.inputs),
         "outputs": tensors(model.outputs),
+        **({"states": tensors(model.states)} if model.states else {}),
         "precision": model.precision,
         "profiles": [
             {str(symbol): list(limits) for symbol, limits in ranges.of.items()}
@@ -79,8 +80,8 @@ def describe(model: dml.Model) -> dict[str, Any]:
 def show(facts: Mapping[str, Any]) -> None:
     rows = [
         (side, f"{name}  {tensor_text(x['dtype'], x['shape'])}")
-        for side in ("Input", "Output")
-        for name, x in facts[f"{side.lower()}s"].items()
+        for side in ("Input", "Output", "State")
+        for name, x in facts.get(f"{side.lower()}s", {}).items()
     ]
     rows.append(("Precision", facts["precision"]))
     for place, profile in enumerate(facts["profiles"]):

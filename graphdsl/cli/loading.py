@@ -38,11 +38,14 @@ def _is_saved(source: ModelOptions) -> bool:
 def _read_saved(source: ModelOptions) -> Saved:
     if source.shapes:
         raise click.UsageError("--shape is for ONNX files: a saved model's shapes are settled")
+    if source.state:
+        raise click.UsageError("--state is for ONNX files: a saved model has its states already")
     return archive.load(source.path)
 
 
 def _read_onnx(source: ModelOptions) -> Saved:
-    builder = from_onnx(source.path, "reference", shapes=dict(source.shapes) or None)
-    if not builder.outputs:
+    shapes, state = dict(source.shapes) or None, dict(source.state)
+    builder = from_onnx(source.path, "reference", shapes=shapes, state=state)
+    if not builder.outputs and not state:
         raise ArgumentError(f"{source.path} has no outputs")
     return saved_from(builder)

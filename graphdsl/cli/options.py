@@ -22,6 +22,7 @@ FILE = click.Path(dir_okay=False, path_type=Path)
 class ModelOptions:
     path: Path
     shapes: Sequence[tuple[str, list[int | str]]] = ()
+    state: Sequence[tuple[str, str]] = ()
     precision: Literal["float32", "tf32", "float16"] | None = None
     device: str | None = None
     threads: int | None = None
@@ -132,6 +133,12 @@ _MODEL_OPTIONS = (
         multiple=True,
         type=Parsed("INPUT=SIZES", "data=N,3,224,224", _shape),
         help="Replace an ONNX input's shape, as in data=N,3,224,224.",
+    ),
+    click.option(
+        "--state",
+        multiple=True,
+        type=Parsed("INPUT=OUTPUT", "past=present", named),
+        help="Make an ONNX input a state that an output updates, as in past=present.",
     ),
     click.option(
         "--precision",

@@ -42,6 +42,7 @@ def run(
 
     A model with one input runs once for each file. Pictures are resized to fit, and by default
     become RGB or grey from 0 to 1. A picture that is written is converted back in the same way.
+    A model's state passes from each of those runs to the next.
     """
     from graphdsl.cli import feeds, loading, results
     from graphdsl.tools.images import read_labels
@@ -61,10 +62,11 @@ def run(
         options.refuse_to_overwrite(path, force)
 
     reports: list[dict[str, Any]] = []
+    runner = model.create_context(None) if model.states else model
     try:
         with progress("Running", len(runs)) as advance:
             for place, each in enumerate(runs):
-                everything = model.run(feeds.read_feed(model, each, pictures))
+                everything = runner.run(feeds.read_feed(model, each, pictures))
                 outputs = {name: everything[name] for name in chosen}
                 if names is not None:
                     results.expect_labelled(outputs, names)

@@ -15,6 +15,7 @@ from graphdsl.compiler.plan import Plan
 from graphdsl.display.markup import TIMES, shorten
 from graphdsl.graph.operator_graph import Network, OperatorGraph
 from graphdsl.graph.records import Declaration, Operator, Role, ScopePath, Source, name_prefix
+from graphdsl.graph.states import update_name
 from graphdsl.ir.evaluation import Sizes
 from graphdsl.ir.index import Index, substitute
 from graphdsl.ir.shapes import describe, estimate
@@ -99,7 +100,7 @@ def operator_cards(
     for name, tensor in outputs.items():
         reads = [results[tensor]] if tensor in results else []
         cards.append(writer.terminal("output", name, tensor, reads))
-    return cards
+    return _with_updates_early(cards)
 
 
 def kernel_cards(
@@ -135,7 +136,15 @@ def kernel_cards(
         results.items(), compress(plan.outputs, is_shown), strict=True
     ):
         cards.append(writer.terminal("output", name, tensor, writers[buffer]))
-    return cards
+    return _with_updates_early(cards)
+
+
+def _with_updates_early(cards: Sequence[Card]) -> list[Card]:
+    """Move each update in a scope to just after what it reads, so that the scope ends as before."""
+    places = {card: place for place, card in enumerate(cards)}
+    for card in (x for x in cards if x.kind == "output" and x.scope and x.reads):
+        places[card] = max(places[x] for x in card.reads)
+    return sorted(cards, key=places.__getitem__)
 
 
 def _beside_readers(declarations: Sequence[Declaration]) -> list[tuple[Declaration, ScopePath]]:
@@ -178,7 +187,11 @@ class _Writer:
         self._shapes: dict[Sequence[Index], str] = {}
         self._weights: dict[Tensor, str] = {}
         self._sources: dict[Tensor, Hashable] = {}
+        self._state_scopes: dict[tuple[str, str], ScopePath] = {}
         for x in declarations:
+            if isinstance(state := x.subject, Source) and state.role == "state":
+                keys = ("state", state.name), ("output", update_name(state.name))
+                self._state_scopes |= dict.fromkeys(keys, state.scope)
             if isinstance(x.subject, Source) and not x.subject.varies:
                 self._sources |= dict.fromkeys(x.results.values(), _contents(x.subject))
             is_weight = isinstance(x.subject, Source) and x.subject.role == "weight"
@@ -192,12 +205,16 @@ class _Writer:
         tensor: Tensor,
         reads: Sequence[Result] = (),
     ) -> Card:
-        """Return the card for a tensor that enters or leaves. A state is drawn as an input."""
+        """Return the card for a tensor that enters or leaves.
+
+        A state is drawn as an input and its update as an output, but both lie in the state's scope.
+        """
         kind = "input" if role == "state" else role
         detail = str(tensor.dtype) + " state" * (role == "state")
         row = Row(name, detail, self._shape(tensor.shape), f"{role} {name}")
         structure = role, tensor.dtype, tensor.shape
-        return Card(kind, name, [row], structure, reads, (), self._declaration_of.get(tensor))
+        scope = self._state_scopes.get((role, name), ())
+        return Card(kind, name, [row], structure, reads, scope, self._declaration_of.get(tensor))
 
     def row(self, declaration: Declaration) -> Row:
         """Return an operator's line. Of several results, it has the first that is used."""

@@ -1,6 +1,6 @@
 """Writes the text of `model.explain()`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import assert_never
 
@@ -17,11 +17,13 @@ from graphdsl.compiler.plan import (
     UpdateKernel,
 )
 from graphdsl.display.markup import amount, counted
+from graphdsl.ir.carry import Capacity, Carry
 from graphdsl.ir.evaluation import Sizes, evaluate
 from graphdsl.ir.index import variables
+from graphdsl.ir.tensor import Tensor
 
 
-def explain(program: Program, heading: str, sizes: Sizes) -> str:
+def explain(program: Program, heading: str, sizes: Sizes, states: Sequence[Tensor]) -> str:
     compiled = program.compiled
     if compiled is None:
         return "\n".join([heading, *(f"  {x.name}: {x.source}" for x in program.kernels)])
@@ -33,8 +35,8 @@ def explain(program: Program, heading: str, sizes: Sizes) -> str:
         f"an arena of {amount(place_buffers(plan, sizes).size, 'B')}; "
         f"{counted(len(compiled.binding.kernels), 'kernel')} when weights are bound",
     ]
-    if sizes:
-        lines.append("Figures are for " + ", ".join(f"{x} = {size}" for x, size in sizes.items()))
+    if shown := [f"{x} = {size}" for x, size in sizes.items() if not isinstance(x, Capacity)]:
+        lines.append(f"Figures are for {', '.join(shown)}")
     readers = {x: program.kernels[x + 1].name for pipeline in plan.pipelines for x in pipeline[:-1]}
     for number, (info, kernel) in enumerate(zip(program.kernels, plan.kernels, strict=True)):
         lines += ["", *_kernel_lines(plan, info, kernel, sizes)]
@@ -42,9 +44,20 @@ def explain(program: Program, heading: str, sizes: Sizes) -> str:
             lines.append(
                 f"  pipelined with {readers[number]}, where a thread's share outgrows its cache"
             )
+    if states:
+        lines += ["", "State:", *map(_state_line, states, plan.carries)]
     if plan.missed_fusions:
         lines += ["", "Not fused:", *(f"  {refusal}" for refusal in plan.missed_fusions)]
     return "\n".join(lines)
+
+
+def _state_line(state: Tensor, carry: Carry) -> str:
+    if carry.axis is None:
+        how = "never updated" if carry.is_in_place else "written whole at each run"
+    else:
+        room = carry.capacity if isinstance(carry.capacity, int) else "more as it is needed"
+        how = f"appended to in place along axis {carry.axis}, with room for {room}"
+    return f"  {state}, {how}"
 
 
 def _kernel_lines(plan: Plan, info: KernelInfo, kernel: Kernel, sizes: Sizes) -> Iterator[str]:

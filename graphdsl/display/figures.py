@@ -35,7 +35,9 @@ class Figures:
     def __init__(
         self, declarations: Sequence[Declaration], cards: Sequence[Card], sizes: Sizes
     ) -> None:
-        inputs = tuple(x.buffer for x, _ in _sources(declarations, "input"))
+        inputs = tuple(
+            x.buffer for role in ("input", "state") for x, _ in _sources(declarations, role)
+        )
         graph = Graph(inputs, (), tuple(y for x in declarations for y in x.primitives), ())
         flops = by_primitive(graph, declared_flops)
         self._flops = {

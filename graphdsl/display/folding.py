@@ -73,8 +73,11 @@ def fold(cards: Sequence[Card], *, only_scopes: bool = False) -> Group:
 
     With `only_scopes`, its groups are scopes and repeats of scopes, however crowded a level is.
     """
-    inputs, outputs = ([x for x in cards if x.kind == kind] for kind in ("input", "output"))
-    body = _level([x for x in cards if x.kind not in ("input", "output")], (), only_scopes)
+    outer = [x for x in cards if not x.scope]
+    inputs, outputs = ([x for x in outer if x.kind == kind] for kind in ("input", "output"))
+    body = _level(
+        [x for x in cards if x.scope or x.kind not in ("input", "output")], (), only_scopes
+    )
     first, last = (
         side if only_scopes or len(side) <= _MOST_TERMINALS else [_run(side, ())]
         for side in (inputs, outputs)

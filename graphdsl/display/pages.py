@@ -89,7 +89,8 @@ def _buildable(graph: OperatorGraph) -> list[Declaration]:
 
     Running a notebook's cell twice leaves behind operators that read its old inputs and weights.
     """
-    names = [x.name for x in graph.sources("input")] + [x.name for x in graph.operators()]
+    names = [x.name for role in ("input", "state") for x in graph.sources(role)]
+    names += [x.name for x in graph.operators()]
     buildable: dict[Declaration, None] = {}
     for declaration in ancestors(graph, filter(None, map(graph.find, names))):
         operands = map(graph.declaration_of, declaration.operands)

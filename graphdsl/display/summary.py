@@ -10,7 +10,7 @@ from graphdsl.display.figures import Figures
 from graphdsl.display.folding import Group, Part, fold, label
 from graphdsl.errors import ArgumentError, ShapeError
 from graphdsl.graph.arguments import as_integer
-from graphdsl.graph.records import Declaration, ScopePath
+from graphdsl.graph.records import Declaration, ScopePath, Source
 from graphdsl.ir.evaluation import Sizes
 from graphdsl.ir.index import Index, Symbol, high, substitute
 from graphdsl.ir.shapes import symbols_in
@@ -97,6 +97,8 @@ def _checked(given: Mapping[str, object], declarations: Sequence[Declaration]) -
 def _kind(part: Part) -> str:
     if isinstance(part, Group):
         return count_of(part)
+    if part.kind == "input" and part.declaration and isinstance(part.declaration.subject, Source):
+        return part.declaration.subject.role
     return part.kind if part.kind != "operator" else part.rows[0].detail.partition("[")[0].strip()
 
 

@@ -19,7 +19,7 @@ from graphdsl.graph.records import (
     Source,
     name_prefix,
 )
-from graphdsl.graph.states import State, expect_initial_fits
+from graphdsl.graph.states import State, expect_initial_fits, update_name
 from graphdsl.ir.index import as_extent, total
 from graphdsl.ir.primitives import Graph, Map
 from graphdsl.ir.scalar import Load
@@ -309,7 +309,7 @@ def with_updates(outputs: Mapping[str, Tensor], states: Iterable[State]) -> dict
     """Return the outputs and then the states' updates, each of those under an unused name."""
     results = dict(outputs)
     for state in (x for x in states if x.is_updated):
-        name = f"{state.name}.next"
+        name = update_name(state.name)
         while name in results:
             name += "_"
         results[name] = state.update

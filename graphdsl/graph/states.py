@@ -44,6 +44,11 @@ class State:
         return Requirement(conditions, message)
 
 
+def update_name(state: str) -> str:
+    """Return what a state's update is called where it is shown, or exported, as an output."""
+    return f"{state}.next"
+
+
 def expect_initial_fits(state: Tensor, initial: Array) -> None:
     """Raise unless the array has the state's last sizes, where those are known."""
     pairs = zip(reversed(state.shape), reversed(initial.shape), strict=False)

@@ -338,7 +338,7 @@ class Engine:
         if buffers is not None:
             for view, packed in copies:
                 view[...] = packed
-            if len(buffers) > 1 or buffers[0] is None:
+            if len(buffers) != 1 or buffers[0] is None:
                 buffers = [results[place] if x is None else x for place, x in enumerate(buffers)]
             results = buffers
         if state:

@@ -129,7 +129,10 @@ class Model(BindingQueries):
         heading = f"{self!r} on {engine.device}, precision {engine.precision}"
         if engine.declared_profiles:
             heading += f"\nProfile {profile}: {engine.profiles[profile]}"
-        return explain(engine.programs[profile], heading, engine.compiled_sizes(profile, values))
+        states = [state.source.buffer for state in engine.network.states]
+        return explain(
+            engine.programs[profile], heading, engine.compiled_sizes(profile, values), states
+        )
 
     def create_context(self, profile: int | None = 0) -> Context:
         """Return a context with its own memory, stream and state. Several may share a profile.

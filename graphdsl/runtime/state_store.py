@@ -7,7 +7,7 @@ buffers, so a run that fails or is interrupted changes nothing.
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ import numpy as np
 from graphdsl.backends.interface import Block, Call, Rows, StateArguments, Storage
 from graphdsl.graph.operator_graph import Network
 from graphdsl.ir.evaluation import Sizes, evaluate
-from graphdsl.ir.index import Symbolic
+from graphdsl.ir.index import Symbol, Symbolic, split_terms
 from graphdsl.ir.primitives import Loop
 from graphdsl.ir.shapes import symbols_in
 from graphdsl.ir.tensor import Array
@@ -75,8 +75,9 @@ class StateStore:
         self.held = Held({}, 0, dict.fromkeys(layout.states))
         loops = (x.step.count for x in network.graph.primitives if isinstance(x, Loop))
         exact = symbols_in(loops)  # These decide how many launches a run has.
+        growing = {*layout.lengths, *_covering(network, layout.lengths)}
         self._roundings: dict[Symbolic, Callable[[int], int]] = {
-            x: int if x in exact else _round_length if x in layout.lengths else _round_size
+            x: int if x in exact else _round_length if x in growing else _round_size
             for x in signature.symbols
         }
         self._ceiling = functools.lru_cache(_CACHED_CEILINGS)(
@@ -209,6 +210,14 @@ class StateStore:
 
 def _as_rows(array: Array, rows: Rows) -> Array:
     return array.reshape(-1).view(np.uint8).reshape(rows.count, rows.width)
+
+
+def _covering(network: Network, lengths: Set[Symbol]) -> Iterator[Symbolic]:
+    """Yield the sizes that must keep up with a state's length, as an attention mask's must."""
+    for condition in (x for each in network.requirements for x in each.conditions):
+        terms, _ = split_terms(condition)
+        if any(terms.get(length, 0) < 0 for length in lengths):
+            yield from (term for term, scale in terms.items() if scale > 0)
 
 
 def _round_length(size: int) -> int:

@@ -88,8 +88,8 @@ class CudaRunner:
                 if call.state and self._flags:  # A run with a wild index must not be committed.
                     self.stream.synchronize()
             except BaseException:
-                if call.state:  # The next run may be in another stream, and write the same states.
-                    self.stream.synchronize()
+                if call.state:
+                    self._abandon()
                 raise
             finally:
                 self.stream.end()
@@ -152,6 +152,12 @@ class CudaRunner:
                 self, _warn_of_deferred_errors, self._executable, self.stream, self._flags
             )
         return self._table
+
+    def _abandon(self) -> None:
+        """Leave nothing of a failed run, as the next may write its states from another stream."""
+        self.stream.synchronize()
+        if self._flags and self._flags.are_set():
+            self._flags.take_error()
 
     def _raise_deferred_error(self) -> None:
         """Raise the error for a bad index that an earlier asynchronous run of this thread found.

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 def to_onnx(builder: GraphBuilder) -> ModelProto:
     """An ONNX model of the builder's marked outputs, with its weights and symbolic sizes.
 
+    A state `keys` becomes the input `keys` and the output `keys.next`.
     One error names every operator that ONNX cannot express.
     """
     if not isinstance(builder, GraphBuilder):

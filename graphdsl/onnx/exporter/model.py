@@ -27,14 +27,14 @@ _NOT_ARGUMENTS = ("name", "builder")
 
 class Exporter:
     def __init__(self, builder: GraphBuilder) -> None:
-        if not builder.outputs:
-            raise ArgumentError("there is nothing to export: mark a result with builder.output")
-        self._outputs = {name: tensor_of(x) for name, x in builder.outputs.items()}
         self._graph = graph_of(builder)
-        self._network = self._graph.extract(self._outputs)
+        self._network = self._graph.extract({x: tensor_of(y) for x, y in builder.outputs.items()})
+        self._outputs = self._network.results
+        if not self._outputs:
+            raise ArgumentError("there is nothing to export: mark a result with builder.output")
         # A weight that has no value yet can only be an input.
         unbound = [x for x in self._network.weights if self._graph.value_of(x) is None]
-        self._inputs = [*self._network.inputs, *unbound]
+        self._inputs = [*self._network.inputs, *(x.source for x in self._network.states), *unbound]
         self._onnx = OnnxGraph([*(x.name for x in self._inputs), *self._outputs])
         self._values: dict[Tensor, Value] = {}
         self._refusals: list[str] = []

@@ -23,17 +23,20 @@ def from_onnx(
     *,
     shapes: Mapping[str, Sequence[Any]] | None = None,
     values: Mapping[str, Any] | None = None,
+    state: Mapping[str, str] | None = None,
 ) -> GraphBuilder:
     """A builder that holds an ONNX model, given as a path, bytes or a `ModelProto`.
 
     `shapes` overrides the declared shapes of inputs, with integers and names of symbols. `values`
     turns inputs into constants, which those that decide a shape must be. Float initializers become
     weights under their own names, and `builder.tensor` finds any of the model's values by name.
+
+    `state` maps inputs to outputs. Each such input becomes a state, which its output updates.
     """
     from graphdsl.onnx.importer.model import import_model
 
     with reporting_exhaustion("import the ONNX model"), declared_in(source), collecting_rarely():
-        return import_model(source, GraphBuilder(device), shapes, values)
+        return import_model(source, GraphBuilder(device), shapes, values, state=state)
 
 
 def include_onnx(

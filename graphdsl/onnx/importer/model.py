@@ -8,9 +8,15 @@ import onnx
 from onnx import GraphProto, ModelProto, ValueInfoProto
 
 from graphdsl.builder import GraphBuilder, builder_of
-from graphdsl.errors import ArgumentError, ArgumentTypeError, GraphDSLError, UnsupportedError
+from graphdsl.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    GraphDSLError,
+    ShapeError,
+    UnsupportedError,
+)
 from graphdsl.graph.arguments import as_array, as_declared_shape, as_mapping
-from graphdsl.ir.tensor import DType
+from graphdsl.ir.tensor import Array, DType
 from graphdsl.onnx.importer.frame import REFUSED, Frame
 from graphdsl.onnx.importer.functions import versions
 from graphdsl.onnx.importer.reading import element_type, read_model
@@ -29,12 +35,13 @@ def import_model(
     shapes: Any,
     values: Any,
     weight_names: Container[str] | None = None,
+    state: Any = None,
 ) -> GraphBuilder:
     model, origin = read_model(source)
     frame = _open(model, Translation(model, origin, builder, "", weight_names))
     shapes, values = _by_input(shapes, "shapes", model), _by_input(values, "values", model)
-    symbols = _Symbols(model.graph, shapes)
-    stored = initializer_names(model.graph)
+    symbols, ties = _Symbols(model.graph, shapes), _checked_ties(state, values, model)
+    stored = initializer_names(model.graph) - ties.keys()
     for info in model.graph.input:
         if info.name in stored and info.name not in shapes and info.name not in values:
             continue
@@ -46,13 +53,23 @@ def import_model(
                 dtype = _input_type(info)
                 shape = shapes[info.name] if info.name in shapes else symbols.shape_of(info)
                 with frame.translation.graph.naming("", (), marked_scope(info)):
-                    value = builder.input(info.name, shape, dtype)
+                    if info.name in ties:
+                        initial = _default_of(info, model.graph, frame.translation)
+                        value = builder.state(info.name, shape, dtype, initial=initial)
+                    else:
+                        value = builder.input(info.name, shape, dtype)
         except UnsupportedError as error:
             value = REFUSED
             frame.translation.refuse(f"the input {info.name!r}", error)
         frame.values[info.name] = value
-    for name, expression in _translate(model.graph, frame).items():
-        builder.output(name, expression)
+    outputs = _translate(model.graph, frame)
+    for name, output in ties.items():
+        try:
+            builder.update(name, outputs[output])
+        except ShapeError as error:
+            raise ShapeError(f"{error}, so give it one with shapes= if it should grow") from None
+    for name in [x for x in outputs if x not in ties.values()]:
+        builder.output(name, outputs[name])
     return builder
 
 
@@ -133,6 +150,22 @@ def _by_input(given: Any, what: str, model: ModelProto) -> Mapping[str, Any]:
         names = [info.name for info in run_time_inputs(model.graph)]
         raise ArgumentError(f"{what} names {unknown}, but the model's inputs are {names}")
     return values
+
+
+def _checked_ties(given: Any, values: Container[str], model: ModelProto) -> Mapping[str, str]:
+    """Check that `state=` is a dict from the names of inputs to those of outputs."""
+    ties, outputs = _by_input(given, "state", model), [x.name for x in model.graph.output]
+    if unknown := [x for x in ties.values() if not isinstance(x, str) or x not in outputs]:
+        raise ArgumentError(f"state names {unknown}, but the model's outputs are {outputs}")
+    if fixed := [name for name in ties if name in values]:
+        raise ArgumentError(f"the inputs {fixed} are named in both state and values")
+    return ties
+
+
+def _default_of(info: ValueInfoProto, graph: GraphProto, translation: Translation) -> Array | None:
+    """Return the array that the file gives an input for want of another, if there is one."""
+    found = (x for x in graph.initializer if x.name == info.name)
+    return next(map(translation.read, found), None)
 
 
 def _input_type(info: ValueInfoProto) -> DType:

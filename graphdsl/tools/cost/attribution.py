@@ -1,7 +1,7 @@
 """Attributes the time of fused kernels to the operators that the user declared."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from graphdsl.backends.interface import KernelInfo
 from graphdsl.compiler.costs import by_operator, bytes_moved, declared_flops, other_operations
@@ -95,10 +95,20 @@ class Attribution:
 
 
 def memory_of(plan: Plan, sizes: Sizes) -> dict[str, int]:
-    """Return the bytes of a plan's arena, weights, inputs and outputs."""
-    groups = {"weights": plan.weights, "inputs": plan.inputs, "outputs": plan.outputs}
+    """Return the bytes of a plan's arena, weights, inputs and outputs, and of any states."""
+    groups = memory_groups(plan.weights, plan.inputs, plan.outputs, len(plan.carries))
     held = {name: sum(byte_size(x, sizes) for x in group) for name, group in groups.items()}
     return {"arena": place_buffers(plan, sizes).size, **held}
+
+
+def memory_groups(
+    weights: Sequence[Tensor], inputs: Sequence[Tensor], outputs: Sequence[Tensor], states: int
+) -> dict[str, Collection[Tensor]]:
+    """Sort buffers by what they are for. The last `states` inputs and outputs are a state's."""
+    groups: dict[str, Collection[Tensor]] = {"weights": weights}
+    for name, side in (("inputs", inputs), ("outputs", outputs)):
+        groups[name] = side[: len(side) - states]
+    return groups | ({"state": {*inputs[-states:], *outputs[-states:]}} if states else {})
 
 
 def _iterations(kernel: Kernel, sizes: Sizes) -> int:

@@ -50,7 +50,7 @@ class CostData:
     operators: Sequence[OperatorCost]
     """The operators' costs, in the order of `builder.operators`."""
     memory: Mapping[str, int]
-    """The bytes of the "arena", the "weights", the "inputs" and the "outputs"."""
+    """The bytes of the "arena", the "weights", the "inputs", the "outputs" and any "state"."""
     _whole_ms: float | None
     _rates: Rates | None
 

@@ -19,7 +19,7 @@ from graphdsl.ir.tensor import Tensor
 from graphdsl.runtime.device import Device, backend_of
 from graphdsl.runtime.engine import Engine
 from graphdsl.runtime.model import Model, engine_of
-from graphdsl.tools.cost.attribution import Attribution, memory_of
+from graphdsl.tools.cost.attribution import Attribution, memory_groups, memory_of
 from graphdsl.tools.cost.data import CostData, KernelCost
 from graphdsl.tools.single_operator import SingleOperator
 from graphdsl.tools.workload import Workload, as_model, prepare_workload
@@ -135,7 +135,7 @@ def _measure_unfused(workload: Workload, repeats: int | None) -> CostData:
             kernels.append(KernelCost(name, (name,), spent, attribution.flops[name], single.bytes))
     graph = network.graph
     temporaries = (varying & arrays.keys()) - {*graph.inputs, *graph.outputs}
-    groups = {"weights": graph.weights, "inputs": graph.inputs, "outputs": graph.outputs}
+    groups = memory_groups(graph.weights, graph.inputs, graph.outputs, len(network.states))
     memory = {name: sum(arrays[x].nbytes for x in group) for name, group in groups.items()}
     return CostData(
         str(engine.device),

@@ -35,7 +35,7 @@ class Body:
         self._variables, self._keys = Names(), Names(x.name for x in network.weights)
         self._sizes: dict[Symbolic, str] = {}
         self._uses = Counter(x for each in network.declarations for x in each.operands)
-        self._uses.update(network.outputs.values())
+        self._uses.update(network.results.values())
         self._used_in = {x: y.subject.scope for y in network.declarations for x in y.operands}
         self._scope: ScopePath = ()
         subjects = (x.subject for x in network.declarations)
@@ -83,16 +83,18 @@ class Body:
         return self._sizes[size]
 
     def declare(self, source: Source, tensor: Tensor) -> None:
-        """Declare an input, a weight or a constant: in a statement, or inline where it is used."""
+        """Declare a source: in a statement, or inline where it is used."""
         if source.role == "constant" and not self._uses[tensor]:
             return
         array = self._weights.get(source, source.array)
         scope, name = source.scope, self.local_name(source)
         if array is None:
             code, is_repeatable = _without_value(source, name), False
+        elif source.role == "state":
+            code, is_repeatable = _without_value(source, name, self._initial(source, array)), False
         else:
             code, is_repeatable = self._stored_source(source, name, array)
-        if array is not None and source.desc.strides is None:
+        if array is not None and not source.varies and source.desc.strides is None:
             self.stored[tensor] = array
             if source.role == "constant" and array.ndim == 0 and array.dtype.kind != "b":
                 self.scalars.add(tensor)
@@ -117,6 +119,13 @@ class Body:
         """
         is_weight = source.role == "weight"
         return not is_automatic(source.name) if is_weight else source.role == "constant"
+
+    def _initial(self, source: Source, array: Array) -> Code:
+        """Return the argument that gives a state its initial value."""
+        if 0 < array.size <= _MOST_INLINE_ELEMENTS and array.ndim <= 4:
+            return prefixed("initial=", literal(elements(array)))
+        self.arrays[key := self._keys.like(source.name)] = array
+        return f"initial=arrays[{quoted(key)}]"
 
     def _stored_source(self, source: Source, name: str, array: Array) -> tuple[Code, bool]:
         """Return the code for a weight or a constant, and whether each use may repeat that code."""
@@ -147,8 +156,8 @@ def _lacks_prefix(subject: Source | Operator) -> bool:
     return is_kept and not subject.name[:-1].startswith(name_prefix(subject.scope))
 
 
-def _without_value(source: Source, name: str) -> Code:
-    """Return the call that declares an input, or a weight that has no value.
+def _without_value(source: Source, name: str, *further: Code) -> Code:
+    """Return the call that declares an input, a state, or a weight that has no value.
 
     Strides and a padded size in bytes need `input_tensor`, as `builder.input` takes neither.
     """
@@ -158,7 +167,7 @@ def _without_value(source: Source, name: str) -> Code:
     if desc.strides is None and not is_padded:
         types = [] if dtype == "float32" else [f"dtype={quoted(dtype)}"]
         shape = prefixed("shape=" * (source.role == "weight"), literal(desc.sizes))
-        return call(f"builder.{source.role}", quoted(name), shape, *types)
+        return call(f"builder.{source.role}", quoted(name), shape, *types, *further)
     flags = ["dml.TensorFlags.OWNED_BY_DML"] if source.role == "weight" else []
     layout = [] if desc.strides is None else [prefixed("strides=", literal(desc.strides))]
     if is_padded:

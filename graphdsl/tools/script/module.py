@@ -64,6 +64,8 @@ def _write_body(network: Network, weights: Mapping[Source, Array]) -> Body:
                 body.lines.append(f"    # {formula(condition)[1:-1].replace(' ', '')}")
     for name, tensor in network.outputs.items():
         body.add(call("builder.output", quoted(name), body.values[tensor]))
+    for state in (x for x in network.states if x.is_updated):
+        body.add(call("builder.update", quoted(state.name), body.values[state.update]))
     return body
 
 
