@@ -59,6 +59,8 @@ class KernelCode:
     """A rough cost of one item."""
     scratch: Index = 0
     """Bytes that each thread needs for itself."""
+    least_cycles: int | None = None
+    """What an item costs however small the sizes are, if `cycles` shrinks with them."""
 
     @property
     def items(self) -> Index:

@@ -23,6 +23,8 @@ from graphdsl.ir.index import Index, Variable, as_extent, minimum
 from graphdsl.ir.scalar import Load
 from graphdsl.ir.shapes import estimate, extents, flatten, position, volume
 
+_FILTER_BYTES_PER_CYCLE = 8
+
 
 class Template(ABC):
     scratch_floats: Index
@@ -58,7 +60,11 @@ class Template(ABC):
         products = estimate(*extents(kernel.contract.taps), tile.depth) * tile.channels
         cycles = tile.rows * tile.columns * (products // (2 * machine.lanes) + 4)
         scratch = 4 * whole_lines(template.scratch_floats) + 8
-        return KernelCode(lambda: cls(kernel, machine).write(), template.bands(), cycles, scratch)
+        # However few its pixels are, an item reads a block of the filter.
+        reading = products * tile.filter_type.itemsize // _FILTER_BYTES_PER_CYCLE + 1
+        return KernelCode(
+            lambda: cls(kernel, machine).write(), template.bands(), cycles, scratch, reading
+        )
 
     def bands(self) -> Bands:
         """Return the kernel's bands: rows of tiles, or single tiles if the output is one row."""

@@ -20,7 +20,8 @@ _MISS_CYCLES, _LINE_ELEMENTS, _CACHED_ELEMENTS = 40, 8, 8192
 def map_code(kernel: MapKernel, machine: Machine) -> KernelCode:
     width = 1 if _only_gathers(kernel) else machine.lanes
     partition = Partition(kernel.axes, width, _cycles(kernel), _is_interleaved(kernel, width))
-    return KernelCode(partial(_write_map, kernel, partition), partition.bands, partition.cycles)
+    write = partial(_write_map, kernel, partition)
+    return KernelCode(write, partition.bands, partition.cycles, least_cycles=_cycles(kernel))
 
 
 def update_code(kernel: UpdateKernel, machine: Machine) -> KernelCode:

@@ -37,6 +37,7 @@ class Launcher:
     def __init__(self, kernel: Kernel, code: KernelCode, library: Library) -> None:
         self.entry, self._library = library.address("kernel"), library
         self.items, self._cycles = code.items, code.cycles
+        self._least_cycles = code.least_cycles or code.cycles
         # The loops that an input's size can make longer.
         loops = (x for x in extents(kernel.loops()) if symbols(x) and not variables(x))
         self.work = volume(x for x in loops if not any(isinstance(s, Step) for s in symbols(x)))
@@ -45,9 +46,9 @@ class Launcher:
     def work_at(self, sizes: Sizes) -> tuple[int, int, int]:
         """Return the `items`, `cycles` and `grain` of this kernel's step at these sizes."""
         items = evaluate(self.items, sizes)
-        # The kernel's estimate is for the likely sizes, and these may be far larger.
+        # The kernel's estimate is for the likely sizes, and these may be far from them.
         growth = evaluate(self.work, sizes) / (items or 1) / self._likely_work_per_item
-        cycles = math.ceil(self._cycles * growth) if growth > 1 else self._cycles
+        cycles = max(math.ceil(self._cycles * growth), self._least_cycles)
         return items, cycles, _GRAIN_CYCLES // cycles + 1
 
 
