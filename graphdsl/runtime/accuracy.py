@@ -20,11 +20,11 @@ def default_tolerance(graph: Graph, precision: Precision) -> float:
 
 
 def _rounds(step: Primitive) -> bool:
-    """Whether a step computes floats, unlike a view or a gather of a narrow weight."""
-    nodes = walk(*step.values)
-    return not isinstance(step, Map | Concat) or any(
-        isinstance(x, Call) and is_float(x.dtype) for x in nodes
-    )
+    """Whether a step computes or converts floats, unlike a view or a gather of a narrow weight."""
+    if not isinstance(step, Map | Concat):
+        return True
+    computes = any(isinstance(x, Call) and is_float(x.dtype) for x in walk(*step.values))
+    return computes or any(is_float(x.dtype) and x.dtype != step.output.dtype for x in step.inputs)
 
 
 def relative_error(found: Array, expected: Array) -> float:

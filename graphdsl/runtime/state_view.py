@@ -7,7 +7,7 @@ from typing import Any
 from graphdsl.errors import ArgumentError, ArgumentTypeError
 from graphdsl.graph.arguments import as_array, as_dtype, as_mapping
 from graphdsl.ir.shapes import describe
-from graphdsl.ir.tensor import Array
+from graphdsl.ir.tensor import Array, is_float
 from graphdsl.runtime.signature import Signature
 from graphdsl.runtime.state_dict import listed
 from graphdsl.runtime.state_store import StateStore
@@ -63,7 +63,7 @@ class StateView(Mapping[str, Array]):
             raise ArgumentError(self._unknown(name))
         what, dtype = f"the state {name!r}", as_dtype(self._signature.states[name].data_type)
         array = as_array(value, what)
-        if array.dtype.kind in "fV" and dtype.kind in "biu":
+        if is_float(array.dtype) and not is_float(dtype):
             raise ArgumentTypeError(f"{what} is {dtype}, but was given {array.dtype} data")
         self._signature.solve({name: array.shape})
         return as_array(array, what, dtype, copy="weight")

@@ -135,6 +135,24 @@ def test_each_operator_gives_what_float32_does_and_is_exported(number):
     exporting.check_export(builder, exporting.feed(*wide), tolerance=1e-2)
 
 
+@pytest.mark.parametrize(
+    ("x", "w", "tolerance"),
+    [("bfloat16", "bfloat16", 8e-2), ("float16", "float16", 1e-2), ("float32", "bfloat16", 1e-4)],
+)
+def test_a_check_allows_for_rounding_only_where_there_is_any(x, w, tolerance):
+    builder = dml.GraphBuilder("reference")
+    builder.output("y", builder.input("x", [2, 3], x) @ builder.weight("w", noise(4, 3), w).T)
+    assert dml.check(builder.build()).tolerance == tolerance
+
+
+def test_gpu_arrays_stay_on_the_gpu(cupy_device):
+    import cupy
+
+    x = noise(4, 6, dtype=bfloat16)
+    result = build(cupy_device, lambda x: -x, x)(cupy.asarray(x))
+    assert_same(result.get(), -x)
+
+
 def test_pytorch_s_tensors_go_in_and_come_out():
     import torch
 

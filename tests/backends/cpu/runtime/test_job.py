@@ -59,3 +59,16 @@ def test_ctrl_c_ends_a_run_inside_its_only_kernel_and_the_model_goes_on(threads)
     watcher.join()
     assert out[-1] == -1
     assert (model(x[:3000] + 2, x[:3000]) == 2).all()
+
+
+def test_a_run_of_one_row_is_not_cut_up_as_if_it_had_many(monkeypatch):
+    builder, chunks = dml.GraphBuilder(dml.Device("cpu", threads=1)), []
+    x, w = builder.input("x", ["T", 1024]), builder.weight("w", np.zeros((1024, 1024), "float32"))
+    for _ in range(24):
+        x = x @ w
+    model = builder.build(outputs=[x])
+    monkeypatch.setattr(Pool, "run", lambda *chunk: chunks.append(chunk))
+    model(np.zeros((1, 1024)))
+    assert len(chunks) == 1
+    model(np.zeros((128, 1024)))
+    assert len(chunks) > 2

@@ -52,6 +52,26 @@ def test_kernels_cross_compile_to_vector_code(name, instruction):
     assert instruction in "".join(assembly_of(x, machine) for x in sources)
 
 
+@pytest.mark.parametrize(
+    ("machine", "instruction"),
+    [
+        (Machine.of("x86_64-unknown-linux-gnu", "haswell", "+avx,+avx2,+f16c"), "vcvtph2ps"),
+        (Machine.of("x86_64-unknown-linux-gnu", "skylake-avx512", "+avx512f,+f16c"), "vcvtph2ps"),
+        (MACHINES["neon"], "fcvtl"),
+        (MACHINES["sse2"], "pslld"),
+    ],
+    ids=["avx2", "avx512", "neon", "sse2"],
+)
+def test_a_float16_filter_is_widened_in_vectors_and_without_a_call(machine, instruction):
+    builder = dml.GraphBuilder("reference")
+    w = builder.weight("w", shape=[256, 128], dtype="float16")
+    builder.output("y", builder.input("x", [1, 256]) @ w)
+    (kernel,) = planned_kernels(builder, CpuTarget(machine))
+    assembly = assembly_of(generate(kernel, machine).write(), machine)
+    assert instruction in assembly
+    assert "extendhf" not in assembly
+
+
 def compile_narrowing_to_bytes(name):
     for dtype, length in [("int64", 3), ("uint64", 7), ("float64", 3), ("int32", 3)]:
         builder = dml.GraphBuilder("reference")
