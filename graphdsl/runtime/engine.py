@@ -4,7 +4,7 @@ import functools
 import math
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -154,9 +154,9 @@ class Engine:
     def replace_weights(self, changes: dict[Source, Any]) -> None:
         """Set some weights, and prepare them all once every one that is needed has a value.
 
-        A change is an array, or a function that reads one when it is needed.
-        This empties `changes`, so that an array that nothing else holds is freed once it is packed.
-        A run reads `_prepared` once, so it sees all of the old weights or all of the new.
+        A change is an array, or a function that reads one when it is needed. This empties
+        `changes`, so that an array that nothing else holds is freed once it is packed. A run reads
+        `_prepared` once, so it sees all of the old weights or all of the new.
         """
         with self.lock:
             self.expect_open()
@@ -170,11 +170,17 @@ class Engine:
                 self.arrays = weights.read_all()
                 return
             needed = [by_buffer[buffer] for buffer in self.network.graph.weights]
-            arrays = ListedWeights(weights, needed)
+
+            def release(place: int, unpacker: Callable[[], Array]) -> None:
+                weights.release(source := needed[place], unpacker)
+                if source in kept:  # It came from an earlier shard of a checkpoint.
+                    self.arrays.release(source, unpacker)
+
             # A partial update tends to be repeated and needs every weight, so keep them unpacked.
             is_partial = self._prepared and not kept.isdisjoint(needed)
-            release = None if is_partial else arrays.release
-            prepared = backend_of(self.device).prepare(self.programs, arrays, release)
+            prepared = backend_of(self.device).prepare(
+                self.programs, ListedWeights(weights, needed), None if is_partial else release
+            )
             self._prepared, self.arrays = prepared, weights.read_all()
 
     def create_runners(self, only: int | None = None, *, keeps_state: bool = False) -> Runners:

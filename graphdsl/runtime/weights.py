@@ -33,7 +33,7 @@ class Weights(Mapping[Source, Array]):
     def release(self, source: Source, unpacker: Callable[[], Array]) -> None:
         """Let go of an array, which `unpacker` can make again."""
         self._unpackers[source] = unpacker
-        del self._kept[source]
+        self._kept.pop(source, None)
 
     def __getitem__(self, source: Source) -> Array:
         if (array := self._references[source]()) is None:
@@ -70,9 +70,6 @@ class ListedWeights(Sequence[Array]):
 
     def __len__(self) -> int:
         return len(self._sources)
-
-    def release(self, place: int, unpacker: Callable[[], Array]) -> None:
-        self._weights.release(self._sources[place], unpacker)
 
 
 class NamedWeights(Mapping[str, Array]):

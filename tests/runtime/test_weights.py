@@ -150,6 +150,19 @@ def test_binding_reads_a_weight_only_when_the_last_is_packed(monkeypatch):
     assert_close(model(X), X @ FIRST @ SECOND.T)
 
 
+@pytest.mark.usefixtures("no_collector")
+def test_an_earlier_shard_is_freed_as_it_is_packed_and_survives_a_bad_one():
+    builder = dml.GraphBuilder("cpu")
+    x = builder.input("x", ["N", 150]) @ builder.weight("first", shape=FIRST.shape)
+    model = builder.build(outputs=[x @ builder.weight("second", shape=SECOND.shape).T])
+    model.bind({"first": FIRST})
+    with pytest.raises(dml.ShapeError, match="second"):
+        model.bind({"second": SECOND[1:]})
+    assert not resident(model)
+    model.bind({"second": SECOND})
+    assert_close(model(X), X @ FIRST @ SECOND.T)
+
+
 def test_a_bind_that_is_interrupted_leaves_the_old_weights(monkeypatch):
     model, run, calls = two_layers().build(), Pool.run, []
 

@@ -4,7 +4,7 @@ A weight is asked for when the first kernel needs it, and released after the las
 that two profiles or two layers would make alike is made once, and shared.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import partial
 
@@ -59,19 +59,23 @@ class _Binding:
         self.recipes = self._find_recipes()
         """A key for each output, which is equal for outputs that are computed alike."""
         self.work: dict[int, list[int]] = {}
-        """The number of each kernel to run, and the places of the weights that it reads."""
+        """Each kernel to run, by number, and the places of the weights that it reads or packs."""
 
     def plan_work(self, memory: Mapping[Hashable, Array], made: set[Hashable]) -> None:
         """Place the outputs, and leave out each kernel whose results have been `made` before."""
         self._arrays |= {buffer: memory[key] for buffer, key in self.recipes.items()}
+        # A weight is not released until its copy is whole, as binding may yet be interrupted.
+        held = defaultdict[Tensor, list[int]](list, {x: [y] for x, y in self._places.items()})
+        for x in self._compiled.unpackings:
+            held[self._prepared[x.packed]].append(x.weight)
         for number, kernel in enumerate(self._plan.kernels):
             keys = [self.recipes.get(buffer) for buffer in kernel.writes]
             if not all(isinstance(key, tuple) and key in made for key in keys):
                 made.update(keys)
-                self.work[number] = [self._places[x] for x in kernel.reads if x in self._places]
+                self.work[number] = [place for x in kernel.buffers for place in held[x]]
 
     def parts(self, finish_reading: Callable[[int], None]) -> Iterator[Part]:
-        """Yield the work in parts, and report the weights that each one read once it has run."""
+        """Yield the work in parts, and report the weights that each one used once it has run."""
         for numbers in self._cut():
             buffers = (x for number in numbers for x in self._plan.kernels[number].buffers)
             stored = (x for x in buffers if x in self._places or x in self._arrays)
