@@ -5,9 +5,9 @@ import sys
 from collections.abc import Iterator, Sequence
 
 import graphdsl as dml
+from benchmarks.gpu.cases import NETWORKS
 from benchmarks.kernels import fusion, instructions, targets, traffic
 from benchmarks.kernels.audit import plan_of
-from benchmarks.networks import SEEDED
 from graphdsl.compiler.plan import Plan
 
 PRECISIONS = ("float16", "tf32", "float32")
@@ -17,7 +17,7 @@ _TABLES = ("targets", "fusion", "instructions", "traffic")
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("python -m benchmarks.kernels", description=__doc__)
     parser.add_argument("--tables", nargs="+", choices=_TABLES, default=_TABLES)
-    parser.add_argument("--networks", nargs="+", choices=SEEDED, default=list(SEEDED))
+    parser.add_argument("--networks", nargs="+", choices=NETWORKS, default=list(NETWORKS))
     parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=PRECISIONS)
     parser.add_argument("--batch", type=int, default=1, help="the targets have their own")
     parser.add_argument("--sample", type=int, default=4, help="blocks to simulate of each launch")
@@ -44,7 +44,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _plans(options: argparse.Namespace) -> Iterator[tuple[str, str, Plan]]:
-    for network in (SEEDED[name] for name in options.networks):
+    for network in (NETWORKS[name] for name in options.networks):
         builder = network.builder("reference", options.batch)
         for precision in options.precisions:
             yield network.title, precision, plan_of(builder, precision)

@@ -24,8 +24,8 @@ LEGEND = """
 All are in float16 at batch 1. Apart, no two contractions share a kernel, and every depthwise
 convolution is a reduction. Loads are the simulator's, of the input and the filter, and a request is
 one instruction of a warp. The transformer block is BERT-base's at 128 tokens, with its
-normalisations first. Its statistics are taken from the attention scores and the residual stream,
-which can overflow half. The partial sums of a split K are float32, and are not counted."""
+normalisations first. Its statistics are taken from the residual stream, which can overflow half.
+The partial sums of a split K are float32, and are not counted."""
 
 
 class _Apart(CudaTarget):

@@ -35,14 +35,28 @@ _PHASE_OF_FUNCTION = {
     "reduce": "statistics",
 }
 """An instruction belongs to the innermost of these functions that it was inlined from."""
+_PHASE_IN_ATTENTION = {
+    "fetch": "fetch",
+    "complete": "fetch",
+    "compute": "prologue",
+    "visit_keys": "multiply",
+    "apply_formula": "statistics",
+    "weigh": "statistics",
+    "take": "statistics",
+    "give_back": "statistics",
+    "write_states": "epilogue",
+    "finish": "epilogue",
+}
+_PHASES_OF_KIND = {"contract": _PHASE_OF_FUNCTION, "attention": _PHASE_IN_ATTENTION}
 _MOST_OUTER = 4
 _SOME_ADDRESS = 2**40
 
 LEGEND = """
 Instructions are those that one warp executes in an interior block, found by following NVRTC's
-machine code for sm_90. A network's row is the mean over the warps of all its contractions.
+machine code for sm_90. A network's row is the mean over the warps of its matrix kernels.
 Fetch is the copies to shared memory and their addresses. Prologue is the arithmetic on the input,
-with the loads of one that cannot be copied. Multiply is the rest of the main loop."""
+with the loads of one that cannot be copied. Multiply is the rest of the main loop.
+In attention, statistics are the scores and their softmax."""
 
 
 @dataclass(frozen=True)
@@ -98,17 +112,13 @@ def mean(walked: Sequence[Walked]) -> Executed:
     return Executed(warps, counts)
 
 
-def contractions(walked: Iterable[Walked]) -> list[Walked]:
-    return [x for x in walked if isinstance(x.kernel, ContractKernel)]
-
-
 def table(plans: Iterable[tuple[str, str, Plan]], *, each: bool) -> None:
     """Print a row for each network and precision, and with `each` for every kernel."""
     titles = (*map(str.title, PHASES), "All", "HMMA", "Fetch for each HMMA", "All for each HMMA")
     print_heading("Network", "Precision", "Blocks", *titles)
     for title, precision, plan in plans:
         walked = walk_kernels(plan)
-        some = contractions(walked)
+        some = [x for x in walked if x.kernel.kind in _PHASES_OF_KIND]
         print_row(title, precision, sum(x.blocks for x in some), *_cells(mean(some)))
         for one in walked if each else ():
             name = f"{one.number} {one.kernel.kind}"
@@ -130,12 +140,11 @@ def _walk_kernel(
     arguments = [_SOME_ADDRESS] * len(kernel.buffers) + [sizes[x] for x in kernel.symbols]
     chosen = _interior_blocks(kernel, blocks, sizes)
     times = np.mean([walk(machine_code.instructions, threads, x, arguments) for x in chosen], 0)
-    functions = _functions_of_lines(code.text.source)
+    functions, phases = _functions_of_lines(code.text.source), _PHASES_OF_KIND.get(kernel.kind, {})
     counts, bounds_tests = Counter[tuple[str, str]](), 0.0
     for instruction, count in zip(machine_code.instructions, times, strict=True):
         callers = [functions[line - 1] for line in instruction.lines]
-        phases = (_PHASE_OF_FUNCTION[x] for x in callers if x in _PHASE_OF_FUNCTION)
-        phase = next(phases, "other") if isinstance(kernel, ContractKernel) else "other"
+        phase = next((phases[x] for x in callers if x in phases), "other")
         # The clearing of the sums has no line of its own, and would count with what precedes it.
         if instruction.name == "CS2R" and phase in ("fetch", "prologue"):
             phase = "multiply"

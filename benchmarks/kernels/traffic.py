@@ -13,8 +13,8 @@ COLUMNS = (
 )
 LEGEND = """
 Registers (the most) and spills (the sum) are NVRTC's, for sm_80 / sm_90.
-A main loop is a contraction's loop over K, with the copies that prime it. HMMA to LDS.128 count
-the main loops whose machine code has that instruction on both architectures.
+A main loop is a contraction's loop over K or attention's over keys, with the copies that prime it.
+HMMA to LDS.128 count the main loops whose machine code has that instruction on both architectures.
 Divisions are the launches that divide an integer by a run-time value: in a main loop / elsewhere.
 The rest is simulated from the source's accesses, which NVRTC may yet merge, narrow or hoist, in
 {sample} blocks of each launch, scaled to its grid.
@@ -31,7 +31,7 @@ def cells(audits: Sequence[Audit]) -> list[object]:
         len(audits),
         " / ".join(str(max(code.registers for code in some)) for some in codes),
         " / ".join(str(sum(code.spilled_bytes for code in some)) for some in codes),
-        sum(x.is_contraction for x in audits),
+        sum(x.kernel.kind in ("contract", "attention") for x in audits),
         *(sum(x.has(feature) for x in audits) for feature in FEATURES),
         " / ".join(map(str, divisions)),
         *(_conflicts(audits, main_loop) for main_loop in (True, False)),

@@ -14,6 +14,7 @@ from graphdsl.compiler.passes.appends import expose_appends
 from graphdsl.compiler.passes.components import join_plans, split_components
 from graphdsl.compiler.passes.cropping import crop_unread
 from graphdsl.compiler.passes.destinations import claim_destinations
+from graphdsl.compiler.passes.half_copies import copy_operands_as_half
 from graphdsl.compiler.passes.layout import choose_layouts
 from graphdsl.compiler.passes.loops import order_loops
 from graphdsl.compiler.passes.narrow_weights import keep_weights_narrow
@@ -99,6 +100,7 @@ def _binding_plan(graph: Graph) -> Plan:
 def _plan(graph: Graph, target: Target | None) -> Plan:
     """Return a graph's kernels, with the storage that `target` prefers if one is given."""
     plan = choose_layouts(fuse(_checked(graph)), half=bool(target and target.stores_half))
+    plan = copy_operands_as_half(plan)
     plan = order_loops(interleave_states(plan) if target and target.interleaves_states else plan)
     verify_plan(plan)
     return replace(plan, fingerprints=tuple(map(fingerprint, plan.kernels)))

@@ -3,7 +3,6 @@
 `choose_layouts` applies them. Between the two, it stores as half what stems from a contraction.
 """
 
-import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -89,23 +88,33 @@ def half_operands(kernels: Sequence[Kernel], root_of: Callable[[Tensor], Tensor]
     }
 
 
+def rounded_operands(kernel: Kernel) -> list[Load]:
+    """Return the loads that a kernel's products round to half, with no arithmetic before that."""
+    if isinstance(kernel, ContractKernel):
+        tile = kernel.tile
+        tile = tile.producer or tile if isinstance(tile, DepthwiseTile) else tile
+        precision, operands = tile.operands, [kernel.contract.staged()[-1][0]]
+    elif isinstance(kernel, AttentionKernel):
+        x = kernel.attention
+        precision, operands = x.tile.operands, [x.query, x.key, x.value]
+    else:
+        return []
+    return loads(*filter(_only_moves, operands)) if precision == "float16" else []
+
+
 def _rounded_and_other_operands(kernel: Kernel) -> tuple[list[Scalar], list[Scalar]]:
     """Return the values that a kernel only moves and rounds to half, and the rest.
 
     An anchor's epilogue is in neither.
     """
-    if isinstance(kernel, ContractKernel):
-        contract, tile = kernel.contract, kernel.tile
-        (input, _), sides = contract.staged()[-1], [x.values for x in kernel.reductions]
-        tile = tile.producer or tile if isinstance(tile, DepthwiseTile) else tile
-        rounded = loads(input) if tile.operands == "float16" and _only_moves(input) else []
-        others = loads(*contract.values, *itertools.chain(*sides))
-        return [*rounded], [load for load in others if load not in rounded]
-    if isinstance(kernel, AttentionKernel):
-        x = kernel.attention
-        moved = filter(_only_moves, (x.query, x.key, x.value))
-        rounded = loads(*moved) if x.tile.operands == "float16" else []
-        return [*rounded], [load for load in loads(*x.values) if load not in rounded]
+    if isinstance(kernel, ContractKernel | AttentionKernel):
+        rounded = rounded_operands(kernel)
+        if isinstance(kernel, ContractKernel):
+            sides = (value for side in kernel.reductions for value in side.values)
+            operands = loads(*kernel.contract.values, *sides)
+        else:
+            operands = loads(*kernel.attention.values)
+        return [*rounded], [load for load in operands if load not in rounded]
     if isinstance(kernel, ReduceKernel):
         return [], [*kernel.operands, *(store.value for store in kernel.broadcast_stores)]
     packs = all(x.dtype == FLOAT16 for x in kernel.writes) and all(

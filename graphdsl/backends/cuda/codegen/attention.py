@@ -12,9 +12,10 @@ from graphdsl.backends.cuda.codegen.hooks import (
     KernelCode,
     linearize,
     vector_width,
+    widest_vector,
 )
 from graphdsl.backends.cuda.codegen.printer import is_aligned
-from graphdsl.backends.cuda.codegen.raw_loads import RAW, is_zero_padded, take_load
+from graphdsl.backends.cuda.codegen.raw_loads import RAW, is_zero_padded, linear_part, take_load
 from graphdsl.backends.cuda.codegen.syntax import type_name, widened
 from graphdsl.compiler.attention.visibility import hiding_tests
 from graphdsl.compiler.passes.loops import is_denser_along
@@ -111,15 +112,18 @@ def _describe_operand(
     within = inside([first if length % width == 0 else first + lane], [length])
     value = guard(within, rewrite(operand, indices={lines: line.index, along: first + lane}), 0)
     copy, rest = take_load(value, lane, lambda x: x.tensor.dtype == dtype and is_aligned(x, lane))
+    linear, distance = linear_part(copy.load.indices[0] if copy else 0, (line, packet))
 
     with hooks.struct(role):
         hooks.constants(PACKETS=packets, COPIES=bool(copy), COMPUTES=not is_zero_padded(rest))
         hooks.constants(ALONG_LINES=is_denser_along(loads(operand), lines, along))
-        hooks.constants(IS_SHORT=len(loads(rest)) <= 1)
+        hooks.constants(IS_LINEAR=linear == {line, packet}, IS_SHORT=len(loads(rest)) <= 1)
     place = outer, line, packet
     if copy:
         with hooks.function(f"const Operand* source({role})", *place, width=width) as code:
             code.line(f"return {code.first_address(copy.load)};")
+        with hooks.function(f"Index distance({role})", line, packet) as code:
+            code.line(f"return {code.index(distance)};")
         hooks.predicate("has_source", copy.where, *place, tag=role)
     if not is_zero_padded(rest):
         vector = f"Vector<Operand, {width}>"
@@ -183,7 +187,7 @@ def _describe_epilogue(
     hooks: Hooks, kernel: AttentionKernel, tile: CudaAttentionTile, outer: Variable, row: Variable
 ) -> None:
     n = kernel.attention.n
-    width = vector_width(n, tile.packet)
+    width = vector_width(n, widest_vector(kernel.writes))
     vector = Variable("vector", n.extent // width)
     hooks.constants(WIDTH=width, FILLS_COLUMNS=n.extent % tile.columns == 0)
     hooks.constants(STORES_ALONG_ROWS=is_denser_along(kernel.targets(), row, n))

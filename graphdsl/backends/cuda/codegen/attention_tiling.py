@@ -14,7 +14,9 @@ _FRAGMENT = 16
 """The rows of one tensor-core instruction, which is the fewest that a warp takes."""
 _MOST_HELD = 160
 """The sums and scores that a thread may hold, which leaves it registers for operands and hooks."""
-_LONG_PROMPT = 1024
+_REGISTERS_FOR_SCORE = {"float16": 1, "tf32": 2, "float32": 3}
+"""A score's own register, and those that wider operands take on their way to the products."""
+_LONG_PROMPT = 2048
 """A symbolic number of rows is tiled as if it were this, since a short run is quick in any tile."""
 _SHORTEST_PART = 256
 """The fewest keys whose time is worth that of merging their state."""
@@ -76,12 +78,17 @@ class CudaAttentionTile(AttentionTile):
 
         return max(needed(self.many_rows), needed(self.few_rows))
 
+    def __str__(self) -> str:
+        few = f"; for up to {self.few_rows.block_rows} queries, {self.few_rows.block_keys} keys"
+        return super().__str__() + few * (self.few_rows != self.many_rows)
+
 
 def choose_tile(attention: Attention, card: Card, operands: Precision) -> CudaAttentionTile | None:
     """Return the first of the candidates that fits in shared memory, or None if none does."""
     for tile in _candidates(attention, card, operands):
-        # The shared memory of a card with room for two blocks is better spent on two.
-        room = card.shared_bytes // (2 if tile.many_rows.down > 1 else 1)
+        # A second block on a multiprocessor is worth more than the largest tiles are.
+        is_large = tile.many_rows.down > 1 or tile.many_rows.keys > 32
+        room = card.shared_bytes // (2 if is_large else 1)
         if tile.shared_bytes(attention.depth) <= room:
             tile = _with_few_rows(tile, attention, card)
             return replace(tile, parts=_parts(tile, attention, card))
@@ -97,11 +104,11 @@ def _candidates(
 ) -> Iterator[CudaAttentionTile]:
     """Yield the tiles that fit in registers and would fill the card, from the largest down."""
     width, unit = estimate(attention.n.extent), 32 if operands == "tf32" else 16
-    rows = attention.row.extent
-    rows = max(estimate(rows), int(min(high(rows), _LONG_PROMPT)))
-    length = max(estimate(attention.length), int(min(high(attention.length), _LONG_PROMPT)))
+    sizes = attention.row.extent, attention.length
+    rows, length = (max(estimate(x), int(min(high(x), _LONG_PROMPT))) for x in sizes)
     # A long range of keys fills the card by being cut into parts.
-    others = estimate(*extents(attention.outer), length // (4 * _SHORTEST_PART))
+    parts = estimate(attention.length) // (4 * _SHORTEST_PART) if _may_cut(attention) else 1
+    others = estimate(*extents(attention.outer), parts)
     for warps, widest in itertools.product((4, 2, 1), (256, 128)):
         columns = -(-width // (-(-width // widest) * unit)) * unit
         shapes = [(2, warps), *((1, x) for x in (4, 2, 1) if x <= warps)]
@@ -116,8 +123,7 @@ def _candidates(
                 blocking.block_keys > (128 if operands == "float16" else 64)
                 or blocking.block_keys >= 2 * length
             )
-            # Floats take twice the registers of halves on their way to the products.
-            held = down * (columns + keys * (1 if operands == "float16" else 2)) // 2
+            held = down * (columns + keys * _REGISTERS_FOR_SCORE[operands]) // 2
             if held <= _MOST_HELD and not is_wasteful and not is_long:
                 yield CudaAttentionTile(
                     blocking.block_rows,
@@ -135,11 +141,15 @@ def _with_few_rows(tile: CudaAttentionTile, attention: Attention, card: Card) ->
         return tile
     # More keys at a time keep more of them on their way from memory, but must not cost a block.
     for keys, room in ((32, tile.shared_bytes(attention.depth)), (16, card.shared_bytes)):
-        few = Blocking(1, keys, 1, tile.threads // 32)
-        both = replace(tile, few_rows=few, keys=max(tile.keys, few.block_keys))
+        both = replace(tile, few_rows=Blocking(1, keys, 1, tile.threads // 32))
         if both.shared_bytes(attention.depth) <= room:
             return both
     return tile
+
+
+def _may_cut(attention: Attention) -> bool:
+    """Whether the keys may outnumber the rows. If not, the rows fill the card before parts pay."""
+    return not never_negative(attention.row.extent - attention.length)
 
 
 def _parts(tile: CudaAttentionTile, attention: Attention, card: Card) -> Index:
@@ -148,7 +158,7 @@ def _parts(tile: CudaAttentionTile, attention: Attention, card: Card) -> Index:
     A multiprocessor is full with one whole tile of rows, or with two of up to half the rows.
     """
     rows, length = attention.row.extent, attention.length
-    if never_negative(rows - length):  # With as many rows as keys, the rows fill it first.
+    if not _may_cut(attention):
         return 1
     halves = ceil_divide(rows, max(estimate(tile.rows) // 2, _FRAGMENT))
     load = volume([*extents(attention.outer), halves, column_blocks(attention, tile)])

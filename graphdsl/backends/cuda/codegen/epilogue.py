@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from graphdsl.backends.cuda.codegen.geometry import THREADS, CudaTile
-from graphdsl.backends.cuda.codegen.hooks import Hooks, linearize, vector_width
+from graphdsl.backends.cuda.codegen.hooks import Hooks, linearize, vector_width, widest_vector
 from graphdsl.backends.cuda.codegen.interior import IS_INTERIOR, Interior
 from graphdsl.backends.cuda.codegen.states import States
 from graphdsl.compiler.passes.loops import is_denser_along
@@ -35,11 +35,13 @@ def describe_epilogue(
     states = States(
         hooks, [side.reducer for side in kernel.reductions], is_wide=bool(kernel.reductions)
     )
-    width = vector_width(contract.n, 16 // tile.operand_type.itemsize)
-    while states.shared_bytes(THREADS, width) > _MOST_STATE_BYTES:
-        width //= 2
     # With two outputs, a lane is a pair of neighbouring channels.
     count = len(contract.outputs)
+    # Eight floats would be two stores, each of which fills half of every sector that it touches.
+    most = 8 if kernel.reductions else count * widest_vector(kernel.writes)
+    width = vector_width(contract.n, min(most, tile.packet))
+    while states.shared_bytes(THREADS, width) > _MOST_STATE_BYTES:
+        width //= 2
     vector, lanes = Variable("vector", contract.n.extent // width), width // count
     channels = {contract.n: vector.index * width + Variable("lane", lanes).index * count}
     row, column = map(Variable, ("row", "column"), extents(contract.pixels))

@@ -167,6 +167,11 @@ class Hooks:
         return KernelCode(KernelText(entry, "\n".join(parts), threads, shared), blocks)
 
 
+def widest_vector(buffers: Sequence[Tensor]) -> int:
+    """Return the lanes in a vector: 8 if any buffer has elements under 4 bytes, or else 4."""
+    return 8 if min(buffer.dtype.itemsize for buffer in buffers) < 4 else 4
+
+
 def vector_width(axis: Variable, most: int) -> int:
     """Return the widest power of two, up to `most`, that is sure to divide the axis's extent."""
     terms, constant = ix.split_terms(axis.extent)

@@ -1,6 +1,5 @@
 """Generates the hooks for map.cuh and reduce.cuh, which compute maps, updates and reductions."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 from graphdsl.backends.cuda.codegen.hooks import (
@@ -9,6 +8,7 @@ from graphdsl.backends.cuda.codegen.hooks import (
     KernelCode,
     linearize,
     vector_width,
+    widest_vector,
 )
 from graphdsl.backends.cuda.codegen.printer import Printer
 from graphdsl.backends.cuda.codegen.states import States, first_field
@@ -16,13 +16,14 @@ from graphdsl.backends.cuda.codegen.syntax import type_name
 from graphdsl.backends.cuda.runtime.driver import Card
 from graphdsl.compiler.plan import MapKernel, ReduceKernel, UpdateKernel, result
 from graphdsl.ir.index import Variable, ceil_divide, high
-from graphdsl.ir.reducers import VALUES_IN_RUN, Merge
+from graphdsl.ir.reducers import VALUES_IN_RUN, Merge, Partial, WeightedExponentials
 from graphdsl.ir.shapes import estimate, unproven
-from graphdsl.ir.tensor import Tensor
 
 _THREADS = 256
 _THREADS_TO_FILL = 1024
 """About this many threads on each multiprocessor hide the latency of memory."""
+_PARTS_AT_ONCE = 16
+"""The threads that share the merging of one result of attention, if its keys are in many parts."""
 LARGEST_WINDOW = 25
 """A window of up to this many taps is unrolled."""
 
@@ -33,7 +34,7 @@ def map_code(kernel: MapKernel, indirect: Indirect) -> KernelCode:
     A map with a single loop uses full vectors whatever its length, and one more thread for the
     rest.
     """
-    most, last = _widest_vector(kernel.writes), kernel.axes[-1]
+    most, last = widest_vector(kernel.writes), kernel.axes[-1]
     width = (
         most if len(kernel.axes) == 1 and estimate(last.extent) > most else vector_width(last, most)
     )
@@ -68,7 +69,7 @@ def update_code(kernel: UpdateKernel, indirect: Indirect) -> KernelCode:
 def reduce_code(kernel: ReduceKernel, indirect: Indirect, card: Card) -> KernelCode:
     along = kernel.along_reduction
     width = vector_width(
-        (kernel.over if along else kernel.axes)[-1], _widest_vector(kernel.writes + kernel.reads)
+        (kernel.over if along else kernel.axes)[-1], widest_vector(kernel.writes + kernel.reads)
     )
     while not along and _THREADS * width * 8 * len(kernel.reducer.start()) >= card.shared_bytes:
         width //= 2
@@ -78,10 +79,14 @@ def reduce_code(kernel: ReduceKernel, indirect: Indirect, card: Card) -> KernelC
     results = 1 if along else width
     item, kept = linearize("item", kernel.axes, results)
     step, reduced = linearize("step", kernel.over, width if along else 1)
-    team = team_size(estimate(item.extent), estimate(step.extent), along, card)
+    steps = estimate(step.extent)
+    team = team_size(estimate(item.extent), steps, along, card)
+    if merges_keys := isinstance(kernel.reducer, WeightedExponentials):
+        # It has work only on a long cache, which need not be the likely one.
+        steps = int(min(high(step.extent), _PARTS_AT_ONCE))
     # A merge has little to read and its successor waits for it, so it spreads over every
     # multiprocessor even if that leaves a thread a single step.
-    while is_merge and team < min(_THREADS, estimate(step.extent)):
+    while (is_merge or merges_keys) and team < min(_THREADS, steps):
         if estimate(item.extent) * team >= card.multiprocessors * _THREADS:
             break
         team *= 2
@@ -111,8 +116,17 @@ def reduce_code(kernel: ReduceKernel, indirect: Indirect, card: Card) -> KernelC
             for number, part in enumerate(parts):
                 code.line(f"result{number}[lane] = {code.value(part)};")
 
-    with hooks.function("void accumulate(State* states)", item, step, width=width) as code:
-        states.step(code, 0, moved.operands, moved.where)
+    # A reducer may have a cheaper form for a few elements, as a row of a layer's normalisation is.
+    each = -(-int(min(high(step.extent), 2**62)) // team)
+    is_short = along and each > 0 and not isinstance(kernel.reducer.for_run(each * width), Partial)
+    hooks.constants(SHORT_STEPS=each if is_short else 0)
+    if is_short:
+        runs = states.add_runs(each * width)
+        with hooks.function("void accumulate(Run& run)", item, step, width=width) as code:
+            runs.step(code, 0, moved.operands, moved.where, "run")
+    else:
+        with hooks.function("void accumulate(State* states)", item, step, width=width) as code:
+            states.step(code, 0, moved.operands, moved.where)
     with hooks.function("void finish(const State* states)", item, width=results) as code:
         finish(code)
         code.store(moved.stores)
@@ -123,11 +137,6 @@ def reduce_code(kernel: ReduceKernel, indirect: Indirect, card: Card) -> KernelC
     shared = states.shared_bytes(_THREADS, results) if team > 1 else 0
     blocks = ceil_divide(item.extent, _THREADS // team)
     return hooks.code("reduce", ["merge", "reduce"], "run_reduce", blocks, _THREADS, shared)
-
-
-def _widest_vector(buffers: Sequence[Tensor]) -> int:
-    """Return the lanes in a vector: 8 if any buffer has elements under 4 bytes, or else 4."""
-    return 8 if min(buffer.dtype.itemsize for buffer in buffers) < 4 else 4
 
 
 def team_size(items: int, steps: int, along_reduction: bool, card: Card) -> int:

@@ -8,10 +8,10 @@ from graphdsl.backends.cuda.codegen.geometry import CudaTile
 from graphdsl.backends.cuda.codegen.hooks import Hooks, vector_width
 from graphdsl.backends.cuda.codegen.interior import IS_INTERIOR, Interior
 from graphdsl.backends.cuda.codegen.printer import is_aligned
-from graphdsl.backends.cuda.codegen.raw_loads import RAW, is_zero_padded, take_load
+from graphdsl.backends.cuda.codegen.raw_loads import RAW, is_zero_padded, linear_part, take_load
 from graphdsl.backends.cuda.codegen.syntax import widened
 from graphdsl.compiler.plan import tile_counts
-from graphdsl.ir.index import Index, Replacements, Variable, factors, split_terms, total
+from graphdsl.ir.index import Index, Replacements, Variable
 from graphdsl.ir.primitives import TiledContract
 from graphdsl.ir.scalar import guard, rewrite
 from graphdsl.ir.shapes import estimate, extents, inside
@@ -57,17 +57,9 @@ def describe_prologue(
 
 
 def _describe_distance(hooks: Hooks, offset: Index, axes: tuple[Variable, ...]) -> None:
-    """Add the hook that says how far a source moves with those of `axes` that it is linear in.
-
-    The offset is linear in an axis if each term that has the axis is the axis times a size.
-    """
-    terms, linear = split_terms(offset)[0], set(axes)
-    for term in terms:
-        moving = [x for x in factors(term) if x.variables & set(axes)]
-        if len(moving) != 1 or moving[0] not in axes:
-            linear -= term.variables
+    """Add the hook that says how far a source moves with those of `axes` that it is linear in."""
+    linear, distance = linear_part(offset, axes)
     *pixels, packet = axes
     hooks.constants(IS_LINEAR_IN_PIXELS=linear >= set(pixels), IS_LINEAR_IN_DEPTH=packet in linear)
     with hooks.function("Index distance()", *axes) as code:
-        distance = total(term * scale for term, scale in terms.items() if term.variables & linear)
         code.line(f"return {code.index(distance)};")

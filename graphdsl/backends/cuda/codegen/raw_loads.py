@@ -4,10 +4,10 @@ A skeleton can then start many loads before it has to wait for any of them.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from graphdsl.ir.index import Variable, variables
+from graphdsl.ir.index import Index, Variable, factors, split_terms, total, variables
 from graphdsl.ir.scalar import Call, Guard, Load, Scalar, Slot, constant
 from graphdsl.ir.shapes import Conditions, estimate, extents
 from graphdsl.ir.tensor import FLOAT32
@@ -44,6 +44,19 @@ def take_load(
     visit(value, (), None)
     largest = max(found, key=lambda x: estimate(*extents(x.load.variables)), default=None)
     return largest, visit(value, (), largest)
+
+
+def linear_part(offset: Index, axes: Sequence[Variable]) -> tuple[set[Variable], Index]:
+    """Return those of `axes` that an offset is linear in, and the sum of their terms.
+
+    It is linear in an axis if each term that has the axis is the axis times a size.
+    """
+    terms, linear = split_terms(offset)[0], set(axes)
+    for term in terms:
+        moving = [x for x in factors(term) if x.variables & set(axes)]
+        if len(moving) != 1 or moving[0] not in axes:
+            linear -= term.variables
+    return linear, total(term * scale for term, scale in terms.items() if term.variables & linear)
 
 
 def is_zero_padded(value: Scalar) -> bool:

@@ -40,17 +40,24 @@ class StateStruct:
             code.know(slots[-1], f"{struct}.{name}")
         return slots
 
-    def step(self, code: Printer, number: int, values: Sequence[Scalar], where: Conditions) -> None:
-        """Print one step of reducer `number`, which updates the C++ array `states`."""
+    def step(
+        self,
+        code: Printer,
+        number: int,
+        values: Sequence[Scalar],
+        where: Conditions,
+        struct: str = "states[lane]",
+    ) -> None:
+        """Print one step of reducer `number` for each lane, which updates the C++ `struct`."""
         if not where and code.width == 1 and (first := first_field(values)) is not None:
             code.line(f"const auto fields = load<{len(values)}>({code.address(first)});")
             for place, field in enumerate(values):
                 code.know(field, widened(f"fields[{place}]", first.tensor.dtype))
         with code.where(code.uniform(where)), code.lanes(values, code.varying(where)):
-            old = self.read(code, number, "states[lane]")
+            old = self.read(code, number, struct)
             new = [code.value(part) for part in self.reducers[number].step(old, values)]
             for (name, _), value in zip(self._fields[number], new, strict=True):
-                code.line(f"states[lane].{name} = {value};")
+                code.line(f"{struct}.{name} = {value};")
 
     def store(self, code: Printer, number: int, struct: str, targets: Sequence[Load]) -> None:
         """Print the stores of reducer `number`'s state, given a C++ expression for the struct."""

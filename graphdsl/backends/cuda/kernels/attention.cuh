@@ -62,7 +62,10 @@ struct Attention {
 #pragma unroll 1
     for (Index first = tile.begin; first < tile.end; first += T::BLOCK_KEYS, ++steps) {
       if constexpr (RUN_STEPS > 0) {
-        if (steps > 0 && steps % RUN_STEPS == 0) totals.take(softmax, steps == RUN_STEPS);
+        if (steps > 0 && steps % RUN_STEPS == 0) {
+          if (steps == RUN_STEPS) totals.clear();
+          totals.take(softmax);
+        }
       }
       typename T::Scores scores;
       keys.complete(first, tile.end);

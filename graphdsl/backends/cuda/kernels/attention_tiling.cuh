@@ -82,16 +82,17 @@ struct Staged {
     return reinterpret_cast<Packet*>(shared_memory()) + (START + packet * PITCH + line);
   }
 
+  static INLINE unsigned thread() { return threadIdx.x % THREADS; }
+  static INLINE int own_line() { return Role::ALONG_LINES ? thread() % LINES_AT_ONCE : thread() / PACKETS_AT_ONCE; }
+  static INLINE int own_packet() { return Role::ALONG_LINES ? thread() / LINES_AT_ONCE : thread() % PACKETS_AT_ONCE; }
+
   // Calls `action(line, packet)` for each of this thread's packets.
   template <int UNROLLED, class Action>
   static INLINE void each_packet(Action action) {
-    const unsigned thread = threadIdx.x % THREADS;
-    const int own_line = Role::ALONG_LINES ? thread % LINES_AT_ONCE : thread / PACKETS_AT_ONCE;
-    const int own_packet = Role::ALONG_LINES ? thread / LINES_AT_ONCE : thread % PACKETS_AT_ONCE;
 #pragma unroll(UNROLLED)
     for (unsigned round = 0; round < ROUNDS; ++round) {
-      const int line = own_line + round / ROUNDS_IN_LINE * LINES_AT_ONCE;
-      const int packet = own_packet + round % ROUNDS_IN_LINE * PACKETS_AT_ONCE;
+      const int line = own_line() + round / ROUNDS_IN_LINE * LINES_AT_ONCE;
+      const int packet = own_packet() + round % ROUNDS_IN_LINE * PACKETS_AT_ONCE;
       const bool has_line = LINES % LINES_AT_ONCE == 0 || line < LINES;
       if (has_line && (PACKETS % PACKETS_AT_ONCE == 0 || packet < PACKETS)) action(line, packet);
     }
@@ -120,10 +121,14 @@ struct Staged {
 
   template <bool IS_INTERIOR>
   INLINE void copy(Index first, Index end) const {
-    each_packet<IS_INTERIOR ? ROUNDS : 1>([&](int line, int packet) {
+    // Where it can, a thread works out one address, and finds the others at constant distances.
+    const auto* const own = opaque(hooks.source(outer, first + own_line(), first_packet + own_packet(), Role{}));
+    each_packet<IS_INTERIOR && Role::IS_LINEAR ? ROUNDS : 1>([&](int line, int packet) {
       const Index from = first + line, deep = first_packet + packet;
       const bool reads = (IS_INTERIOR || from < end) && hooks.has_source(outer, from, deep, Role{});
-      copy_async(at(line, packet), hooks.source(outer, from, deep, Role{}), reads);
+      const auto* const source = Role::IS_LINEAR ? own + hooks.distance(line - own_line(), packet - own_packet(), Role{})
+                                                 : hooks.source(outer, from, deep, Role{});
+      copy_async(at(line, packet), source, reads);
     });
   }
 

@@ -56,16 +56,25 @@ struct SoftmaxTotals {
   // Volatile, so that they lie in local memory and leave the registers to the sums.
   volatile float totals[T::OWN_ROWS][TERMS], reference[T::OWN_ROWS];
 
-  INLINE void take(OnlineSoftmax<T>& softmax, bool is_first) {
+  INLINE void clear() {
+#pragma unroll 1
+    for (int r = 0; r < T::OWN_ROWS; ++r) {
+      reference[r] = LOWEST;
+#pragma unroll 1
+      for (int i = 0; i < TERMS; ++i) totals[r][i] = 0;
+    }
+  }
+
+  INLINE void take(OnlineSoftmax<T>& softmax) {
 #pragma unroll
     for (int r = 0; r < T::OWN_ROWS; ++r) {
-      const float largest = softmax.largest[r], old = is_first ? largest : reference[r];
+      const float largest = softmax.largest[r], old = reference[r];
       const float next = largest - old > 1 ? largest : old;
       const float shrinking = weight_of(old, next), there = weight_of(largest, next), back = weight_of(next, largest);
       reference[r] = next;
 #pragma unroll
       for (int i = 0; i < TERMS; ++i) {
-        const float before = is_first ? 0.0f : totals[r][i] * shrinking, sum = softmax.term(r, i) * there;
+        const float before = totals[r][i] * shrinking, sum = softmax.term(r, i) * there;
         const float after = before + sum, rest = (before - after) + sum;
         totals[r][i] = after;
         // Once a total is infinite, the rest is not a number to keep.

@@ -21,23 +21,13 @@ INLINE void accumulate_runs(const Hooks& hooks, Index item, Index& next, Index e
   }
 }
 
-template <class Hooks>
-INLINE void run_reduce(const Hooks& hooks) {
-  using Index = typename Hooks::Index;
-  using State = typename Hooks::State;
-  constexpr int WIDTH = Hooks::WIDTH, TEAM = Hooks::TEAM, TEAMS = Hooks::THREADS / TEAM;
-  // Neighbouring threads take whichever lie together in memory: the steps, or the items.
-  constexpr int SPACING = Hooks::ALONG_REDUCTION ? 1 : TEAMS;
-  constexpr int RESULTS = Hooks::ALONG_REDUCTION ? 1 : WIDTH;
-  const int thread = threadIdx.x, member = thread / SPACING % TEAM;
-  const int team = Hooks::ALONG_REDUCTION ? thread / TEAM : thread % TEAMS;
-  const Index item = Index(blockIdx.x) * TEAMS + team;
-  const bool has_item = item < hooks.items();
-
-  State lanes[WIDTH];
+// Takes a thread's steps from `next` with a state for each lane, and merges those that share a result.
+template <class Hooks, class Index, int RESULTS>
+INLINE void accumulate_lanes(const Hooks& hooks, Index item, bool has_item, Index next,
+                             typename Hooks::State (&results)[RESULTS]) {
+  typename Hooks::State lanes[Hooks::WIDTH];
 #pragma unroll
-  for (int lane = 0; lane < WIDTH; ++lane) lanes[lane] = Hooks::start();
-  Index next = has_item ? member : hooks.steps();
+  for (int lane = 0; lane < Hooks::WIDTH; ++lane) lanes[lane] = Hooks::start();
   if constexpr (Hooks::WINDOW > 0) {
     // Unrolled, a small window needs no division to find its taps, and loads them all at once.
 #pragma unroll
@@ -47,12 +37,40 @@ INLINE void run_reduce(const Hooks& hooks) {
   } else {
     accumulate_runs<Hooks::RUN_LEVELS>(hooks, item, next, hooks.steps(), lanes);
   }
-
-  State results[RESULTS];
 #pragma unroll
-  for (int lane = 0; lane < WIDTH; ++lane) {
+  for (int lane = 0; lane < Hooks::WIDTH; ++lane) {
     results[lane % RESULTS] = lane < RESULTS ? lanes[lane] : Hooks::merge(results[0], lanes[lane]);
   }
+}
+
+// Takes all the lanes of a thread's few steps as one short run, which leaves it nothing to merge.
+template <class Hooks, class Index>
+INLINE typename Hooks::State accumulate_short(const Hooks& hooks, Index item, Index first) {
+  typename Hooks::Run run = Hooks::start_run();
+#pragma unroll
+  for (int i = 0; i < Hooks::SHORT_STEPS; ++i) {
+    if (first + i * Hooks::TEAM < hooks.steps()) hooks.accumulate(item, first + i * Hooks::TEAM, run);
+  }
+  return Hooks::end_run(run);
+}
+
+template <class Hooks>
+INLINE void run_reduce(const Hooks& hooks) {
+  using Index = typename Hooks::Index;
+  using State = typename Hooks::State;
+  constexpr int TEAM = Hooks::TEAM, TEAMS = Hooks::THREADS / TEAM;
+  // Neighbouring threads take whichever lie together in memory: the steps, or the items.
+  constexpr int SPACING = Hooks::ALONG_REDUCTION ? 1 : TEAMS;
+  constexpr int RESULTS = Hooks::ALONG_REDUCTION ? 1 : Hooks::WIDTH;
+  const int thread = threadIdx.x, member = thread / SPACING % TEAM;
+  const int team = Hooks::ALONG_REDUCTION ? thread / TEAM : thread % TEAMS;
+  const Index item = Index(blockIdx.x) * TEAMS + team;
+  const bool has_item = item < hooks.items();
+
+  State results[RESULTS];
+  const Index first = has_item ? member : hooks.steps();
+  if constexpr (Hooks::SHORT_STEPS > 0) results[0] = accumulate_short(hooks, item, first);
+  else accumulate_lanes(hooks, item, has_item, first, results);
   merge_team<Hooks, TEAM, SPACING>(results);
 
   if (!has_item) return;
