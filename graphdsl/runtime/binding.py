@@ -30,7 +30,7 @@ class Binding:
     def __init__(self, expr: Expression, data: Any) -> None:
         tensor = tensor_of(expr)
         source = scope_of(expr).graph.source_of(tensor)
-        if source is None or source.role == "constant":
+        if source is None or source.role not in ("input", "weight"):
             raise ArgumentError(f"only inputs and weights can be bound, and {expr!r} is neither")
         self._source, self._buffer = source, as_buffer(source, data, copy=True, padded=True)
 

@@ -14,7 +14,7 @@ from graphdsl.runtime.binding_indices import BindingTable, known_shape
 from graphdsl.runtime.engine import Engine
 from graphdsl.runtime.profiles import nearest
 from graphdsl.runtime.state_store import StateStore
-from graphdsl.runtime.state_view import StateView
+from graphdsl.runtime.state_view import LiveViews, StateView
 
 
 class Context:
@@ -31,6 +31,7 @@ class Context:
         only = None if profile is None else self._profile
         self._runners = engine.create_runners(only, keeps_state=True)
         self._input_shapes: dict[str, Sequence[int]] = {}
+        self._views = LiveViews()
         self._closed = False
         self._lock = freed_by_fork(threading.Lock())
 
@@ -41,8 +42,14 @@ class Context:
 
     @property
     def state(self) -> StateView:
-        """The states by name. Set one with `context.state[name] = array`, or assign a dict."""
-        return StateView(self._engine.signature, self._locked_state)
+        """The states by name, as they are now: no later run changes what this gives.
+
+        Set one with `context.state[name] = array`, or several by assigning a mapping.
+        """
+        with self._lock:
+            return self._views.add(
+                StateView(self._engine.signature, self._locked_state, self._views)
+            )
 
     @state.setter
     def state(self, values: Mapping[str, Any]) -> None:
@@ -51,7 +58,7 @@ class Context:
     def reset(self) -> None:
         """Give every state its initial value again."""
         with self._lock:
-            self._expect_open()
+            self._begin_change()
             if self._runners.state:
                 self._runners.state.reset()
 
@@ -63,7 +70,7 @@ class Context:
     def __call__(self, *inputs: Any, out: Any = None, stream: Any = None) -> Any:
         """Run on inputs given by position, and return the output or a tuple of several."""
         with self._lock:
-            self._expect_open()
+            self._begin_change()
             return self._engine.call(inputs, out, self._runners, stream)
 
     def run(
@@ -75,7 +82,7 @@ class Context:
         and waits for the GPU only to return a host array.
         """
         with self._lock:
-            self._expect_open()
+            self._begin_change()
             return self._engine.run(inputs, out, self._runners, stream)
 
     def synchronize(self) -> None:
@@ -114,6 +121,8 @@ class Context:
     def close(self) -> None:
         """Free the context's memory. The model and its other contexts stay usable."""
         with self._lock:
+            if not self._closed:
+                self._begin_change()
             self._closed = True
             self._runners.clear()
 
@@ -130,14 +139,18 @@ class Context:
         where = "any profile" if self.profile is None else f"profile {self.profile}"
         return f"<Context on {where} of {self._engine.signature}>"
 
-    def _expect_open(self) -> None:
+    def _begin_change(self) -> None:
+        """Check that the context is open, and let whatever `state` gave keep its values."""
         if self._closed:
-            raise ArgumentError("the context has been closed")
+            raise _closed_error()
+        if self._views and self._runners.state:
+            self._views.detach(self._runners.state)
 
     @contextlib.contextmanager
     def _locked_state(self) -> Iterator[StateStore]:
         with self._lock:
-            self._expect_open()
+            if self._closed:
+                raise _closed_error()
             self._engine.expect_open()
             assert self._runners.state
             yield self._runners.state
@@ -148,3 +161,7 @@ class Context:
             self._input_shapes = dict(zip(self._engine.signature.inputs, last, strict=True))
             self._runners.shapes = ()
         return self._input_shapes
+
+
+def _closed_error() -> ArgumentError:
+    return ArgumentError("the context has been closed")

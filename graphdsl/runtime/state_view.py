@@ -1,5 +1,6 @@
 """`Context.state`: a context's states by name, to read and to set."""
 
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
@@ -14,23 +15,29 @@ from graphdsl.runtime.state_store import StateStore
 
 
 class StateView(Mapping[str, Array]):
-    """Reading a state gives a read-only copy in host memory, and setting one copies the value.
+    """The states as they were when this was made, each as a read-only array in host memory.
 
-    The states need agree on their symbols only by the next run.
+    It copies a state when that is read, and all of them only if it is still alive when the context
+    is about to change. Setting a state sets the context's too.
     """
 
     def __init__(
-        self, signature: Signature, locked: Callable[[], AbstractContextManager[StateStore]]
+        self,
+        signature: Signature,
+        locked: Callable[[], AbstractContextManager[StateStore]],
+        views: "LiveViews",
     ) -> None:
-        self._signature, self._locked = signature, locked
+        self._signature, self._locked, self._views = signature, locked, views
+        self._copies: dict[str, Array] = {}
 
     def __getitem__(self, name: str) -> Array:
         if name not in self:
             raise KeyError(self._unknown(name))
-        with self._locked() as store:
-            array = store.read(name)
-        array.flags.writeable = False  # Or `context.state["h"][0] = 0` would silently do nothing.
-        return array
+        if not self._copies:
+            with self._locked() as store:
+                if not self._copies:  # Another thread's run may have come first.
+                    return _read_only(store.read(name))
+        return self._copies[name]
 
     def __setitem__(self, name: str, value: Any) -> None:
         self.update({name: value})
@@ -40,7 +47,10 @@ class StateView(Mapping[str, Array]):
         arrays = {x: self._checked(x, value) for x, value in as_mapping(values, "state").items()}
         if arrays:
             with self._locked() as store:
+                self._views.detach(store, self)
                 store.assign(arrays)
+                if self._copies:
+                    self._copies |= {name: _read_only(x.copy()) for name, x in arrays.items()}
 
     def __contains__(self, name: object) -> bool:
         return name in self._signature.states
@@ -52,11 +62,8 @@ class StateView(Mapping[str, Array]):
         return len(self._signature.states)
 
     def __repr__(self) -> str:
-        if not self:
-            return "<no state>"
-        with self._locked() as store:
-            shapes = store.shapes()
-        return f"<state {', '.join(x + describe(n or 0 for n in y) for x, y in shapes.items())}>"
+        shapes = ", ".join(f"{name}{describe(array.shape)}" for name, array in self.items())
+        return f"<state {shapes}>" if shapes else "<no state>"
 
     def _checked(self, name: str, value: Any) -> Array:
         if name not in self:
@@ -70,3 +77,24 @@ class StateView(Mapping[str, Array]):
 
     def _unknown(self, name: object) -> str:
         return f"the model has no state {name!r}; it has {listed(list(self)) or 'none'}"
+
+
+class LiveViews(list[weakref.ref[StateView]]):
+    """The views that still read from a context. Its lock guards this list."""
+
+    def add(self, view: StateView) -> StateView:
+        self[:] = [*(x for x in self if x() is not None), weakref.ref(view)]
+        return view
+
+    def detach(self, store: StateStore, writer: StateView | None = None) -> None:
+        """Give each view but `writer` copies of the states, which are about to change."""
+        views = [view for x in self if (view := x()) is not None and view is not writer]
+        copies = {name: _read_only(store.read(name)) for name in views[0]} if views else {}
+        for view in views:
+            view._copies = dict(copies)
+        self[:] = [x for x in self if writer is not None and x() is writer]
+
+
+def _read_only(array: Array) -> Array:
+    array.flags.writeable = False  # Or `context.state["h"][0] = 0` would silently do nothing.
+    return array

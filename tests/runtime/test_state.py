@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 import graphdsl as dml
+from graphdsl.runtime.device import backend_of
 from graphdsl.runtime.model import engine_of
 from tests.ops.checks import refused
-from tests.support import assert_close, noise
+from tests.support import assert_close, build, noise
 
 
 def cache(device, dtype="float32"):
@@ -133,6 +134,47 @@ def test_contexts_are_independent_and_reset_starts_again(device):
     assert np.array_equal(first(index), results[0])
 
 
+def test_what_state_gave_keeps_its_values_and_can_be_put_back(device):
+    with counter(device).build().create_context() as context:
+        context(np.array([1]))
+        saved, expected = context.state, context(np.array([2]))
+        second = context.state
+        context.state["seen"] = [9]
+        third = context.state
+        context.reset()
+        context.state = saved
+        assert np.array_equal(context(np.array([2])), expected)
+        last = context.state
+    seen = [x["seen"].tolist() for x in (saved, second, third, last)]
+    assert seen == [[1], [1, 2], [9], [1, 2]]
+
+
+def test_states_go_to_a_file_and_back(tmp_path):
+    first, second = (cache("reference").build().create_context() for _ in range(2))
+    first(x := noise(2, 3, 4))
+    np.savez(tmp_path / "state.npz", **first.state)
+    with np.load(tmp_path / "state.npz") as file:
+        second.state = file
+    assert np.array_equal(first(x), second(x))
+
+
+def test_the_shape_of_an_output_is_known_before_the_run():
+    builder = cache("reference")
+    builder.output("all", dml.join([builder.states["keys"], builder.inputs["x"]], 1))
+    context = builder.build().create_context()
+    context(noise(2, 3, 4))
+    context.set_binding_shape("x", (2, 1, 4))
+    assert context.get_binding_shape("all") == (2, 4, 4)
+
+
+def test_a_model_may_have_updates_and_no_outputs():
+    builder = dml.GraphBuilder("cpu")
+    builder.update("total", builder.state("total", [2]) + builder.input("x", [2]))
+    context = builder.build().create_context()
+    assert (context([1, 2]), context.run({"x": [3, 4]})) == ((), {})
+    assert contents(context) == {"total": [4, 6]}
+
+
 def test_a_wild_index_leaves_the_state_as_it_was(device):
     context, twin = (counter(device).build().create_context() for _ in range(2))
     for index in [7, 0, 1, 7, 7, 2]:
@@ -147,12 +189,10 @@ def test_a_wild_index_leaves_the_state_as_it_was(device):
 
 def test_a_run_on_the_gpu_raises_its_own_index_error(cuda_device):
     context = counter(cuda_device).build().create_context()
-    builder = dml.GraphBuilder(cuda_device)
-    builder.output("y", builder.input("x", [1], "int64") + 0)
-    driver = engine_of(builder.build()).programs[0]._driver
+    driver, wild = backend_of(cuda_device).driver, np.array([7])
     with driver.current():
         index = driver.empty((1,), np.int64).array
-    builder.build()(np.array([7]), out=index)
+    build(cuda_device, lambda x: x + 0, wild)(wild, out=index)
     with pytest.raises(dml.IndexRangeError):
         context(index)
     assert contents(context) == {"total": [1, 1, 1, 1], "seen": []}

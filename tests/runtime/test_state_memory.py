@@ -1,6 +1,7 @@
 """What a step of a stateful model writes, moves and prepares, and what interrupting it leaves."""
 
 import gc
+import itertools
 import linecache
 import sys
 import weakref
@@ -10,6 +11,7 @@ import pytest
 
 import graphdsl as dml
 from graphdsl.backends.cpu.runner import CpuRunner
+from graphdsl.backends.cpu.runtime.pool import Pool
 from graphdsl.backends.cuda.runner import CudaRunner
 from graphdsl.backends.host_storage import HostStorage
 from graphdsl.ir.shapes import extents, symbols_in
@@ -79,6 +81,36 @@ def test_most_steps_prepare_no_job_and_move_no_state(compiling_device, monkeypat
     assert rows_written(model) == [{"T"}] * 2
     assert len(jobs) <= 3 + has_mask
     assert len(moves) == 2 * (1 + (device.name == "cpu"))  # The reference's are counted too.
+
+
+def test_the_python_in_a_step_does_not_grow_with_the_layers():
+    def calls_in_a_step(layers):
+        context, calls = decoder("cpu", layers).build().create_context(), []
+        for _ in range(3):
+            context(x)
+        sys.setprofile(lambda frame, event, argument: calls.append(event))
+        try:
+            context(x)
+        finally:
+            sys.setprofile(None)
+        return len(calls)
+
+    x = noise(1, 2, 1, 8)
+    assert calls_in_a_step(3) == calls_in_a_step(9)
+
+
+def test_a_run_that_is_cut_into_chunks_does_only_its_own_items(monkeypatch):
+    monkeypatch.setattr("graphdsl.backends.cpu.runtime.job._CHUNK_CYCLES", 20_000)
+    builder = dml.GraphBuilder(dml.Device("cpu", threads=2))
+    joined = dml.join([builder.state("past", ["P", 512]), builder.input("x", ["T", 512])], 0)
+    builder.output("y", dml.exp(builder.update("past", joined)))
+    context, rows = builder.build().create_context(), noise(500, 512)
+    chunks = count_calls(monkeypatch, Pool, "run")
+    for start, stop in itertools.pairwise([0, 257, 258, 259, 400, 401, 500]):
+        out = np.zeros((600, 512), np.float32)
+        assert_close(context(rows[start:stop], out=out[:stop]), np.exp(rows[:stop]))
+        assert not out[stop:].any()
+    assert len(chunks) > 20
 
 
 def test_a_cuda_graph_is_captured_once_for_many_lengths(cuda_device, monkeypatch):
