@@ -24,3 +24,14 @@ class Limits:
         """Return the formulas' values at these sizes, or None if one passes its limit."""
         values = self.formulas.values(sizes)
         return values if all(map(operator.le, values, self._most)) else None
+
+
+def power_of_two(size: int) -> int:
+    """Round up to a power of two."""
+    return 1 << (size - 1).bit_length() if size else 0
+
+
+def round_up(size: int) -> int:
+    """Round up by at most a quarter, to one of four sizes between each two powers of two."""
+    unit = max(power_of_two(size) // 8, 1)
+    return -(-size // unit) * unit

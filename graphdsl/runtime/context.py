@@ -113,8 +113,9 @@ class Context:
         shapes = self._shapes()
         if position < self._table.inputs and name in shapes and desc.strides is None:
             return tuple(shapes[name])
-        state = self._runners.state
-        sizes = signature.solve({**(state.shapes() if state else {}), **shapes})
+        sizes = signature.solve(shapes)
+        if state := self._runners.state:
+            sizes = signature.solve({**state.shapes(sizes), **shapes})
         signature.check(sizes)
         return known_shape(desc, sizes)
 

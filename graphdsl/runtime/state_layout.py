@@ -1,17 +1,18 @@
 """Decides how a model's states lie in memory, in the same way for all of its profiles."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from graphdsl.backends.ceilings import power_of_two
 from graphdsl.compiler.passes.appends import appending_joins, producers_of
 from graphdsl.graph.operator_graph import Network
 from graphdsl.graph.states import State
 from graphdsl.ir.carry import Capacity, Carry
 from graphdsl.ir.evaluation import Sizes, evaluate
-from graphdsl.ir.index import Shape, Symbol, Symbolic, high, substitute
+from graphdsl.ir.index import Index, Shape, Symbol, Symbolic, high, substitute, symbols
 from graphdsl.ir.shapes import symbols_in
 from graphdsl.ir.tensor import Array
 from graphdsl.runtime.profiles import Ranges
@@ -63,26 +64,30 @@ class StateLayout:
             carry = Carry(joins is not None, joins[0].axis if joins else None)
             kind = Kind(name, before, after, carry)
             if carry.axis is not None:
-                length = after[carry.axis]
+                length, hidden = after[carry.axis], Capacity(f"{name}.capacity")
                 most = max(high(substitute(length, x.replacements)) for x in profiles)
-                capacity = _odd_multiple(int(most)) if most < math.inf else _UNIT * Capacity(name)
+                capacity = _odd_multiple(int(most)) if most < math.inf else _UNIT * hidden
                 kind = replace(kind, carry=replace(carry, capacity=capacity))
             self.kind_of[name] = kinds.setdefault((before, after, carry), kind)
         self.kinds = list(kinds.values())
         self.carries = tuple(kind.carry for kind in self.kind_of.values())
         pairs = (x for kind in self.kinds for x in zip(kind.before, kind.after, strict=True))
-        grown = (symbols_in([a]) & symbols_in([b]) for a, b in pairs if a != b)
-        self.lengths: set[Symbol] = set(signature.symbols) - signature.given_by_inputs
+        grown = {x for a, b in pairs if a != b for x in symbols_in([a]) & symbols_in([b])}
+        given = signature.given_by_inputs - grown
+        self._tied = _tied(network, set(signature.symbols) - given - grown, given)
+        self.lengths: set[Symbol] = set(signature.symbols) - given - self._tied.keys()
         """The symbols that start at 0. Any other, such as a batch size, comes from the inputs."""
-        self.lengths.update(*grown)
 
-    def initial_shape(self, state: State) -> tuple[int | None, ...]:
-        """Return a state's first shape, with None where the first run's inputs decide a size."""
+    def initial_shape(self, state: State, inputs: Sizes) -> tuple[int | None, ...]:
+        """Return a state's first shape, given the sizes that the first run's inputs imply.
+
+        A size that needs more of those is None.
+        """
         shape, given = self.kind_of[state.name].before, np.shape(_initial(state))
-        leading = shape[: len(shape) - len(given)]
-        zeros: Sizes = dict.fromkeys(self.lengths, 0)
+        starts = {**dict.fromkeys(self.lengths, 0), **self._tied}
+        leading = (substitute(x, starts) for x in shape[: len(shape) - len(given)])
         known = (
-            max(evaluate(x, zeros), 0) if symbols_in([x]) <= self.lengths else None for x in leading
+            max(evaluate(x, inputs), 0) if symbols(x) <= inputs.keys() else None for x in leading
         )
         return (*known, *given)
 
@@ -107,9 +112,27 @@ class StateLayout:
         return copies
 
 
-def power_of_two(size: int) -> int:
-    """Round up to a power of two."""
-    return 1 << (size - 1).bit_length() if size else 0
+def _tied(network: Network, unknown: Set[Symbol], given: Set[Symbol]) -> dict[Symbol, Index]:
+    """Return the `unknown` symbols that operators require to equal a formula of `given` ones.
+
+    A file that does not name its axes has a symbol for the batch of each input and each state.
+    """
+    tied: dict[Symbol, Index] = {}
+    if not unknown:
+        return tied
+    conditions = dict.fromkeys(x for each in network.requirements for x in each.conditions)
+    zeros = [x for x in conditions if -x in conditions]
+    while True:
+        differences = [substitute(x, tied) for x in zeros]
+        found = {
+            symbol: symbol - x
+            for x in differences
+            for symbol in symbols(x) & unknown
+            if symbols(symbol - x) <= given
+        }
+        if not found:
+            return tied
+        tied |= found
 
 
 def _odd_multiple(size: int) -> int:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from graphdsl.backends.ceilings import power_of_two, round_up
 from graphdsl.backends.interface import Block, Call, Rows, StateArguments, Storage
 from graphdsl.graph.operator_graph import Network
 from graphdsl.ir.evaluation import Sizes, evaluate
@@ -22,7 +23,7 @@ from graphdsl.ir.tensor import Array
 from graphdsl.runtime.arrays import allocate
 from graphdsl.runtime.profiles import Ranges, nearest
 from graphdsl.runtime.signature import Signature
-from graphdsl.runtime.state_layout import Kind, StateLayout, power_of_two
+from graphdsl.runtime.state_layout import Kind, StateLayout
 
 _CACHED_CEILINGS = 16
 _LOWEST_CEILING = 64
@@ -75,9 +76,10 @@ class StateStore:
         self.held = Held({}, 0, dict.fromkeys(layout.states))
         loops = (x.step.count for x in network.graph.primitives if isinstance(x, Loop))
         exact = symbols_in(loops)  # These decide how many launches a run has.
+        # The arena grows with the product of the other sizes, so those are rounded more finely.
         growing = {*layout.lengths, *_covering(network, layout.lengths)}
         self._roundings: dict[Symbolic, Callable[[int], int]] = {
-            x: int if x in exact else _round_length if x in growing else _round_size
+            x: int if x in exact else _round_length if x in growing else round_up
             for x in signature.symbols
         }
         self._ceiling = functools.lru_cache(_CACHED_CEILINGS)(
@@ -90,9 +92,9 @@ class StateStore:
         Assigning the outcome to `held` commits the run.
         """
         signature, held, kinds = self._signature, self.held, self._layout.kinds
-        known = {**(self.shapes() if held.given else held.shapes)}
-        known.update(zip(signature.inputs, shapes, strict=True))
-        sizes = signature.solve(known)
+        inputs = dict(zip(signature.inputs, shapes, strict=True))
+        states = self.shapes(signature.solve(inputs)) if held.given else held.shapes
+        sizes = signature.solve({**states, **inputs})
         profile = nearest(self._profiles, sizes, only)
         signature.check(sizes)
         if profile != self._profile:  # Each profile's runner has a stream of its own.
@@ -110,14 +112,14 @@ class StateStore:
         call = Call(compiled, signature.outputs_at(sizes), state)
         return profile, call, Held(after, 1 - held.side, {})
 
-    def shapes(self) -> dict[str, tuple[int | None, ...]]:
-        """Return each state's shape, with None for a size that the next run's inputs decide."""
-        return {name: self._shape(name) for name in self._layout.states}
+    def shapes(self, inputs: Sizes) -> dict[str, tuple[int | None, ...]]:
+        """Return each state's shape. An initial one is as in `StateLayout.initial_shape`."""
+        return {name: self._shape(name, inputs) for name in self._layout.states}
 
     def read(self, name: str) -> Array:
         """Return a copy of a state, in host memory."""
         held, state = self.held, self._layout.states[name]
-        shape = tuple(size or 0 for size in self._shape(name))
+        shape = tuple(size or 0 for size in self._shape(name, {}))
         array = allocate(shape, state.source.buffer.dtype)
         if name in held.given:
             array[...] = self._given(name, shape)
@@ -136,12 +138,12 @@ class StateStore:
         self.held, self._binding = Held({}, 0, dict.fromkeys(self._layout.states)), None
         self._slots.clear()
 
-    def _shape(self, name: str) -> tuple[int | None, ...]:
+    def _shape(self, name: str, inputs: Sizes) -> tuple[int | None, ...]:
         layout, held = self._layout, self.held
         if name not in held.given:
             return held.shapes[layout.kind_of[name].name]
         value = held.given[name]
-        return layout.initial_shape(layout.states[name]) if value is None else value.shape
+        return layout.initial_shape(layout.states[name], inputs) if value is None else value.shape
 
     def _given(self, name: str, shape: Shape) -> Array:
         layout, value = self._layout, self.held.given[name]
@@ -156,31 +158,27 @@ class StateStore:
         self._wait()
         self._binding, layout, given = None, self._layout, self.held.given
         shapes = {x: tuple(evaluate(size, sizes) for size in x.before) for x in layout.kinds}
-        rooms = {x: max(x.length(shapes[x]), x.length(after[x.name])) for x in layout.kinds}
-        current = self._slots.keys() - given.keys()
-        largest = dict.fromkeys(layout.kinds, -1)
-        for name in current:
+        rooms = dict.fromkeys(layout.kinds, -1)
+        for name in self._slots.keys() - given.keys():
             kind = layout.kind_of[name]
-            largest[kind] = max(largest[kind], self._slots[name].room)
-        rooms = {x: largest[x] if n <= largest[x] else x.room_for(n) for x, n in rooms.items()}
+            rooms[kind] = max(rooms[kind], self._slots[name].room)
+        for kind, room in rooms.items():
+            if (needed := max(map(kind.length, (shapes[kind], after[kind.name])))) > room:
+                rooms[kind] = kind.room_for(needed)
         for name, kind in layout.kind_of.items():
             if name in given:
                 self._slots.pop(name, None)
             if name in given or self._slots[name].room != rooms[kind]:
                 self._slots[name] = self._moved(name, shapes[kind], rooms[kind])
         capacities = {x: y for kind, n in rooms.items() for x, y in kind.capacity_sizes(n).items()}
-        orders = (
-            [
-                slot.blocks[x]
-                for x in (side, 1 - side)
-                for slot in map(self._slots.get, layout.states)
-                if slot
-            ]
-            for side in (0, 1)
-        )
-        sides = [(blocks, np.array([x.address for x in blocks], np.int64)) for blocks in orders]
-        self._binding = binding = _Binding(rooms, capacities, sides)
+        self._binding = binding = _Binding(rooms, capacities, [self._side(0), self._side(1)])
         return binding
+
+    def _side(self, side: int) -> tuple[list[Block], Array]:
+        """Return the blocks that a run from this side reads and then writes, and addresses."""
+        slots = [self._slots[name] for name in self._layout.states]
+        blocks = [slot.blocks[x] for x in (side, 1 - side) for slot in slots]
+        return blocks, np.array([block.address for block in blocks], np.int64)
 
     def _moved(self, name: str, shape: Shape, room: int) -> _Slot:
         """Return a new slot with this much room, which holds the state's present value."""
@@ -222,12 +220,6 @@ def _covering(network: Network, lengths: Set[Symbol]) -> Iterator[Symbolic]:
 
 def _round_length(size: int) -> int:
     return power_of_two(max(size, _LOWEST_CEILING))
-
-
-def _round_size(size: int) -> int:
-    """Round up by at most a quarter, since the arena grows with the product of such sizes."""
-    unit = max(power_of_two(size) // 8, 1)
-    return -(-size // unit) * unit
 
 
 def _ceiling(

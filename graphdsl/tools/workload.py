@@ -96,8 +96,10 @@ def prepare_workload(model: Model, inputs: Any, sizes: Mapping[str, int] | None)
         inputs = {name: x for name, x in inputs.items() if name not in states}
     given = zip(signature.sources, engine.in_order(inputs), strict=True)
     arrays = {source.name: as_input(source, data, None) for source, data in given}
-    initial = {name: layout.initial_shape(x) for name, x in layout.states.items()}
-    solved = signature.solve(initial | {name: x.shape for name, x in (states | arrays).items()})
+    shapes = {name: array.shape for name, array in (states | arrays).items()}
+    solved = signature.solve(shapes)
+    initial = {name: layout.initial_shape(x, solved) for name, x in layout.states.items()}
+    solved = signature.solve(initial | shapes)
     profile = nearest(engine.profiles, solved)
     signature.check(solved)
     for name in layout.states.keys() - states.keys():

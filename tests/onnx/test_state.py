@@ -35,6 +35,23 @@ def test_a_past_that_is_tied_to_its_present_is_appended_to_in_place(compiling_de
     assert context.state["count"].tolist() == [13, 23]
 
 
+@pytest.mark.parametrize("shapes", [None, {"x": [3, "T"]}])
+def test_a_batch_axis_without_a_name_takes_the_size_of_the_input(shapes):
+    source = onnx.parser.parse_model("""
+        <ir_version: 10, opset_import: ["": 21]>
+        chain (float[?, ?] x, float[?, ?] a, float[?, ?] b)
+            => (float[?, ?] y, float[?, ?] c, float[?, ?] d) {
+            c = Concat<axis = 1>(a, x)
+            d = Concat<axis = 1>(b, c)
+            y = Neg(d)
+        }""")
+    builder = dml.from_onnx(source, "reference", shapes=shapes, state={"a": "c", "b": "d"})
+    context, x = builder.build().create_context(), noise(3, 2)
+    assert dml.check(builder, x).ok
+    assert np.array_equal(context(x), -x)
+    assert np.array_equal(context(x), -np.tile(x, 3))
+
+
 @pytest.mark.parametrize(
     ("options", "words"),
     [

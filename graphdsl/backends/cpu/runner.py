@@ -59,7 +59,7 @@ class CpuRunner:
             self._weight_addresses = dict(zip(buffers, map(address, weights), strict=True))
             self._weights = weights
         job = self._jobs.get(key)
-        if job is None or (call.state and not job.adapt(call)):
+        if job is None or (isinstance(job, StatefulJob) and not job.adapt(call)):
             job = self._prepare(call)
         job.set_addresses((*inputs, *outputs))
         for chunk in job.chunks:
@@ -128,7 +128,6 @@ class CpuRunner:
         schedules = executable.schedules_for(sizes, threads)
         plan = executable.plan
         arguments = plan, executable.launchers, schedules, sizes, addresses, room, threads
-        job = StatefulJob(limits, *arguments) if limits else Job(*arguments)
-        job.adapt(call)
+        job = StatefulJob(call, limits, *arguments) if limits else Job(*arguments)
         self._jobs[call.ceiling] = job
         return job

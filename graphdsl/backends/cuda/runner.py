@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from graphdsl.backends.ceilings import Limits
+from graphdsl.backends.ceilings import Limits, round_up
 from graphdsl.backends.cuda.executable import Executable
 from graphdsl.backends.cuda.runtime.driver import Launch, Memory, Place, Region, Stream
 from graphdsl.backends.index_flags import IndexFlags
@@ -195,7 +195,7 @@ class CudaRunner:
             buffer = self._executable.io_buffers[number]
             size = place.nbytes
             if call.state and not self._isolated:  # A mask may grow with the state, at each run.
-                size = _round_up(size)
+                size = round_up(size)
             addresses.append(address := self._block(buffer, size).address)
             if number >= first:
                 copies.append((stream.unpack if is_on_gpu else stream.download, place, address))
@@ -251,12 +251,6 @@ class CudaRunner:
             if (blocks := evaluate(code.blocks, most if limits else sizes)) > 0:
                 launches.append(Launch(executable.functions[number], blocks, arguments))
         return Job(weights, held, addresses, launches, limits)
-
-
-def _round_up(size: int) -> int:
-    """Round up to a multiple of a power of two, by at most an eighth."""
-    unit = 1 << max(size.bit_length() - 4, 8)
-    return -(-size // unit) * unit
 
 
 def _warn_of_deferred_errors(executable: Executable, stream: Stream, flags: IndexFlags) -> None:

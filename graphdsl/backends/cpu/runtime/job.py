@@ -10,7 +10,6 @@ from graphdsl.backends.cpu.codegen.loops import KernelCode
 from graphdsl.backends.cpu.pipelining.schedule import PipelineSchedule
 from graphdsl.backends.cpu.runtime.library import Library
 from graphdsl.backends.cpu.runtime.memory import addresses_of
-from graphdsl.backends.interface import Call
 from graphdsl.compiler.plan import Kernel, Plan
 from graphdsl.ir.evaluation import Sizes, evaluate
 from graphdsl.ir.index import Index, Step, Symbol, symbols, variables
@@ -121,10 +120,6 @@ class Job:
         """Return the request that runs only one launch, or only one of `pipelines`."""
         step = self._steps[launches] if isinstance(launches, int) else self.pipelines[launches]
         return self._request([step])
-
-    def adapt(self, call: Call) -> bool:
-        """Return whether the job serves a call that has its ceiling. This one is that call."""
-        return True
 
     def set_addresses(self, arrays: Sequence[Array]) -> None:
         """Write the addresses of the plan's `io_buffers` into the kernels' arguments."""

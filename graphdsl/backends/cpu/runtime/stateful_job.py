@@ -19,7 +19,7 @@ class StatefulJob(Job):
     work in Python does not depend on the number of kernels.
     """
 
-    def __init__(self, limits: Limits, plan: Plan, *arguments: Any) -> None:
+    def __init__(self, call: Call, limits: Limits, plan: Plan, *arguments: Any) -> None:
         super().__init__(plan, *arguments)
         self._limits, given = limits, len(plan.call_buffers)
         slots, self._slots = self._slots, [x for x in self._slots if x[0] < given]
@@ -41,6 +41,7 @@ class StatefulJob(Job):
                     moves.append((source, row * STEP_FIELDS + ITEMS_FIELD))
             self._sizes += [_Scatter(table, moves)] * bool(moves)
         self._counts = list(counts)
+        self.adapt(call)
 
     def adapt(self, call: Call) -> bool:
         """Write the call's sizes and states into the tables, or return False if it is too large."""
