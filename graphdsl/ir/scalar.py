@@ -6,7 +6,7 @@ bfloat16: a load widens those and a store narrows them.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeAlias, Union
 
 import numpy as np
@@ -304,6 +304,10 @@ def from_bits(bits: Scalar, dtype: DType) -> Scalar:
     return Call(function, (bits,), computed_as(dtype))
 
 
+def is_call(node: Scalar, *functions: str) -> bool:
+    return isinstance(node, Call) and node.function in functions
+
+
 def walk(*roots: Scalar, branches: bool = True) -> Iterator[Scalar]:
     """Yield each distinct node under `roots`, including the roots.
 
@@ -346,6 +350,18 @@ def rewrite(
             moved = [substitute(x, indices) for x in node.indices] if indices else node.indices
             new = node.rebuild([visit(operand) for operand in node.operands], moved)
             done[node] = replace(new) if isinstance(node, Load) and isinstance(new, Load) else new
+        return done[node]
+
+    return visit(root)
+
+
+def replaced(root: Scalar, replacements: Mapping[Scalar, Scalar]) -> Scalar:
+    """Return `root` with whole nodes replaced. What takes a node's place is left as it is."""
+    done = dict(replacements)
+
+    def visit(node: Scalar) -> Scalar:
+        if node not in done:
+            done[node] = node.rebuild([visit(x) for x in node.operands], node.indices)
         return done[node]
 
     return visit(root)

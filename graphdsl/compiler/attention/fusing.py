@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 
 from graphdsl.compiler.attention.matching import (
     SUM,
@@ -13,7 +12,7 @@ from graphdsl.compiler.attention.matching import (
     find_candidates,
     match_attention,
 )
-from graphdsl.compiler.attention.visibility import visible_keys
+from graphdsl.compiler.attention.visibility import visible_keys, with_plain_tests
 from graphdsl.compiler.contraction.neighbours import Neighbours
 from graphdsl.compiler.passes.simplify import remove_unused
 from graphdsl.compiler.passes.stages import early_tensors
@@ -21,7 +20,7 @@ from graphdsl.compiler.target import Target
 from graphdsl.ir.index import Quotient, Variable, ceil_divide, low, maximum, minimum
 from graphdsl.ir.primitives import Attention, AttentionTile, Contract, Graph, Map, Primitive, Reduce
 from graphdsl.ir.reducers import Exponentials
-from graphdsl.ir.scalar import Load, Scalar, Slot, at, loads, number, rewrite, select, walk
+from graphdsl.ir.scalar import Load, Scalar, at, loads, number, replaced, select, walk
 from graphdsl.ir.shapes import axes_over, flatten, position, unflatten, volume
 from graphdsl.ir.tensor import FLOAT32, INT64, Tensor
 
@@ -71,7 +70,8 @@ def _lowered(
     if 0 in (depth, width, match.j.extent):
         raise NotAttention("it is empty")
     batch = [axis for axis in second.axes if axis not in (match.row, match.column)]
-    bounds = [number(x, INT64) for x in visible_keys(match.score, match.row, match.j)]
+    score = with_plain_tests(match.score)
+    bounds = [number(x, INT64) for x in visible_keys(score, match.row, match.j)]
     key, value, groups = _shared(match.key, match.value, bounds, batch, producers)
 
     outer = [axis.extent // group for axis, group in zip(batch, groups, strict=True)]
@@ -82,7 +82,7 @@ def _lowered(
     old = (*batch, match.row, match.column)
     new = (*(x * g + y for x, g, y in zip(heads, groups, members, strict=True)), row // together, n)
     query, key, score, value, begin, end = (
-        at(x, old, new) for x in (match.query, key, match.score, value, *bounds)
+        at(x, old, new) for x in (match.query, key, score, value, *bounds)
     )
     name = second.output.name
     outputs = tuple(Tensor(f"{name}.{x}", shape, FLOAT32) for x in ("largest", "total", "sum"))
@@ -99,17 +99,11 @@ def _lowered(
         match.row.index * together + member,
         match.column.index,
     )
-    sums = {TOTAL: Load(outputs[1], element), SUM: Load(outputs[2], element)}
-    result = _filled(match.result, sums)
+    sums: dict[Scalar, Scalar] = {TOTAL: Load(outputs[1], element), SUM: Load(outputs[2], element)}
+    result = replaced(match.result, sums)
     if low(match.j.extent) < 1:  # A sum over no keys is 0, where dividing the sums gives NaN.
         result = select(number(match.j.extent, INT64) > 0, result, 0)
     return _tiled(attention, tile), Map(second.operator, second.outputs, (result,))
-
-
-def _filled(scalar: Scalar, slots: Mapping[Slot, Scalar]) -> Scalar:
-    if isinstance(scalar, Slot):
-        return slots[scalar]
-    return scalar.rebuild([_filled(x, slots) for x in scalar.operands], scalar.indices)
 
 
 def _tiled(attention: Attention, tile: AttentionTile) -> Attention:
@@ -149,11 +143,7 @@ def _inlinings(operand: Scalar, producers: Mapping[Tensor, Primitive]) -> Iterat
         if len(large) != 1 or not isinstance(map := producers.get(large[0].tensor), Map):
             return
         body = at(map.value, map.axes, large[0].indices)
-        operand = rewrite(operand, partial(_replaced, large[0], body))
-
-
-def _replaced(old: Load, new: Scalar, load: Load) -> Scalar:
-    return new if load is old else load
+        operand = replaced(operand, {large[0]: body})
 
 
 def _group(scalars: Sequence[Scalar], axis: Variable) -> int:

@@ -1,11 +1,12 @@
 """Works out which keys a query can see, from the formula for its scores.
 
 A causal mask or a sliding window is a test of positions somewhere in that formula. Each such test
-is supposed to fail in turn. If the formula then folds to minus infinity, the test bounds the keys.
+is assumed to fail in turn. If the formula then folds to minus infinity, the test bounds the keys.
 """
 
 import math
-from collections.abc import Iterator
+import operator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -19,11 +20,30 @@ from graphdsl.ir.scalar import (
     Lookup,
     Scalar,
     as_index,
+    call,
     constant,
+    is_call,
+    replaced,
     walk,
 )
 from graphdsl.ir.shapes import Conditions
 from graphdsl.ir.tensor import BOOL
+
+_LARGEST_OFFSET, _LARGEST_STEP = 2**30, 2**8
+"""With larger numbers, a position might wrap round as a scalar, or overflow as an index."""
+_ARITHMETIC: dict[str, Callable[..., Index]] = {
+    "cast": lambda x: x,
+    "negate": operator.neg,
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+}
+_DECISIVE: dict[str, dict[str, float]] = {
+    "b": {"and": False, "or": True},
+    "i": {"multiply": 0},
+    "f": {"add": -math.inf, "minimum": -math.inf},
+}
+"""For each kind of element, the operand that a function returns whatever the other one is."""
 
 
 def visible_keys(score: Scalar, row: Variable, j: Variable) -> tuple[Index, Index]:
@@ -38,13 +58,25 @@ def visible_keys(score: Scalar, row: Variable, j: Variable) -> tuple[Index, Inde
         terms = split_terms(condition)[0]
         step, slope = terms.get(j, 0), terms.get(row, 0)
         rest = condition - step * j
-        is_line = variables(rest - slope * row).isdisjoint({row, j, *bound})
+        is_line = variables(rest - slope * row).isdisjoint({row, j, *bound}) and _is_modest(rest)
         if abs(step) == 1 and is_line and step * slope <= 0 and _hides(score, test, failed):
             if step == 1:
                 begin = maximum(begin, -rest)
             else:
                 end = minimum(end, rest + 1)
     return begin, end
+
+
+def with_plain_tests(score: Scalar) -> Scalar:
+    """Return `score` with each `abs(distance) < width` of positions as two tests, one a side."""
+    sides: dict[Scalar, Scalar] = {}
+    for node in (x for x in walk(score) if is_call(x, "less", "less_equal")):
+        low, high = node.operands
+        size = low if is_call(low, "abs") else high
+        if is_call(size, "abs") and _position(distance := size.operands[0], {}) is not None:
+            tests = (replaced(node, {size: x}) for x in (distance, -distance))
+            sides[node] = call("and" if size is low else "or", *tests)
+    return replaced(score, sides)
 
 
 def hiding_tests(score: Scalar) -> dict[Scalar, tuple[Conditions, Scalar]]:
@@ -62,36 +94,36 @@ def hiding_tests(score: Scalar) -> dict[Scalar, tuple[Conditions, Scalar]]:
 
 def _tests(score: Scalar) -> Iterator[tuple[Index, Scalar, Scalar]]:
     """Yield a condition, a node that tests it, and what that node is where the condition fails."""
+    positions: dict[Scalar, Index | None] = {}
     for node in walk(score):
         if isinstance(node, Guard):
             inside, outside = node.operands
             yield from ((condition, node, outside) for condition in node.indices)
             if len(node.indices) == 1:
                 yield -1 - node.indices[0], node, inside
-        elif isinstance(node, Call) and node.function in ("less", "less_equal"):
-            low, high = map(_position, node.operands)
+        elif is_call(node, "less", "less_equal"):
+            low, high = (_position(x, positions) for x in node.operands)
             if low is not None and high is not None:
                 holds = high - low - (node.function == "less")
                 yield holds, node, constant(False, BOOL)
                 yield -1 - holds, node, constant(True, BOOL)
 
 
-def _position(node: Scalar) -> Index | None:
-    """Return the index that a signed integer equals. A position is taken to fit in 32 bits."""
-    if node.dtype.kind != "i" or node.dtype.itemsize < 4:
-        return None
-    if isinstance(node, Constant | IndexValue):
-        return as_index(node)
-    if not isinstance(node, Call):
-        return None
-    match node.function, [_position(x) for x in node.operands]:
-        case _, parts if None in parts:
-            return None
-        case "cast", [x]:
-            return x
-        case "add" | "subtract" | "multiply" as name, [a, b] if a is not None and b is not None:
-            return a + b if name == "add" else a - b if name == "subtract" else a * b
-    return None
+def _position(node: Scalar, done: dict[Scalar, Index | None]) -> Index | None:
+    """Return the index that a signed integer equals, or None. `done` remembers the answers."""
+    if node in done or node.dtype.kind != "i" or node.dtype.itemsize < 4:
+        return done.get(node)
+    index = as_index(node) if isinstance(node, Constant | IndexValue) else None
+    if isinstance(node, Call) and node.function in _ARITHMETIC:
+        parts = [_position(x, done) for x in node.operands]
+        index = None if None in parts else _ARITHMETIC[node.function](*parts)
+    done[node] = index if index is not None and _is_modest(index) else None
+    return done[node]
+
+
+def _is_modest(index: Index) -> bool:
+    steps, offset = split_terms(index)
+    return abs(offset) < _LARGEST_OFFSET and all(abs(x) < _LARGEST_STEP for x in steps.values())
 
 
 def _hides(score: Scalar, test: Scalar, failed: Scalar) -> bool:
@@ -102,8 +134,8 @@ def _hides(score: Scalar, test: Scalar, failed: Scalar) -> bool:
         if node is test:
             return visit(failed)
         if node not in done:
-            is_call = isinstance(node, Call)
-            done[node] = _folded(node, [*map(visit, node.operands)]) if is_call else node
+            may_fold = isinstance(node, Call)
+            done[node] = _folded(node, [*map(visit, node.operands)]) if may_fold else node
         return done[node]
 
     return _equals(visit(score), -math.inf)
@@ -124,8 +156,10 @@ def _folded(node: Scalar, operands: list[Scalar]) -> Scalar:
             if name in CONVERSIONS:
                 return constant(CONVERSIONS[name](arrays[0], node.dtype).item(), node.dtype)
             return constant(FUNCTIONS[name](*arrays).item(), node.dtype)
-    decisive = {"and": False, "or": True} if node.dtype == BOOL else {"add": -math.inf}
-    return next((x for x in known if _equals(x, decisive.get(name))), node)
+    if name == "subtract" and (_equals(operands[0], -math.inf) or _equals(operands[1], math.inf)):
+        return constant(-math.inf, node.dtype)
+    decisive = _DECISIVE.get(node.dtype.kind, {}).get(name)
+    return next((x for x in known if _equals(x, decisive)), node)
 
 
 def _equals(node: Scalar, value: float | None) -> bool:

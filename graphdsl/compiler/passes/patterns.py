@@ -1,7 +1,7 @@
 """Recognises the constants that masks are made of, and writes them as formulas of their indices.
 
-A ramp is an `arange`, and a triangle is what `tril` or `triu` leaves of equal values. A formula
-needs no memory, and it shows later passes, which never see a value, that a mask is causal.
+A ramp is an `arange`, and a band is what `tril`, `triu` or both leave of equal values. A formula
+needs no memory, and it shows later passes, which never see a value, which keys a mask hides.
 """
 
 import numpy as np
@@ -22,7 +22,7 @@ def formula_for(array: Array, load: Load) -> Scalar | None:
         case [i] if array.dtype in (INT32, INT64):
             return _ramp(array.reshape(-1), i)
         case [i, j]:
-            return _triangle(array.squeeze(), i, j)
+            return _band(array.squeeze(), i, j)
     return None
 
 
@@ -32,17 +32,15 @@ def _ramp(row: Array, i: Index) -> Scalar | None:
     return number(i + first, row.dtype) if is_ramp else None
 
 
-def _triangle(matrix: Array, i: Index, j: Index) -> Scalar | None:
-    """Look for one value on and below some diagonal, and another above it."""
+def _band(matrix: Array, i: Index, j: Index) -> Scalar | None:
+    """Look for two or three runs of diagonals, each filled with one value."""
     bits = matrix.view(f"u{matrix.itemsize}")  # Bits tell 0 from -0, and a NaN equals itself.
-    lower, upper = bits[-1, 0], bits[0, -1]
-    edge = np.concatenate([bits[:0:-1, 0], bits[0]])
-    if lower == upper or not np.isin(edge, [lower, upper]).all():
+    diagonals = np.concatenate([matrix[:0:-1, 0], matrix[0]])  # From the bottom left corner on.
+    (changes,) = np.nonzero(np.diff(diagonals.view(bits.dtype)))
+    if len(changes) not in (1, 2) or not np.array_equal(bits[1:, 1:], bits[:-1, :-1]):
         return None
-    diagonal = int(np.count_nonzero(edge == lower)) - len(bits)
-    if not np.array_equal(
-        bits, np.where(np.tri(len(bits), len(bits.T), diagonal, bool), lower, upper)
-    ):
-        return None
-    corners = (constant(x.item(), matrix.dtype) for x in (matrix[0, -1], matrix[-1, 0]))
-    return select(number(i + diagonal - j, INT32) < 0, *corners)
+    formula: Scalar = constant(diagonals[0].item(), matrix.dtype)
+    for last in map(int, changes):
+        is_above = number(i - j + last + 1 - len(matrix), INT32) < 0
+        formula = select(is_above, constant(diagonals[last + 1].item(), matrix.dtype), formula)
+    return formula

@@ -112,6 +112,15 @@ def masked_by(mask):
     return lambda q, k, v: softmax(np.where(mask, scores(q, k), -np.inf)) @ v
 
 
+def masked_where(is_seen):
+    return lambda q, k, v: masked_by(is_seen(places(q)[:, None], places(k)))(q, k, v)
+
+
+def with_a_bias_subtracted(q, k, v):
+    behind = places(q)[:, None] - places(k)
+    return softmax(np.where(behind >= 0, scores(q, k), -np.inf) - behind) @ v
+
+
 @pytest.mark.parametrize(
     ("network", "length", "keys"),
     [
@@ -119,6 +128,13 @@ def masked_by(mask):
         (with_nan_removed, "T", (0, 20)),
         (with_nan_removed, LENGTH, (0, 20)),
         (with_a_window, "T", (14, 21)),
+        (with_a_window, LENGTH, (14, 21)),
+        (masked_where(lambda i, j: abs(i - j) <= 5), "T", (15, 26)),
+        (masked_where(lambda i, j: abs(i - j) <= 5), LENGTH, (15, 26)),
+        (masked_where(lambda i, j: ~(abs(i - j) > 5)), "T", (15, 26)),
+        (masked_where(lambda i, j: abs(i - j) > 5), "T", (0, LENGTH)),
+        (masked_where(lambda i, j: (j <= i) * (j % 3) > 0), "T", (0, 21)),
+        (with_a_bias_subtracted, "T", (0, 21)),
         (with_added_mask, "T", (0, 21)),
         (with_added_mask, LENGTH, (0, 21)),
         (masked_by(TRIANGLE), LENGTH, (0, 21)),
@@ -131,6 +147,26 @@ def masked_by(mask):
 def test_keys_are_skipped_only_where_position_gives_minus_infinity(network, length, keys):
     (attention,), _ = attentions(network, *shapes_of(length))
     assert keys_of_row(attention, 20) == keys
+
+
+@pytest.mark.parametrize(
+    "is_seen",
+    [
+        lambda i, j: j - i <= 2**63 - 1,
+        lambda i, j: j - i > 1 - 2**63,
+        lambda i, j: j.astype("int32") > i.astype("int32") + (2**31 - 9),
+        lambda i, j: j.astype("int32") > i.astype("int32") * 2**27,
+        lambda i, j: abs(i - j) < 4,
+    ],
+    ids=["endless ahead", "endless behind", "wrapping sum", "wrapping product", "both sides"],
+)
+def test_windows_of_any_width_keep_their_meaning(is_seen):
+    def network(q, k, v):
+        return dml.attention(q, k, v, is_seen(places(q)[:, None], places(k)))
+
+    arrays = noise(70, 8), noise(90, 8), noise(90, 8, seed=1)
+    expected = build("reference", network, *arrays)(*arrays)
+    assert_close(build("cpu", network, ["L", 8], ["S", 8], ["S", 8])(*arrays), expected)
 
 
 def repeated(x):
