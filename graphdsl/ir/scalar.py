@@ -7,7 +7,7 @@ bfloat16: a load widens those and a store narrows them.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TypeAlias, Union
+from typing import TypeAlias, TypeGuard, Union
 
 import numpy as np
 
@@ -304,7 +304,7 @@ def from_bits(bits: Scalar, dtype: DType) -> Scalar:
     return Call(function, (bits,), computed_as(dtype))
 
 
-def is_call(node: Scalar, *functions: str) -> bool:
+def is_call(node: Scalar, *functions: str) -> TypeGuard[Call]:
     return isinstance(node, Call) and node.function in functions
 
 

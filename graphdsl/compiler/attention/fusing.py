@@ -5,8 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from graphdsl.compiler.attention.matching import (
-    SUM,
-    TOTAL,
+    STATE,
     Match,
     NotAttention,
     find_candidates,
@@ -17,10 +16,10 @@ from graphdsl.compiler.contraction.neighbours import Neighbours
 from graphdsl.compiler.passes.simplify import remove_unused
 from graphdsl.compiler.passes.stages import early_tensors
 from graphdsl.compiler.target import Target
-from graphdsl.ir.index import Quotient, Variable, ceil_divide, low, maximum, minimum
+from graphdsl.ir.index import Quotient, Variable, ceil_divide, maximum, minimum
 from graphdsl.ir.primitives import Attention, AttentionTile, Contract, Graph, Map, Primitive, Reduce
 from graphdsl.ir.reducers import Exponentials
-from graphdsl.ir.scalar import Load, Scalar, at, loads, number, replaced, select, walk
+from graphdsl.ir.scalar import Load, Scalar, at, loads, number, replaced, walk
 from graphdsl.ir.shapes import axes_over, flatten, position, unflatten, volume
 from graphdsl.ir.tensor import FLOAT32, INT64, Tensor
 
@@ -34,14 +33,16 @@ def fuse_attention(graph: Graph, target: Target) -> tuple[Graph, list[str]]:
     """Return the graph with its attention fused, and the reason for each that could not be."""
     neighbours, stored = Neighbours(graph), early_tensors(graph)
     replacements: dict[Primitive, Sequence[Primitive]] = {}
+    taken: set[Primitive] = set()
     refusals: dict[Reduce, str] = {}
-    for reduce in (x for x in graph.primitives if isinstance(x, Reduce)):
+    for reduce in (x for x in graph.primitives if isinstance(x, Reduce) and x not in taken):
         for first, second in find_candidates(reduce, neighbours):
             try:
-                if first in replacements or second in replacements:
+                if first in taken or second in taken:
                     raise NotAttention("one of its products is part of another attention")
-                match = match_attention(first, second, neighbours, stored)
-                replacements[second] = _lowered(match, second, neighbours.producers, target)
+                match = match_attention(first, reduce, second, neighbours, stored)
+                replacements[match.last] = _lowered(match, second, neighbours.producers, target)
+                taken.update([*match.fused, match.last])
                 refusals.pop(reduce, None)
                 break
             except NotAttention as reason:
@@ -59,7 +60,7 @@ def fuse_attention(graph: Graph, target: Target) -> tuple[Graph, list[str]]:
 def _lowered(
     match: Match, second: Contract, producers: Mapping[Tensor, Primitive], target: Target
 ) -> tuple[Attention, Map]:
-    """Return the `Attention`, and the map that makes the second product's result of its sums.
+    """Return the `Attention`, and the map that makes the result from its outputs.
 
     Queries that share their keys and values, as a group of heads does, become neighbouring rows.
     So a kernel reads those keys once, and has no notion of a group.
@@ -85,7 +86,7 @@ def _lowered(
         at(x, old, new) for x in (match.query, key, score, value, *bounds)
     )
     name = second.output.name
-    outputs = tuple(Tensor(f"{name}.{x}", shape, FLOAT32) for x in ("largest", "total", "sum"))
+    outputs = tuple(Tensor(f"{name}.{x.name}", shape, FLOAT32) for x in STATE)
     operators = tuple(dict.fromkeys(x.operator for x in match.fused))
     values = query, key, score, value, begin, end
     attention = Attention(second.operator, outputs, values, match.j.extent, depth, operators)
@@ -99,11 +100,9 @@ def _lowered(
         match.row.index * together + member,
         match.column.index,
     )
-    sums: dict[Scalar, Scalar] = {TOTAL: Load(outputs[1], element), SUM: Load(outputs[2], element)}
-    result = replaced(match.result, sums)
-    if low(match.j.extent) < 1:  # A sum over no keys is 0, where dividing the sums gives NaN.
-        result = select(number(match.j.extent, INT64) > 0, result, 0)
-    return _tiled(attention, tile), Map(second.operator, second.outputs, (result,))
+    state: dict[Scalar, Scalar] = {x: Load(y, element) for x, y in zip(STATE, outputs, strict=True)}
+    ending = Map(match.last.operator, match.last.outputs, (replaced(match.result, state),))
+    return _tiled(attention, tile), ending
 
 
 def _tiled(attention: Attention, tile: AttentionTile) -> Attention:

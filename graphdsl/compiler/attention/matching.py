@@ -6,17 +6,18 @@ difference how the scores were scaled, masked, reshaped or transposed, nor wheth
 one operator or is written with `max`, `exp` and `sum`.
 """
 
+import functools
+import itertools
 import math
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Iterator, Set
 from dataclasses import dataclass
 
 from graphdsl.compiler.contraction.neighbours import Neighbours
 from graphdsl.ir.functions import MATHS
-from graphdsl.ir.index import Index, Variable, expand
-from graphdsl.ir.primitives import PRODUCT, Contract, Map, Primitive, Reduce
-from graphdsl.ir.reducers import Exponentials, Largest, Total
+from graphdsl.ir.index import Index, Variable, expand, low
+from graphdsl.ir.primitives import PRODUCT, Contract, Map, Primitive, Reduce, each_element
+from graphdsl.ir.reducers import Exponentials, Largest, Reducer, Total
 from graphdsl.ir.scalar import (
-    Call,
     Constant,
     Load,
     Lookup,
@@ -25,18 +26,27 @@ from graphdsl.ir.scalar import (
     at,
     call,
     cast,
+    constant,
+    is_call,
     loads,
+    number,
+    replaced,
     rewrite,
     select,
     walk,
 )
-from graphdsl.ir.shapes import inside, position
-from graphdsl.ir.tensor import FLOAT16, FLOAT32, Tensor, bfloat16
+from graphdsl.ir.shapes import estimate, inside, position
+from graphdsl.ir.tensor import BOOL, FLOAT16, FLOAT32, INT64, Tensor, bfloat16
 
-SUM, TOTAL = Slot("sum", FLOAT32), Slot("total", FLOAT32)
-"""A row's sums of `exp(score - largest)`, with and without the values as factors."""
+STATE = LARGEST, TOTAL, SUM = tuple(Slot(x, FLOAT32) for x in ("largest", "total", "sum"))
+"""Stand for the outputs of an `Attention`, at one row and column."""
 
+_TRUE_LARGEST = select(call("equal", TOTAL, 0), -math.inf, LARGEST)
+"""`LARGEST` itself is never less than the lowest finite number."""
+_NEVER = constant(False, BOOL)
 _DEEPEST_SCORE = 48
+_LARGEST_STORED_BIAS = 2**22
+"""A smaller mask or bias that depends on weights alone is computed once, when they are bound."""
 
 
 class NotAttention(Exception):
@@ -59,9 +69,40 @@ class Match:
     """An expression of `PRODUCT`."""
     value: Scalar
     result: Scalar
-    """An element of the product, as an expression of `SUM` and `TOTAL`."""
+    """An element of the output of `last`, as an expression of `STATE`."""
+    last: Primitive
+    """The second product, or a map after it that divides by the softmax's total."""
     fused: tuple[Primitive, ...]
-    """The first product, and everything between the two."""
+    """The first product, and everything between that and `last`."""
+
+
+@dataclass(frozen=True)
+class _Softmax:
+    """A softmax's parts. If it is an operator, and not written by hand, it has no pivot."""
+
+    exponential: Scalar
+    """`exp(score - pivot)`."""
+    total: Load
+    score: Scalar
+    largest: Scalar | None = None
+    pivot: Scalar | None = None
+    """An expression of `largest`, such as its maximum with a sink's score."""
+
+    def statistics(self) -> dict[Scalar, Scalar]:
+        """Return the loads of the total and the largest score, in terms of `STATE`."""
+        largest = {} if self.largest is None else {self.largest: _TRUE_LARGEST}
+        return {self.total: self.rescaled(TOTAL), **largest}
+
+    def rescaled(self, sum: Scalar) -> Scalar:
+        """Turn a sum of `exp(score - LARGEST)` into one of `exp(score - pivot)`.
+
+        In a row that sees no key, that may subtract minus infinity from itself, and so give NaN.
+        """
+        if self.largest is None or self.pivot is None:
+            return sum
+        return sum * call(
+            "exp", _TRUE_LARGEST - replaced(self.pivot, {self.largest: _TRUE_LARGEST})
+        )
 
 
 def find_candidates(reduce: Reduce, neighbours: Neighbours) -> Iterator[tuple[Contract, Contract]]:
@@ -78,17 +119,20 @@ def _is_matrix_product(primitive: Primitive) -> bool:
 
 
 def match_attention(
-    first: Contract, second: Contract, neighbours: Neighbours, stored: Set[Tensor]
+    first: Contract, reduce: Reduce, second: Contract, neighbours: Neighbours, stored: Set[Tensor]
 ) -> Match:
-    """Return the attention that two products form, or raise `NotAttention`.
+    """Return the attention that two products round `reduce` form, or raise `NotAttention`.
 
     `stored` holds the tensors that are computed from weights alone.
     """
     if first.output.dtype != FLOAT32 or second.output.dtype != FLOAT32:
         raise NotAttention("its sums are not float32")
-    fused = neighbours.dependants(first, second)
+    last = _late_division(reduce, second, neighbours) or second
+    fused = neighbours.dependants(first, last)
+    if last is not second:
+        fused = (*fused, second, *neighbours.between(second, last))
     inner = {x for primitive in fused for x in primitive.outputs}
-    if reader := neighbours.other_reader(inner, {*fused, second}):
+    if reader := neighbours.other_reader(inner, {*fused, last}):
         raise NotAttention(f"{reader} needs its scores or its weights too")
 
     j, k = Variable("j", second.depth), Variable("k", first.depth)
@@ -100,8 +144,10 @@ def match_attention(
         raise NotAttention("its values depend on its scores")
 
     formulas = _Formulas(neighbours, inner, stored, row, j)
-    weight = formulas.inlined(weight)
-    exponential, score, total = formulas.softmax_in(weight)
+    weight, sums = formulas.inlined(weight), each_element(second.output)
+    ending = sums if last is second else formulas.inlined(last.values[0])
+    softmax = formulas.softmax_in(weight, ending)
+    score = softmax.score
     products = [load for load in loads(score) if load.tensor in inner]
     if [load.tensor for load in products] != [first.output] or not _is_inside(products[0], score):
         raise NotAttention("a score is not a function of one product")
@@ -113,11 +159,23 @@ def match_attention(
     if j in query.variables or row in key.variables:
         raise NotAttention("its scores are not those of each query with each key")
 
-    result = _summed(weight, exponential, total, formulas.total_for(total))
-    if result is None or j in result.variables or _reads(result, inner):
+    if (summed := _summed(weight, softmax)) is None or j in summed.variables:
         raise NotAttention("its weights are changed after the softmax")
-    score = rewrite(score, lambda load: PRODUCT if load is products[0] else load)
-    return Match(row, column, j, k, query, key, score, value, result, fused)
+    if low(j.extent) < 1:  # A sum over no keys is 0, where dividing the sums gives NaN.
+        summed = select(number(j.extent, INT64) > 0, summed, 0)
+    result = replaced(ending, {sums: summed, **softmax.statistics()})
+    if _reads(result, inner):
+        raise NotAttention("its weights are changed after the softmax")
+    score = replaced(score, {products[0]: PRODUCT})
+    return Match(row, column, j, k, query, key, score, value, result, last, fused)
+
+
+def _late_division(reduce: Reduce, second: Contract, neighbours: Neighbours) -> Map | None:
+    """Return the map in which the second product meets the total, as in `(e @ v) / e.sum()`."""
+    totals = (x for x in neighbours.after(reduce) if isinstance(x, Reduce))
+    readers = {x for total in totals for x in neighbours.after(total) if isinstance(x, Map)}
+    meetings = (x for x in neighbours.after(second) if isinstance(x, Map) and x in readers)
+    return next((x for x in meetings if x.axes == second.axes), None)
 
 
 class _Formulas:
@@ -150,8 +208,11 @@ class _Formulas:
         """Whether to inline a map. A mask is, so that it needs no memory and shows its shape."""
         if load.tensor in self._inner or self._is_positional(map):
             return True
-        is_square = {self._row, self._j} <= load.variables
-        return is_square and load.tensor not in self._stored and _is_cheap(map)
+        if not {self._row, self._j} <= load.variables:
+            return False
+        if load.tensor in self._stored:
+            return estimate(*load.tensor.shape) > _LARGEST_STORED_BIAS and not _has_maths(map)
+        return _is_cheap(map)
 
     def _is_positional(self, map: Primitive | None, room: int = 8) -> bool:
         """Whether this is a few cheap steps from indices alone, as `arange(n)[:, None]` is."""
@@ -159,46 +220,47 @@ class _Formulas:
             return False
         return all(self._is_positional(self._producers.get(x), room - 1) for x in map.inputs)
 
-    def softmax_in(self, weight: Scalar) -> tuple[Scalar, Scalar, Load]:
-        """Return the `exp(score - largest)` in a weight, the score, and the load of their total."""
-        statistics = [x for x in loads(weight) if x.tensor in self._inner]
-        for exponential in (x for x in walk(weight) if _is_call(x, "exp")):
-            if not _is_call(difference := exponential.operands[0], "subtract"):
-                continue
-            score, largest = difference.operands
-            for total in statistics:
-                if self._are_statistics(largest, total, score, exponential):
-                    return exponential, score, total
+    def softmax_in(self, weight: Scalar, ending: Scalar) -> _Softmax:
+        """Return the softmax whose exponential is in `weight`, and whose total is in either."""
+        statistics = [x for x in loads(weight, ending) if x.tensor in self._inner]
+        for exponential in (x for x in walk(weight) if is_call(x, "exp")):
+            if is_call(exponential.operands[0], "subtract"):
+                for largest, total in itertools.permutations(statistics, 2):
+                    if softmax := self._softmax(exponential, largest, total):
+                        return softmax
         raise NotAttention("what lies between them is not a softmax over the keys")
 
-    def total_for(self, total: Load) -> Scalar:
-        """Return a softmax's total in terms of `TOTAL`, which is 0 in a row that sees no key."""
-        if len(self._producers[total.tensor].outputs) > 1:
-            return TOTAL
-        # Written by hand, such a row subtracts minus infinity from itself.
-        return select(call("equal", TOTAL, 0), math.nan, TOTAL)
+    def _softmax(self, exponential: Scalar, largest: Load, total: Load) -> _Softmax | None:
+        """Return a softmax, if these two loads are the row's largest score and its total."""
+        score, pivot = exponential.operands[0].operands
+        if self._j in pivot.variables or not _holds(pivot, largest):
+            return None
+        if self._reduces(largest, score, Largest):
+            is_summed = self._reduces(total, exponential, Total)
+            return _Softmax(exponential, total, score, largest, pivot) if is_summed else None
+        outputs = self._producers[largest.tensor].outputs
+        is_pair = [pivot, total] == [Load(x, largest.indices) for x in outputs]
+        if not is_pair or not self._reduces(largest, score, Exponentials):
+            return None
+        if is_call(score, "subtract") and self._reduces(
+            score.operands[1], score.operands[0], Largest
+        ):
+            # The author has subtracted the largest score already, so the operator subtracts 0.
+            score, pivot = score.operands
+            return _Softmax(exponential, total, score, pivot, pivot)
+        return _Softmax(exponential, total, score)
 
-    def _are_statistics(
-        self, largest: Scalar, total: Load, score: Scalar, exponential: Scalar
-    ) -> bool:
-        """Whether two loads are the largest score of this row, and the total of its softmax."""
-        if not isinstance(largest, Load) or not (reduce := self._reduction(largest, score)):
+    def _reduces(self, load: Scalar, operand: Scalar, reducer: type[Reducer]) -> bool:
+        """Whether `load` reads the reduction of `operand` over all the keys of its row."""
+        if not isinstance(load, Load) or self._j in load.variables:
             return False
-        if isinstance(reduce.reducer, Exponentials):
-            return (largest, total) == tuple(Load(x, largest.indices) for x in reduce.outputs)
-        summing = self._reduction(total, exponential)
-        is_summed = summing is not None and summing.reducer == Total(FLOAT32)
-        return is_summed and isinstance(reduce.reducer, Largest)
-
-    def _reduction(self, load: Load, operand: Scalar) -> Reduce | None:
-        """Return the reduction that `load` reads, if that is one of `operand` over all the keys."""
         reduce = self._producers.get(load.tensor)
-        if not isinstance(reduce, Reduce) or len(reduce.over) != 1 or self._j in load.variables:
-            return None
-        if expand(reduce.over[0].extent) != expand(self._j.extent):
-            return None
+        if not isinstance(reduce, Reduce) or reduce.reducer != reducer(FLOAT32) or reduce.where:
+            return False
+        if [expand(x.extent) for x in reduce.over] != [expand(self._j.extent)]:
+            return False
         reduced = at(reduce.values[0], reduce.loops(), (*load.indices, self._j.index))
-        return reduce if self.inlined(reduced) is operand else None
+        return self.inlined(reduced) is operand
 
 
 def _operands(contract: Contract, element: tuple[Index, ...], k: Variable) -> tuple[Scalar, Scalar]:
@@ -213,40 +275,56 @@ def _operands(contract: Contract, element: tuple[Index, ...], k: Variable) -> tu
     return input, filter
 
 
-def _summed(weight: Scalar, exponential: Scalar, total: Load, summed: Scalar) -> Scalar | None:
-    """Return the sum over the keys of `weight * value`, if `weight` is linear in `exponential`.
+def _summed(weight: Scalar, softmax: _Softmax) -> Scalar | None:
+    """Return the sum over the keys of `weight * value`, if `weight` is linear in the exponential.
 
-    `summed` stands in for `total`, so `exponential / total` gives `SUM / summed`. A cast of the
-    weights to 16 bits is dropped, as they are normalised only after they have been multiplied.
+    So `exponential / total` gives `SUM / TOTAL`. A cast of the weights to 16 bits is dropped, as
+    they are normalised only after they have been multiplied.
     """
-    share = {exponential / total, exponential * (1 / total)}
+    exponential, known = (
+        softmax.exponential,
+        softmax.statistics() | _tests_of_shares(weight, softmax),
+    )
 
-    def factor(node: Scalar) -> Scalar:
-        """Rewrite what has to be the same for all the keys of a row."""
-        if _is_call(node, "equal") and len(same := {*map(_unrounded, node.operands)}) == 1:
-            # A softmax is NaN throughout a row whose total is NaN or 0, and nowhere else.
-            return TOTAL > 0 if same <= share else node
-        if node is total or not _holds(node, total):
-            return summed if node is total else node
-        return node.rebuild([*map(factor, node.operands)], node.indices)
-
+    @functools.cache
     def linear(node: Scalar) -> Scalar | None:
         node = _unrounded(node)
         if node is exponential or (isinstance(node, Constant) and node.value == 0):
-            return SUM if node is exponential else node
-        roles: list[Callable[[Scalar], Scalar | None]]
-        if _is_call(node, "select"):
-            roles = [factor, linear, linear]
-        elif _is_call(node, "divide") or _is_call(node, "multiply"):
-            is_swapped = _is_call(node, "multiply") and not _holds(node.operands[0], exponential)
-            roles = [factor, linear] if is_swapped else [linear, factor]
+            return softmax.rescaled(SUM) if node is exponential else node
+        if is_call(node, "select"):
+            if known.get(node.operands[0]) is _NEVER:
+                return linear(node.operands[2])
+            is_linear = [False, True, True]
+        elif is_call(node, "divide", "multiply"):
+            is_swapped = is_call(node, "multiply") and not _holds(node.operands[0], exponential)
+            is_linear = [not is_swapped, is_swapped]
         else:
             return None
-        parts = [role(x) for role, x in zip(roles, node.operands, strict=True)]
+        pairs = zip(node.operands, is_linear, strict=True)
+        parts = [linear(x) if is_term else replaced(x, known) for x, is_term in pairs]
         found = [x for x in parts if x is not None]
         return node.rebuild(found, ()) if len(found) == len(parts) else None
 
     return linear(weight)
+
+
+def _tests_of_shares(weight: Scalar, softmax: _Softmax) -> dict[Scalar, Scalar]:
+    """Return the outcome of each test of the softmax for NaN or infinity, as `nan_to_num` makes.
+
+    It is never infinite. It is NaN throughout a row whose total is NaN or 0, and nowhere else.
+    """
+    exponential, total = softmax.exponential, softmax.total
+    is_plain = softmax.pivot is softmax.largest
+    shares = {exponential / total, exponential * (1 / total)} if is_plain else set()
+    outcomes: dict[Scalar, Scalar] = {}
+    for test in (x for x in walk(weight) if is_call(x, "equal")):
+        left, right = map(_unrounded, test.operands)
+        size = _unrounded(left.operands[0]) if is_call(left, "abs", "negate") else left
+        if left is right and left in shares:
+            outcomes[test] = TOTAL > 0
+        elif size in shares and isinstance(right, Constant) and math.isinf(right.value):
+            outcomes[test] = _NEVER
+    return outcomes
 
 
 def _unrounded(node: Scalar) -> Scalar:
@@ -268,7 +346,11 @@ def _is_inside(product: Load, score: Scalar) -> bool:
 
 
 def _is_cheap(map: Map) -> bool:
-    return not any(isinstance(x, Lookup) or _is_call(x, *MATHS) for x in walk(map.value))
+    return not _has_maths(map) and not any(isinstance(x, Lookup) for x in walk(map.value))
+
+
+def _has_maths(map: Map) -> bool:
+    return any(is_call(x, *MATHS) for x in walk(map.value))
 
 
 def _reads(scalar: Scalar, tensors: Set[Tensor]) -> bool:
@@ -277,7 +359,3 @@ def _reads(scalar: Scalar, tensors: Set[Tensor]) -> bool:
 
 def _holds(scalar: Scalar, part: Scalar) -> bool:
     return any(node is part for node in walk(scalar))
-
-
-def _is_call(node: Scalar, *functions: str) -> bool:
-    return isinstance(node, Call) and node.function in functions

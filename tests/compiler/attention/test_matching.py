@@ -5,8 +5,10 @@ import pytest
 
 import graphdsl as dml
 import graphdsl.functional as F
+from graphdsl.builder import builder_of
 from graphdsl.compiler.plan import AttentionKernel
 from graphdsl.ir.evaluation import evaluate
+from graphdsl.ir.scalar import loads
 from tests.support import TARGETS, assert_close, build, noise, planned_kernels
 
 LENGTH = 40
@@ -29,6 +31,19 @@ def by_hand(q, k, v):
     s = scores(q, k)
     e = np.exp(s - s.max(axis=-1, keepdims=True))
     return e / e.sum(axis=-1, keepdims=True) @ v
+
+
+def divided_last(q, k, v):
+    s = scores(q, k)
+    e = np.exp(s - s.max(axis=-1, keepdims=True))
+    return (e @ v) / e.sum(axis=-1, keepdims=True)
+
+
+def with_a_sink(q, k, v):
+    s, sink = scores(q, k), np.float32([[[1]], [[-2]], [[0]], [[300]]])
+    pivot = np.maximum(s.max(axis=-1, keepdims=True), sink)
+    e = np.exp(s - pivot)
+    return e / (e.sum(axis=-1, keepdims=True) + np.exp(sink - pivot)) @ v
 
 
 def with_einsum(q, k, v):
@@ -64,6 +79,10 @@ FORMULAS = {
     "functional": lambda *x: F.scaled_dot_product_attention(*x, is_causal=True),
     "softmax": lambda q, k, v: softmax(scores(q, k)) @ v,
     "by hand": by_hand,
+    "divided last": divided_last,
+    "sink": with_a_sink,
+    "shifted first": lambda q, k, v: softmax((s := scores(q, k)) - s.max(-1, keepdims=True)) @ v,
+    "nan_to_num": lambda q, k, v: np.nan_to_num(softmax(scores(q, k))) @ v,
     "einsum": with_einsum,
     "merged heads": with_merged_heads,
     "soft cap": lambda q, k, v: softmax(np.tanh(scores(q, k) / 3) * 3) @ v,
@@ -205,6 +224,12 @@ def with_another_largest(q, k, v):
     return e / e.sum(axis=-1, keepdims=True) @ v
 
 
+def divided_by_other_totals(q, k, v):
+    s = scores(q, k)
+    e = np.exp(s - s.max(axis=-1, keepdims=True))
+    return (e @ v) / e.sum(axis=-1, keepdims=True)[:, :, ::-1]
+
+
 @pytest.mark.parametrize(
     ("network", "reason"),
     [
@@ -215,6 +240,7 @@ def with_another_largest(q, k, v):
         (lambda q, k, v: softmax(scores(q, k)) * TRIANGLE @ v, "changed after the softmax"),
         (lambda q, k, v: softmax((s := scores(q, k)) + s.swapaxes(2, 3)) @ v, "of one product"),
         (with_another_largest, None),
+        (divided_by_other_totals, None),
     ],
 )
 def test_what_only_looks_like_attention_stays_apart(network, reason):
@@ -240,3 +266,19 @@ def test_memory_grows_with_the_length_and_not_with_its_square():
     for network in (with_nan_removed, with_added_mask, by_hand):
         _, kernels = attentions(network, shape, shape, shape)
         assert [x.kind for x in kernels] == ["attention"]
+
+
+@pytest.mark.parametrize(
+    "bias",
+    [
+        lambda behind: behind.astype("float32") * np.float32([[[1]], [[2]]]),
+        lambda behind: np.take(builder_of(behind).constant(noise(2, 9)), np.clip(behind, 0, 8), 1),
+    ],
+    ids=["alibi", "table"],
+)
+def test_a_large_bias_by_position_is_not_stored_when_weights_are_bound(bias):
+    def network(q, k, v):
+        return dml.attention(q, k, v, bias(places(q)[:, None] - places(k)))
+
+    (attention,), _ = attentions(network, *[[2, 2**13, 8]] * 3)
+    assert max(x.tensor.shape[0] for x in loads(attention.score)) < 2**13

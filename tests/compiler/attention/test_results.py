@@ -29,10 +29,31 @@ def plain(q, k, v, added):
     return dml.activation_soft_max(q @ k.swapaxes(-1, -2) + added) @ v
 
 
-def by_hand(q, k, v, added):
+def exponentials(q, k, added, lowest=None):
     s = q @ k.swapaxes(-1, -2) + added
-    e = np.exp(s - s.max(axis=-1, keepdims=True))
-    return e / e.sum(axis=-1, keepdims=True) @ v
+    largest = s.max(axis=-1, keepdims=True)
+    e = np.exp(s - (largest if lowest is None else np.maximum(largest, lowest)))
+    return e, e.sum(axis=-1, keepdims=True)
+
+
+def by_hand(q, k, v, added):
+    e, total = exponentials(q, k, added)
+    return e / total @ v
+
+
+def with_a_guarded_total(q, k, v, added):
+    e, total = exponentials(q, k, added)
+    return e / np.where(total > 0, total, 1) @ v
+
+
+def with_a_clamped_pivot(q, k, v, added):
+    e, total = exponentials(q, k, added, lowest=-3)
+    return (e @ v) / (total + 1e-9)
+
+
+def shifted_first(q, k, v, added):
+    s = q @ k.swapaxes(-1, -2) + added
+    return np.nan_to_num(dml.activation_soft_max(s - s.max(axis=-1, keepdims=True))) @ v
 
 
 def without_nan(q, k, v, added):
@@ -63,9 +84,21 @@ def test_known_sizes(compiling_device, sizes):
 
 
 @pytest.mark.slow_on("cuda-sim")
-@pytest.mark.parametrize("network", [plain, by_hand, without_nan, dml.attention])
+@pytest.mark.parametrize(
+    "network",
+    [
+        plain,
+        by_hand,
+        with_a_guarded_total,
+        with_a_clamped_pivot,
+        shifted_first,
+        without_nan,
+        dml.attention,
+    ],
+)
 def test_rows_with_no_key_or_no_number_give_what_the_formula_gives(compiling_device, network):
     model, oracle = both(compiling_device, network, ["L", 8], ["S", 8], ["S", 5], ["L", "S"])
+    assert any("attention" in kernel.name for kernel in model.kernels)
     for length, keys in [(7, 600), (30, 300)]:
         added = np.zeros((length, keys), np.float32)
         added[0], added[1], added[2, :-1] = -np.inf, np.finfo(np.float32).min, -np.inf
