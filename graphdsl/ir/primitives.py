@@ -457,7 +457,7 @@ class Attention(BasePrimitive):
 
         Neither bound falls as `row` rises. Some neighbouring rows take the keys from the `begin`
         of the first to the `end` of the last, and no others. That gives a row keys outside its own
-        range only where their score is minus infinity.
+        range only where their score is too low to have any weight.
         """
         return as_index(self.values[5])
 

@@ -93,6 +93,8 @@ FORMULAS = {
     "NaN removed": with_nan_removed,
     "window": with_a_window,
     "added mask": with_added_mask,
+    "finite mask": lambda *x: lowered_where(lambda i, j: abs(i - j) > 2)(*x),
+    "finite mask of a whole row": lambda *x: lowered_where(lambda i, j: j >= i)(*x),
 }
 
 
@@ -135,6 +137,14 @@ def masked_where(is_seen):
     return lambda q, k, v: masked_by(is_seen(places(q)[:, None], places(k)))(q, k, v)
 
 
+def lowered_where(is_hidden):
+    def network(q, k, v):
+        hidden = is_hidden(places(q)[:, None], places(k)).astype("float32")
+        return softmax(scores(q, k) + hidden * np.finfo(np.float32).min) @ v
+
+    return network
+
+
 def with_a_bias_subtracted(q, k, v):
     behind = places(q)[:, None] - places(k)
     return softmax(np.where(behind >= 0, scores(q, k), -np.inf) - behind) @ v
@@ -154,6 +164,16 @@ def with_a_bias_subtracted(q, k, v):
         (masked_where(lambda i, j: abs(i - j) > 5), "T", (0, LENGTH)),
         (masked_where(lambda i, j: (j <= i) * (j % 3) > 0), "T", (0, 21)),
         (with_a_bias_subtracted, "T", (0, 21)),
+        (lowered_where(lambda i, j: j > i), "T", (0, 21)),
+        (lowered_where(lambda i, j: j > i), LENGTH, (0, 21)),
+        (lowered_where(lambda i, j: abs(i - j) > 2), "T", (18, 23)),
+        (lowered_where(lambda i, j: j >= i), "T", (0, LENGTH)),
+        (lowered_where(lambda i, j: (j > i) | (j % 2 == 0)), "T", (0, LENGTH)),
+        (
+            lambda q, k, v: lowered_where(lambda i, j: (j > i) | (k[0, 0, :, 0] > 0))(q, k, v),
+            "T",
+            (0, LENGTH),
+        ),
         (with_added_mask, "T", (0, 21)),
         (with_added_mask, LENGTH, (0, 21)),
         (masked_by(TRIANGLE), LENGTH, (0, 21)),
@@ -163,7 +183,7 @@ def with_a_bias_subtracted(q, k, v):
         (lambda q, k, v: softmax(np.where(TRIANGLE, scores(q, k), -1e9)) @ v, LENGTH, (0, LENGTH)),
     ],
 )
-def test_keys_are_skipped_only_where_position_gives_minus_infinity(network, length, keys):
+def test_keys_are_skipped_only_where_position_leaves_them_no_weight(network, length, keys):
     (attention,), _ = attentions(network, *shapes_of(length))
     assert keys_of_row(attention, 20) == keys
 
