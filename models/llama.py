@@ -63,11 +63,10 @@ class Llama:
         """Give each token an angle for each pair of a head's channels, from its position."""
         history = self.builder.state("history", ["P"], "int64")
         self.builder.update("history", dml.join([history, tokens], axis=0))
-        positions = (
-            dml.fill_value_sequence(self.builder, tokens.shape, "float32") + history.shape[0]
-        )
-        exponents = np.arange(0, self.config.head_dim, 2) / self.config.head_dim
-        return positions[:, None] * self.config.rope_theta**-exponents
+        past, width = history.shape[0], self.config.head_dim
+        positions = dml.fill_value_sequence(self.builder, tokens.shape, "float32") + past
+        frequencies = self.config.rope_theta ** -(np.arange(0, width, 2) / width)
+        return positions[:, None] * frequencies
 
     def attention(self, x: dml.Expression, angles: dml.Expression) -> dml.Expression:
         length, width = x.shape[0], self.config.head_dim

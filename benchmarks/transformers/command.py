@@ -42,27 +42,19 @@ def _chosen(options: Namespace) -> list[tuple[Work, int]]:
 
 def _speeds(options: Namespace) -> Iterator[Row]:
     for work, threads in _chosen(options):
-        if work is LONG:
+        if work is LONG:  # Its only target is for memory.
             continue
         outcome = work.time(threads, options.rounds)
+        error = outcome.error
         for rival in outcome.rivals:
-            ratios = Comparison(outcome.ours, list(rival.times.values()), outcome.error).ratios
+            ratios = Comparison(outcome.ours, list(rival.times.values()), error).ratios
             judged, figures = judge(ratios, rival.target)
             peers = ", ".join(f"{name} {_median(x)}" for name, x in rival.times.items())
+            times = {"graphdsl": outcome.ours, **rival.times}
             yield Row(
-                [
-                    work.title,
-                    threads,
-                    _median(outcome.ours),
-                    peers,
-                    *judged,
-                    f"{outcome.error:.0e}",
-                ],
+                [work.title, threads, _median(outcome.ours), peers, *judged, f"{error:.0e}"],
                 {"network": work.title, "threads": threads, **figures}
-                | {
-                    "milliseconds": {"graphdsl": outcome.ours, **rival.times},
-                    "error": outcome.error,
-                },
+                | {"milliseconds": times, "error": error},
             )
 
 

@@ -29,20 +29,20 @@ class Decoding:
     title: str
     repository: str
     depth: int
-    """The tokens that are in the cache when the timing starts."""
+    """The tokens that are in the cache when a turn starts."""
     steps: int = 32
     """The tokens that are timed in a turn. They are given, so that no engine has to choose."""
 
     def time(self, threads: int, rounds: int) -> Outcome:
         checkpoint = Checkpoint.find(self.repository)
-        prompt, (last, *later) = self._tokens(checkpoint)
+        prompt, (first, *later) = self._tokens(checkpoint)
         ours = _ours(checkpoint, threads, prompt)
         pytorch = _pytorch(checkpoint, threads, prompt)
-        error = check(self.title, ours()(last), pytorch["PyTorch float32"]()(last), "PyTorch")
+        error = check(self.title, ours()(first), pytorch["PyTorch float32"]()(first), "PyTorch")
 
         def timer(restart: Callable[[], Step]) -> Timer:
             def turn() -> float:
-                (step := restart())(last)
+                (step := restart())(first)
                 return time_call(lambda: [step(token) for token in later]) / len(later)
 
             return turn
@@ -82,12 +82,11 @@ class Decoding:
         return Footprint(growth, data, _MEMORY_RATIO * data)
 
     def _tokens(self, checkpoint: Checkpoint) -> tuple[list[int], list[int]]:
-        """The prompt but for its last token, which warms a turn up, and then the rest."""
+        """The prompt, and the tokens of a turn. The first of those warms up, and is not timed."""
         random = np.random.default_rng(0)
-        tokens = random.integers(
-            checkpoint.config().vocab_size, size=self.depth + self.steps
-        ).tolist()
-        return tokens[: self.depth - 1], tokens[self.depth - 1 :]
+        count = self.depth + 1 + self.steps
+        tokens = random.integers(checkpoint.config().vocab_size, size=count).tolist()
+        return tokens[: self.depth], tokens[self.depth :]
 
 
 def _having_read(checkpoint: Checkpoint, threads: int, prompt: Sequence[int]) -> dml.Context:

@@ -108,7 +108,7 @@ def test_decoding_is_profiled(measure, tiny_decoding):
 def test_decoding_counts_the_weights_and_the_cache(measure, tiny_decoding, tmp_path):
     (row,) = measure("memory", tiny_decoding)
     # Each token has its number, and a key and a value for 2 heads of 8 in 2 layers.
-    cache = 11 * (8 + 2 * 2 * 8 * 2 * 4)
+    cache = 12 * (8 + 2 * 2 * 8 * 2 * 4)
     assert row["bytes"]["unavoidable"] == (tmp_path / "model.safetensors").stat().st_size + cache
 
 
