@@ -62,6 +62,7 @@ def compile_graph(graph: Graph, target: Target, choices: Choices | None = None) 
 
 
 def _lower(graph: Graph, target: Target, choices: Choices, cache: PlanCache) -> Compiled:
+    constants = graph.constants
     graph, refusals = fuse_attention(_checked(crop_unread(graph)), target)
     graph = mark_sparse_inputs(_checked(graph))
     graph = _checked(keep_weights_narrow(graph))
@@ -71,7 +72,8 @@ def _lower(graph: Graph, target: Target, choices: Choices, cache: PlanCache) -> 
     graph = _checked(merge_siblings(graph, tiler, target))
     graph = _checked(tile_contractions(graph, tiler))
     graph = _checked(gather_from_packed(graph))
-    binding, running = split_stages(graph)
+    # Constants are bound by place, so a pass that drops or reorders them must leave no trace.
+    binding, running = split_stages(replace(graph, constants=constants))
     plan = _plan(claim_destinations(expose_appends(running), reads_outputs=False), target)
     parts = split_components(binding)
     plans = [cache.get(x, "binding", partial(_binding_plan, x), by_name=False) for x in parts]

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import graphdsl as dml
+from graphdsl.builder import builder_of
 from tests.support import assert_close, build, noise
 
 SHAPES = ["N", 4, "L", 20], ["N", 2, "S", 20], ["N", 2, "S", 7]
@@ -125,6 +126,15 @@ def test_empty_axes(compiling_device, sizes):
 
     model, oracle = both(compiling_device, network, *SHAPES)
     np.testing.assert_array_equal(model(*operands(*sizes)), oracle(*operands(*sizes)))
+
+
+def test_constants_keep_their_values_when_fusion_changes_the_order_of_their_use():
+    def network(q):
+        keys, values, bias = (builder_of(q).constant(noise(8, 8, seed=i)) for i in range(3))
+        return dml.activation_soft_max(q @ keys + bias) @ values
+
+    model, oracle = both("cpu", network, [8, 8])
+    assert_same(model(noise(8, 8)), oracle(noise(8, 8)))
 
 
 @pytest.mark.parametrize("rows", [1, 9])
