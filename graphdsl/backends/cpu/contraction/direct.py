@@ -17,7 +17,7 @@ from graphdsl.backends.cpu.contraction.microkernel import FilterPrefetch, Microk
 from graphdsl.backends.cpu.contraction.staging import Strides
 from graphdsl.backends.cpu.contraction.streaming import STREAMED_SUMS, Streaming
 from graphdsl.backends.cpu.contraction.template import Template, whole_lines
-from graphdsl.backends.cpu.contraction.tiling import STREAMED_ROWS, may_stream
+from graphdsl.backends.cpu.contraction.tiling import STREAMED_ROWS
 from graphdsl.backends.cpu.runtime.machine import Machine
 from graphdsl.compiler.passes.loops import is_denser_along
 from graphdsl.compiler.plan import ContractKernel
@@ -58,8 +58,7 @@ class Direct(Template):
         self._finishes_in_registers = is_short and is_row and is_short_epilogue(kernel)
         # Scratch holds the table, one strip's sums, a widened block and the staged input.
         self._sums_at = whole_lines(2 * (tile.rows * tile.columns + tile.strip))
-        self._streams = may_stream(contract.form, tile)
-        sums = max(tile.strip, STREAMED_SUMS * self._streams) * tile.channels
+        sums = max(tile.strip, STREAMED_SUMS * tile.streams) * tile.channels
         self._widened_at = self._sums_at + whole_lines(sums)
         self._widens = tile.narrow_filter is not None and self.most_strips > 1
         block = volume(extents(contract.taps)) * self.depth * tile.channels
@@ -76,7 +75,7 @@ class Direct(Template):
             stage(self._staged_at, (down.span(self.rows), across.span(self.columns)), self.strides)
 
     def compute_item(self) -> None:
-        if not self._streams:
+        if not self.tile.streams:
             super().compute_item()
             return
         with self.emitter.where((STREAMED_ROWS - self.columns,)):

@@ -62,7 +62,7 @@ class CpuTarget:
 
     def rank(self, original: Contract, forms: Sequence[Form]) -> list[Option]:
         scored, narrow = [], _narrow_filter(original)
-        for number, problem in enumerate(map(Problem, forms)):
+        for number, problem in enumerate(Problem(form, _is_product(original)) for form in forms):
             model = _Model(self.machine, original, problem)
             tiles = offer_tiles(problem, self.machine, original.is_sparse)
             if narrow is not None:
@@ -85,10 +85,13 @@ class CpuTarget:
         return ""
 
 
+def _is_product(contract: Contract) -> bool:
+    return len(contract.windows) == 1 and contract.is_pointwise
+
+
 def _is_large_product(contract: Contract) -> bool:
     """Whether this is a product with a large matrix, whose speed depends little on its packing."""
-    is_product = len(contract.windows) == 1 and contract.is_pointwise
-    return is_product and is_large(contract.depth, contract.n.extent)
+    return _is_product(contract) and is_large(contract.depth, contract.n.extent)
 
 
 def _narrow_filter(contract: Contract) -> DType | None:

@@ -58,17 +58,15 @@ class Streaming:
         together = _STREAMS if needed < template.machine.registers - 1 else 1
         microkernel = Microkernel(emitter, template.tile, lanes, together * self._channels)
         if together == 1:  # The prefetches still follow all three streams, a block ahead.
-            ahead = FilterPrefetch(
-                [self._filter(self._block(i) + 1) for i in range(_STREAMS)], _STREAMS
-            )
+            following = [self._filter(self._block(i) + 1) for i in range(_STREAMS)]
+            ahead = FilterPrefetch(following, _STREAMS)
         with emitter.loop(turn := Variable("turn", _STREAMS // together)):
             # A stream that has ended repeats the last block, and its sums are dropped.
             blocks = (minimum(self._block(turn + i), self._blocks - 1) for i in range(together))
             filters = [self._filter(block) for block in blocks]
             if together > 1:
-                ahead = FilterPrefetch(
-                    [x.after(_PREFETCH_BYTES // x.dtype.itemsize) for x in filters]
-                )
+                distance = _PREFETCH_BYTES // filters[0].dtype.itemsize
+                ahead = FilterPrefetch([x.after(distance) for x in filters])
             for row, sums in enumerate(microkernel.multiply(inputs, filters, loops, ahead)):
                 for vector, value in enumerate(sums):
                     microkernel.store(value, self._sums(row, turn), vector)

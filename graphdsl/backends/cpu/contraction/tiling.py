@@ -39,6 +39,8 @@ class CpuTile(Tile):
     """The number of pixels, or of Winograd patches, whose sums are in registers at once."""
     span: int = 1
     """The number of neighbouring pixels of a strip that share one input pointer."""
+    streams: bool = False
+    """Whether the kernel has the path for a few rows, in `streaming.py`."""
 
     @property
     def wraps(self) -> bool:
@@ -51,20 +53,26 @@ class CpuTile(Tile):
         return f"{self.channels} {self.depth} {self.run} {self.split_k}"
 
     def __str__(self) -> str:
-        return f"{super().__str__()}, in strips of {self.strip}"
+        streaming = f", streamed for up to {STREAMED_ROWS} pixels" * self.streams
+        return f"{super().__str__()}, in strips of {self.strip}{streaming}"
 
 
 class Problem:
     """A form of a contraction, with each symbolic size at its likely value."""
 
-    def __init__(self, form: Form) -> None:
+    def __init__(self, form: Form, is_matrix_product: bool = False) -> None:
         self.form = form
         self.height, self.width, self.channels = map(estimate, extents(form.axes[-3:]))
         self.outer, self.taps = estimate(*extents(form.outer)), estimate(*extents(form.taps))
         self.depth = estimate(form.depth)
-        if self.width <= STREAMED_ROWS and _may_have_few_rows(form):
+        height, width = extents(form.pixels)
+        # A picture is seldom as small as its symbols allow, and the path takes time to compile.
+        fewest = low(width) if is_matrix_product else self.width
+        is_few = form.is_pointwise and height == 1 and fewest <= STREAMED_ROWS
+        self.streams = is_few and is_large(form.depth, form.n.extent)
+        if self.streams and self.width <= STREAMED_ROWS:
             # Any tile streams as well as another, so it is chosen for the times that rows are many.
-            self.width = max(int(min(high(form.pixels[1].extent), Symbol.likely)), 1)
+            self.width = max(int(min(high(width), Symbol.likely)), 1)
 
     def blocks(self, tile: Tile) -> int:
         return -(-self.channels // tile.channels)
@@ -83,29 +91,18 @@ class Problem:
         return estimate(down.span(rows), across.span(columns))
 
 
-def may_stream(form: Form, tile: Tile) -> bool:
-    """Whether a tile's kernel has the path for a few rows."""
-    # A tile that is chosen for skipping the zeros of a few rows reads only a part of the filter.
-    skips = tile.skips_zeros and high(form.pixels[1].extent) <= STREAMED_ROWS
-    return _may_have_few_rows(form) and tile.run == 1 and not skips
-
-
-def _may_have_few_rows(form: Form) -> bool:
-    """Whether a contraction is a product with a large matrix, of rows that may be few."""
-    height, width = extents(form.pixels)
-    is_few = height == 1 and low(width) <= STREAMED_ROWS
-    return form.is_pointwise and is_few and is_large(form.depth, form.n.extent)
-
-
 def offer_tiles(problem: Problem, machine: Machine, is_sparse: bool) -> Iterator[CpuTile]:
     room = _CACHED_BYTES[machine.registers]
     for registers in _register_tiles(problem, machine):
         direct = _direct_tiles(problem, registers, room)
         winograd = _winograd_tiles(problem, registers, room // max(problem.depth, machine.lanes))
         for tile in (*direct, *winograd):
-            yield tile
+            streams = problem.streams and tile.run == 1
+            yield replace(tile, streams=True) if streams else tile
             if is_sparse and _can_skip(problem, tile):
-                yield replace(tile, skips_zeros=True)
+                # If the rows are always few, skipping their zeros saves reading much of the filter.
+                streams &= problem.width > STREAMED_ROWS
+                yield replace(tile, skips_zeros=True, streams=streams)
 
 
 def _can_skip(problem: Problem, tile: CpuTile) -> bool:

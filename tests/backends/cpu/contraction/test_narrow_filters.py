@@ -42,6 +42,7 @@ def test_any_number_of_rows_is_multiplied(cpu, monkeypatch, dtype, channels, dep
     w, bias = noise(channels, depth, dtype=dtype), noise(channels)
     model = product(cpu, w, finish=lambda y: y + bias)
     assert filter_types(model) == [dtype]
+    assert "streamed" in model.explain()
     for rows in [*range(9), *range(61, 70)]:
         x = noise(rows, depth)
         assert_close(model(x), x @ w.astype(np.float64).T + bias, 1e-6)
