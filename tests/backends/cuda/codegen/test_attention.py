@@ -79,6 +79,21 @@ def test_one_model_takes_prompts_tokens_and_empty_axes(cuda_device, monkeypatch,
     np.testing.assert_array_equal(model(*runs[1]), model(*runs[1]))
 
 
+def test_a_cache_that_is_state_grows_into_being_cut(cuda_device):
+    builder = dml.GraphBuilder(cuda_device)
+    query, new = builder.input("query", [2, "L", 16]), builder.input("new", [1, "L", 16], "float16")
+    cache = dml.join([builder.state("cache", [1, "P", 16], "float16"), new], 1)
+    builder.update("cache", cache)
+    builder.output("y", dml.attention(query, cache, cache, causal=True))
+    context = builder.build(precision="float16").create_context()
+    queries, keys = noise(2, 771, 16), noise(1, 771, 16, dtype=np.float16)
+    oracle = build("reference", functools.partial(dml.attention, causal=True), queries, keys, keys)
+    expected = oracle(queries, keys, keys)
+    for begin, end in itertools.pairwise([0, 509, 510, 511, 512, 513, 766, 767, 768, 771]):
+        result = context.run({"query": queries[:, begin:end], "new": keys[:, begin:end]})["y"]
+        assert_close(result, expected[:, begin:end], PRECISIONS["float16"])
+
+
 BLOCKINGS = [
     Blocking(2, 32, 4, 1),
     Blocking(1, 64, 4, 1),
