@@ -131,7 +131,13 @@ class StateStore:
 
     def assign(self, values: Mapping[str, Array]) -> None:
         """Set some states to arrays that nothing else holds. The next run moves them in."""
-        self.held = self.held._replace(given={**self.held.given, **values})
+        given, layout = dict(self.held.given), self._layout
+        for name, value in values.items():
+            # Before the first run a batch reads as 0, and putting that back must leave it open.
+            initial = layout.initial_shape(layout.states[name], {})
+            is_open = None in initial and value.shape == tuple(size or 0 for size in initial)
+            given[name] = None if is_open else value
+        self.held = self.held._replace(given=given)
 
     def reset(self) -> None:
         """Give every state its initial value, and free its memory."""

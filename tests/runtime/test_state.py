@@ -225,6 +225,7 @@ def test_the_first_run_that_succeeds_decides_the_batch():
     index, h = builder.input("index", ["N"], "int64"), builder.state("h", ["N", 2], initial=[1, 2])
     builder.output("y", builder.update("h", h + builder.constant(np.eye(2, dtype="f"))[index]))
     context = builder.build().create_context()
+    fresh = context.state
     with pytest.raises(dml.IndexRangeError):
         context(np.array([9]))
     assert context(np.array([0, 1, 1])).tolist() == [[2, 2], [1, 3], [1, 3]]
@@ -232,6 +233,8 @@ def test_the_first_run_that_succeeds_decides_the_batch():
         context(np.array([0]))
     context.reset()
     assert context(np.array([0])).tolist() == [[2, 2]]
+    context.state = fresh
+    assert context(np.array([0, 0])).tolist() == [[2, 2]] * 2
 
 
 def test_a_saved_model_keeps_its_states_and_their_initial_values(tmp_path):
