@@ -133,6 +133,19 @@ def test_a_language_model_holds_each_weight_once_in_its_own_type(dtype, widen, p
         )
 
 
+@pytest.mark.slow_on("cuda-sim")
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_a_language_model_with_tied_embeddings_is_right_on_cuda(cuda_device, dtype):
+    builders = [
+        language_model(dml.GraphBuilder(x), dtype, True) for x in (cuda_device, "reference")
+    ]
+    arrays = {x: noise(*y.shape, seed=ord(x[0])) / 16 for x, y in builders[0].weights.items()}
+    model, reference = (builder.build() for builder in builders)
+    for each in (model, reference):
+        each.bind(arrays)
+    assert_close(model([0, -1, 17]), reference([0, -1, 17]))
+
+
 @pytest.mark.usefixtures("no_collector")
 def test_binding_reads_a_weight_only_when_the_last_is_packed(monkeypatch):
     model, read, alive = two_layers().build(), [], []
