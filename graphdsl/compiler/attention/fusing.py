@@ -5,13 +5,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from graphdsl.compiler.attention.matching import (
-    STATE,
     Match,
     NotAttention,
     find_candidates,
     match_attention,
 )
 from graphdsl.compiler.attention.visibility import visible_keys, with_plain_tests
+from graphdsl.compiler.attention.weights import STATE
 from graphdsl.compiler.contraction.neighbours import Neighbours
 from graphdsl.compiler.passes.simplify import remove_unused
 from graphdsl.compiler.passes.stages import early_tensors

@@ -6,27 +6,21 @@ difference how the scores were scaled, masked, reshaped or transposed, nor wheth
 one operator or is written with `max`, `exp` and `sum`.
 """
 
-import functools
 import itertools
-import math
 from collections.abc import Iterator, Set
 from dataclasses import dataclass
 
+from graphdsl.compiler.attention.weights import Softmax, weighted_sum
 from graphdsl.compiler.contraction.neighbours import Neighbours
 from graphdsl.ir.functions import MATHS
 from graphdsl.ir.index import Index, Variable, expand, low
 from graphdsl.ir.primitives import PRODUCT, Contract, Map, Primitive, Reduce, each_element
 from graphdsl.ir.reducers import Exponentials, Largest, Reducer, Total
 from graphdsl.ir.scalar import (
-    Constant,
     Load,
     Lookup,
     Scalar,
-    Slot,
     at,
-    call,
-    cast,
-    constant,
     is_call,
     loads,
     number,
@@ -36,14 +30,8 @@ from graphdsl.ir.scalar import (
     walk,
 )
 from graphdsl.ir.shapes import estimate, inside, position
-from graphdsl.ir.tensor import BOOL, FLOAT16, FLOAT32, INT64, Tensor, bfloat16
+from graphdsl.ir.tensor import FLOAT32, INT64, Tensor
 
-STATE = LARGEST, TOTAL, SUM = tuple(Slot(x, FLOAT32) for x in ("largest", "total", "sum"))
-"""Stand for the outputs of an `Attention`, at one row and column."""
-
-_TRUE_LARGEST = select(call("equal", TOTAL, 0), -math.inf, LARGEST)
-"""`LARGEST` itself is never less than the lowest finite number."""
-_NEVER = constant(False, BOOL)
 _DEEPEST_SCORE = 48
 _LARGEST_STORED_BIAS = 2**22
 """A smaller mask or bias that depends on weights alone is computed once, when they are bound."""
@@ -74,35 +62,6 @@ class Match:
     """The second product, or a map after it that divides by the softmax's total."""
     fused: tuple[Primitive, ...]
     """The first product, and everything between that and `last`."""
-
-
-@dataclass(frozen=True)
-class _Softmax:
-    """A softmax's parts. If it is an operator, and not written by hand, it has no pivot."""
-
-    exponential: Scalar
-    """`exp(score - pivot)`."""
-    total: Load
-    score: Scalar
-    largest: Scalar | None = None
-    pivot: Scalar | None = None
-    """An expression of `largest`, such as its maximum with a sink's score."""
-
-    def statistics(self) -> dict[Scalar, Scalar]:
-        """Return the loads of the total and the largest score, in terms of `STATE`."""
-        largest = {} if self.largest is None else {self.largest: _TRUE_LARGEST}
-        return {self.total: self.rescaled(TOTAL), **largest}
-
-    def rescaled(self, sum: Scalar) -> Scalar:
-        """Turn a sum of `exp(score - LARGEST)` into one of `exp(score - pivot)`.
-
-        In a row that sees no key, that may subtract minus infinity from itself, and so give NaN.
-        """
-        if self.largest is None or self.pivot is None:
-            return sum
-        return sum * call(
-            "exp", _TRUE_LARGEST - replaced(self.pivot, {self.largest: _TRUE_LARGEST})
-        )
 
 
 def find_candidates(reduce: Reduce, neighbours: Neighbours) -> Iterator[tuple[Contract, Contract]]:
@@ -159,7 +118,7 @@ def match_attention(
     if j in query.variables or row in key.variables:
         raise NotAttention("its scores are not those of each query with each key")
 
-    if (summed := _summed(weight, softmax)) is None or j in summed.variables:
+    if (summed := weighted_sum(weight, softmax)) is None or j in summed.variables:
         raise NotAttention("its weights are changed after the softmax")
     if low(j.extent) < 1:  # A sum over no keys is 0, where dividing the sums gives NaN.
         summed = select(number(j.extent, INT64) > 0, summed, 0)
@@ -220,7 +179,7 @@ class _Formulas:
             return False
         return all(self._is_positional(self._producers.get(x), room - 1) for x in map.inputs)
 
-    def softmax_in(self, weight: Scalar, ending: Scalar) -> _Softmax:
+    def softmax_in(self, weight: Scalar, ending: Scalar) -> Softmax:
         """Return the softmax whose exponential is in `weight`, and whose total is in either."""
         statistics = [x for x in loads(weight, ending) if x.tensor in self._inner]
         for exponential in (x for x in walk(weight) if is_call(x, "exp")):
@@ -230,25 +189,23 @@ class _Formulas:
                         return softmax
         raise NotAttention("what lies between them is not a softmax over the keys")
 
-    def _softmax(self, exponential: Scalar, largest: Load, total: Load) -> _Softmax | None:
+    def _softmax(self, exponential: Scalar, largest: Load, total: Load) -> Softmax | None:
         """Return a softmax, if these two loads are the row's largest score and its total."""
         score, pivot = exponential.operands[0].operands
-        if self._j in pivot.variables or not _holds(pivot, largest):
+        if self._j in pivot.variables or largest not in loads(pivot):
             return None
         if self._reduces(largest, score, Largest):
             is_summed = self._reduces(total, exponential, Total)
-            return _Softmax(exponential, total, score, largest, pivot) if is_summed else None
+            return Softmax(exponential, total, score, largest, pivot) if is_summed else None
         outputs = self._producers[largest.tensor].outputs
         is_pair = [pivot, total] == [Load(x, largest.indices) for x in outputs]
         if not is_pair or not self._reduces(largest, score, Exponentials):
             return None
-        if is_call(score, "subtract") and self._reduces(
-            score.operands[1], score.operands[0], Largest
-        ):
-            # The author has subtracted the largest score already, so the operator subtracts 0.
-            score, pivot = score.operands
-            return _Softmax(exponential, total, score, pivot, pivot)
-        return _Softmax(exponential, total, score)
+        if is_call(score, "subtract"):
+            unshifted, shift = score.operands
+            if self._reduces(shift, unshifted, Largest):  # Then the operator itself subtracts 0.
+                return Softmax(exponential, total, unshifted, shift, shift)
+        return Softmax(exponential, total, score)
 
     def _reduces(self, load: Scalar, operand: Scalar, reducer: type[Reducer]) -> bool:
         """Whether `load` reads the reduction of `operand` over all the keys of its row."""
@@ -275,67 +232,6 @@ def _operands(contract: Contract, element: tuple[Index, ...], k: Variable) -> tu
     return input, filter
 
 
-def _summed(weight: Scalar, softmax: _Softmax) -> Scalar | None:
-    """Return the sum over the keys of `weight * value`, if `weight` is linear in the exponential.
-
-    So `exponential / total` gives `SUM / TOTAL`. A cast of the weights to 16 bits is dropped, as
-    they are normalised only after they have been multiplied.
-    """
-    exponential, known = (
-        softmax.exponential,
-        softmax.statistics() | _tests_of_shares(weight, softmax),
-    )
-
-    @functools.cache
-    def linear(node: Scalar) -> Scalar | None:
-        node = _unrounded(node)
-        if node is exponential or (isinstance(node, Constant) and node.value == 0):
-            return softmax.rescaled(SUM) if node is exponential else node
-        if is_call(node, "select"):
-            if known.get(node.operands[0]) is _NEVER:
-                return linear(node.operands[2])
-            is_linear = [False, True, True]
-        elif is_call(node, "divide", "multiply"):
-            is_swapped = is_call(node, "multiply") and not _holds(node.operands[0], exponential)
-            is_linear = [not is_swapped, is_swapped]
-        else:
-            return None
-        pairs = zip(node.operands, is_linear, strict=True)
-        parts = [linear(x) if is_term else replaced(x, known) for x, is_term in pairs]
-        found = [x for x in parts if x is not None]
-        return node.rebuild(found, ()) if len(found) == len(parts) else None
-
-    return linear(weight)
-
-
-def _tests_of_shares(weight: Scalar, softmax: _Softmax) -> dict[Scalar, Scalar]:
-    """Return the outcome of each test of the softmax for NaN or infinity, as `nan_to_num` makes.
-
-    It is never infinite. It is NaN throughout a row whose total is NaN or 0, and nowhere else.
-    """
-    exponential, total = softmax.exponential, softmax.total
-    is_plain = softmax.pivot is softmax.largest
-    shares = {exponential / total, exponential * (1 / total)} if is_plain else set()
-    outcomes: dict[Scalar, Scalar] = {}
-    for test in (x for x in walk(weight) if is_call(x, "equal")):
-        left, right = map(_unrounded, test.operands)
-        size = _unrounded(left.operands[0]) if is_call(left, "abs", "negate") else left
-        if left is right and left in shares:
-            outcomes[test] = TOTAL > 0
-        elif size in shares and isinstance(right, Constant) and math.isinf(right.value):
-            outcomes[test] = _NEVER
-    return outcomes
-
-
-def _unrounded(node: Scalar) -> Scalar:
-    """Return `x` for a cast of `x` to a 16-bit float, and any other node as it is."""
-    is_from_bits = [x.dtype.kind for x in node.operands] == ["u"]
-    for x in (x for x in walk(node) if is_from_bits and x.dtype == FLOAT32):
-        if any(cast(x, dtype) is node for dtype in (FLOAT16, bfloat16())):
-            return _unrounded(x)
-    return node
-
-
 def _is_inside(product: Load, score: Scalar) -> bool:
     """Whether a load of the products may be evaluated at every key, whatever guards it."""
     is_gathered = any(
@@ -355,7 +251,3 @@ def _has_maths(map: Map) -> bool:
 
 def _reads(scalar: Scalar, tensors: Set[Tensor]) -> bool:
     return any(load.tensor in tensors for load in loads(scalar))
-
-
-def _holds(scalar: Scalar, part: Scalar) -> bool:
-    return any(node is part for node in walk(scalar))

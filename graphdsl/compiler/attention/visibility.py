@@ -44,6 +44,7 @@ from graphdsl.ir.shapes import Conditions
 from graphdsl.ir.tensor import BOOL
 
 _VERY_LOW = -1e30
+"""An ordinary score is lost when it is added to this, and has all the weight beside it."""
 _LARGEST_OFFSET, _LARGEST_STEP = 2**30, 2**8
 """With larger numbers, a position might wrap round as a scalar, or overflow as an index."""
 _ARITHMETIC: dict[str, Callable[..., Index]] = {
