@@ -20,6 +20,7 @@ from graphdsl.display.markup import amount, counted
 from graphdsl.ir.carry import Capacity, Carry
 from graphdsl.ir.evaluation import Sizes, evaluate
 from graphdsl.ir.index import variables
+from graphdsl.ir.shapes import abbreviated
 from graphdsl.ir.tensor import Tensor
 
 
@@ -82,7 +83,7 @@ def _tiling(kernel: Kernel, sizes: Sizes) -> str:
             skipping = "; keys that their position hides are skipped" * skips
             return f"{replace(attention.tile, rows=rows, parts=parts)}{skipping}"
         case ReduceKernel():
-            over = " x ".join(str(axis.extent) for axis in kernel.over)
+            over = " x ".join(abbreviated(axis.extent) for axis in kernel.over)
             vectors = "the reduction" if kernel.along_reduction else "the results"
             return f"{kernel.reducer} of {over} values, in vectors along {vectors}"
         case MapKernel() | UpdateKernel():

@@ -10,6 +10,7 @@ from graphdsl.ir.index import (
     Symbolic,
     Variable,
     as_extent,
+    length,
     never_negative,
     product,
     symbols,
@@ -19,6 +20,7 @@ from graphdsl.ir.index import (
 
 Conditions: TypeAlias = tuple[Index, ...]
 """A conjunction of inequalities: it holds where every one of these expressions is >= 0."""
+_LONGEST_SHOWN = 24
 
 
 def axes_over(shape: Sequence[Index], prefix: str = "i") -> tuple[Variable, ...]:
@@ -91,6 +93,11 @@ def symbols_in(sizes: Iterable[Index]) -> frozenset[Symbol]:
 
 def describe(shape: Iterable[object]) -> str:
     return f"[{', '.join(map(str, shape))}]"
+
+
+def abbreviated(size: Index) -> str:
+    """Return a size as text, or dots if its formula is too long for anyone to read."""
+    return str(size) if length(size) <= _LONGEST_SHOWN else "..."
 
 
 def likely_step(index: Index, axis: Variable) -> int:

@@ -25,7 +25,7 @@ from graphdsl.compiler.plan import (
 from graphdsl.ir.index import Index, Shape, Variable
 from graphdsl.ir.primitives import Concat, TiledDepthwise, Update, each_element
 from graphdsl.ir.scalar import Load, Scalar, loads
-from graphdsl.ir.shapes import describe, estimate, flatten, likely_step, volume
+from graphdsl.ir.shapes import abbreviated, describe, estimate, flatten, likely_step, volume
 from graphdsl.ir.tensor import FLOAT16, FLOAT32, Tensor
 
 
@@ -174,7 +174,7 @@ class _Layouts:
         def words(root: Tensor) -> str:
             order = self._order(root)
             moved = f", axis {order[-1]} innermost" if order != sorted(order) else ""
-            return f"{self._buffers[root].dtype}{describe(root.shape)}{moved}"
+            return f"{self._buffers[root].dtype}{describe(map(abbreviated, root.shape))}{moved}"
 
         return {buffer: words(root) for root, buffer in self._buffers.items()}
 

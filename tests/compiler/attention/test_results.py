@@ -155,3 +155,9 @@ def test_results_do_not_depend_on_the_number_of_threads(sizes):
 def test_check_follows_attention_whether_or_not_its_keys_are_cut(sizes):
     model = build("cpu", dml.attention, *SHAPES)
     assert dml.check(model, sizes=dict(zip("NLS", sizes, strict=True))).ok
+
+
+def test_explain_leaves_out_the_formula_for_the_parts_of_the_keys(compiling_device):
+    text = str(build(compiling_device, dml.attention, *SHAPES).explain())
+    assert "merged attention of ... values" in text
+    assert "max(" not in text
