@@ -20,7 +20,7 @@ from graphdsl.ir.index import (
 
 Conditions: TypeAlias = tuple[Index, ...]
 """A conjunction of inequalities: it holds where every one of these expressions is >= 0."""
-_LONGEST_SHOWN = 24
+_LONGEST_SHOWN = 12
 
 
 def axes_over(shape: Sequence[Index], prefix: str = "i") -> tuple[Variable, ...]:
