@@ -35,11 +35,11 @@ def halos(x):
     return dml.instance_normalization(convolve(x, 16, 1))
 
 
-def attention(x):
-    return dml.activation_soft_max(x @ x.transpose(0, 1, 3, 2) / 16) @ x
+def products_round_a_reduction(x):
+    return dml.activation_log_soft_max(x @ x.transpose(0, 1, 3, 2) / 16) @ x
 
 
-NETWORKS = [bottleneck, stem, halos, attention]
+NETWORKS = [bottleneck, stem, halos, products_round_a_reduction]
 
 
 def pipelines_of(model):
