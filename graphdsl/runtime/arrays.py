@@ -96,7 +96,11 @@ def _host_view(buffer: Any, name: str) -> Any:
             raise ArgumentTypeError(
                 f"{_title(name)} must be an array that this device can write to"
             )
-        buffer = shared_array(buffer)
+        try:
+            # PyTorch refuses to share a tensor that records gradients.
+            buffer = shared_array(buffer.detach() if hasattr(buffer, "detach") else buffer)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise ArgumentTypeError(f"{_title(name)} cannot be written to: {error}") from None
     flags = buffer.flags
     if not flags.writeable:
         raise ArgumentError(f"{_title(name)} is read-only")

@@ -157,6 +157,18 @@ def test_unfit_out_buffers_are_refused(out, phrase):
         pair()(x, out=out(x))
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_pytorch_buffer_may_record_gradients_but_not_be_sparse(dtype):
+    import torch
+
+    model = build("reference", lambda x: x.astype(dtype), [2])
+    out = torch.zeros(2, dtype=getattr(torch, dtype), requires_grad=True)
+    assert model([1, 2], out=out) is out
+    assert out.tolist() == [1, 2]
+    with refused(dml.ArgumentTypeError, "out=", "cannot be written to"):
+        model([1, 2], out=out.to_sparse())
+
+
 def test_threads_see_their_own_data_and_whole_sets_of_weights(device):
     model = affine(device).build()
 
