@@ -33,7 +33,7 @@ from graphdsl.ir.index import (
 )
 from graphdsl.ir.primitives import PRODUCT, Attention
 from graphdsl.ir.reducers import PRODUCTS_IN_RUN
-from graphdsl.ir.scalar import Scalar, call, guard, loads, rewrite, select
+from graphdsl.ir.scalar import Scalar, call, guard, loads, replaced, rewrite, select
 from graphdsl.ir.shapes import estimate, inside, unproven, volume
 from graphdsl.ir.tensor import FLOAT16, FLOAT32
 
@@ -151,7 +151,7 @@ def _describe_scores(hooks: Hooks, attention: Attention, outer: Variable, row: V
             passed[test] = outcome
             margins += least
     hooks.predicate("sees_all", unproven(margins), outer, *corners[row], *corners[j])
-    score = _replaced(attention.score, passed)
+    score = _assuming(attention.score, passed)
 
     # A pair starts an even number of keys after `begin`, so its mask may be one aligned load.
     step = 2 if attention.begin % 2 == 0 else 1
@@ -207,14 +207,16 @@ def _with_reciprocal(value: Scalar) -> Scalar:
     """
     sum, total = result(2, FLOAT32), result(1, FLOAT32)
     divisors = total, select(call("equal", total, 0), math.nan, total)
-    return _replaced(value, {sum / x: sum * (1 / x) for x in divisors})
+    return replaced(value, {sum / x: sum * (1 / x) for x in divisors})
 
 
-def _replaced(root: Scalar, replacements: Mapping[Scalar, Scalar]) -> Scalar:
+def _assuming(score: Scalar, outcomes: Mapping[Scalar, Scalar]) -> Scalar:
+    """Return a score with each test replaced by its outcome, which may hold more tests."""
+
     @functools.cache
     def visit(node: Scalar) -> Scalar:
-        if node in replacements:
-            return visit(replacements[node])
+        if node in outcomes:
+            return visit(outcomes[node])
         return node.rebuild([visit(x) for x in node.operands], node.indices)
 
-    return visit(root)
+    return visit(score)
