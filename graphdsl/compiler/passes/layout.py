@@ -157,6 +157,9 @@ class _Layouts:
 
     def flatten(self, load: Load) -> Load:
         placement = self.placement(load.tensor)
+        if 0 in load.tensor.shape:
+            # Nothing writes an empty part of a join, so its readers need not wait for the others.
+            placement = _Placement(load.tensor, (0,) * len(load.indices))
         order = self._order(placement.root)
         indices = [load.indices[axis] + placement.origin[axis] for axis in order]
         shape = self._stored_shapes.get(placement.root, placement.root.shape)
