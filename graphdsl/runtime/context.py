@@ -1,8 +1,7 @@
 """`Context` runs a model on one of its profiles, with its own arena, stream and state."""
 
-import contextlib
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn, Self
 
 from graphdsl.backends.interface import KernelInfo
@@ -31,9 +30,9 @@ class Context:
         only = None if profile is None else self._profile
         self._runners = engine.create_runners(only, keeps_state=True)
         self._input_shapes: dict[str, Sequence[int]] = {}
-        self._views = LiveViews()
         self._closed = False
         self._lock = freed_by_fork(threading.Lock())
+        self._views = LiveViews(self._lock)
 
     @property
     def profile(self) -> int | None:
@@ -47,9 +46,9 @@ class Context:
         Set one with `context.state[name] = array`, or several by assigning a mapping.
         """
         with self._lock:
-            return self._views.add(
-                StateView(self._engine.signature, self._locked_state, self._views)
-            )
+            signature, views = self._engine.signature, self._views
+            store = self._open_store() if signature.states else None
+            return views.add(StateView(signature, store, views, self._open_store))
 
     @state.setter
     def state(self, values: Mapping[str, Any]) -> None:
@@ -147,14 +146,13 @@ class Context:
         if self._views and self._runners.state:
             self._views.detach(self._runners.state)
 
-    @contextlib.contextmanager
-    def _locked_state(self) -> Iterator[StateStore]:
-        with self._lock:
-            if self._closed:
-                raise _closed_error()
-            self._engine.expect_open()
-            assert self._runners.state
-            yield self._runners.state
+    def _open_store(self) -> StateStore:
+        if self._closed:
+            raise _closed_error()
+        store = self._runners.state  # Read first, as another thread may be closing the model.
+        self._engine.expect_open()
+        assert store
+        return store
 
     def _shapes(self) -> dict[str, Sequence[int]]:
         """Return the input shapes that were last set or run."""

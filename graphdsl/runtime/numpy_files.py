@@ -19,15 +19,15 @@ def read_arrays(path: Path) -> dict[str, Array]:
     try:
         loaded = np.load(file, allow_pickle=False)
         arrays = {"array": loaded} if isinstance(loaded, np.ndarray) else loaded
-        return {name: _with_type(array) for name, array in arrays.items()}
+        return {name: with_saved_type(array) for name, array in arrays.items()}
     except MemoryError as error:
         raise OutOfMemoryError(f"there is no room to read {path}. {error}".strip()) from None
     except Exception:  # NumPy passes on whatever zipfile, zlib or Python's parser raises.
         raise ArgumentError(f"{path} is damaged, or is not a NumPy file of numbers") from None
 
 
-def _with_type(array: Array) -> Array:
-    """NumPy has no name for bfloat16, and saves it as elements of two bytes with no type."""
+def with_saved_type(array: Array) -> Array:
+    """Restore bfloat16, which NumPy has no name for and saves as two bytes with no type."""
     return array.view(bfloat16()) if array.dtype == np.dtype("V2") else array
 
 

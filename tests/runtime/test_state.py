@@ -1,5 +1,6 @@
 """States mean the same on every device. test_state_memory.py shows that they are not copied."""
 
+import copy
 import pickle
 
 import numpy as np
@@ -149,8 +150,32 @@ def test_what_state_gave_keeps_its_values_and_can_be_put_back(device):
     assert seen == [[1], [1, 2], [9], [1, 2]]
 
 
-def test_states_go_to_a_file_and_back(tmp_path):
-    first, second = (cache("reference").build().create_context() for _ in range(2))
+@pytest.mark.parametrize(
+    "duplicate",
+    [copy.copy, copy.deepcopy, lambda x: x.copy(), lambda x: pickle.loads(pickle.dumps(x))],
+)
+def test_a_copy_of_the_state_does_not_follow_later_runs(duplicate):
+    context = counter("reference").build().create_context()
+    context([1])
+    saved = duplicate(context.state)
+    context([2])
+    context.state = saved
+    assert contents(context)["seen"] == [1]
+
+
+def test_what_state_gave_outlasts_the_model(device):
+    with counter(device).build() as model:
+        context = model.create_context()
+        context([1])
+        saved = context.state
+    assert saved["seen"].tolist() == [1]
+    with pytest.raises(dml.ArgumentError, match="the model has been closed"):
+        saved["seen"] = [2]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_states_go_to_a_file_and_back(tmp_path, dtype):
+    first, second = (cache("reference", dtype).build().create_context() for _ in range(2))
     first(x := noise(2, 3, 4))
     np.savez(tmp_path / "state.npz", **first.state)
     with np.load(tmp_path / "state.npz") as file:
@@ -220,6 +245,18 @@ def test_one_state_passes_between_profiles(device):
     assert context.state["keys"].shape == (2, 16, 4)
 
 
+def test_an_empty_past_is_read_by_what_is_joined_to_it(device):
+    builder = dml.GraphBuilder(device)
+    x, past = builder.input("x", [2, "T"]), builder.state("past", [2, "P"])
+    scaled = past * 2
+    joined = dml.join([scaled, x + scaled.sum(1, keepdims=True)], 1)
+    builder.output("y", builder.update("past", joined))
+    profiles = [dml.Profile(T=(1, 2, 4), P=0), dml.Profile(T=1, P=(1, 2, 4))]
+    context = builder.build(profiles=profiles).create_context(None)
+    assert context([[1, 2], [3, 4]]).tolist() == [[1, 2], [3, 4]]
+    assert context([[1], [2]]).tolist() == [[2, 4, 7], [6, 8, 16]]
+
+
 def test_the_first_run_that_succeeds_decides_the_batch():
     builder = dml.GraphBuilder("reference")
     index, h = builder.input("index", ["N"], "int64"), builder.state("h", ["N", 2], initial=[1, 2])
@@ -241,9 +278,9 @@ def test_a_saved_model_keeps_its_states_and_their_initial_values(tmp_path):
     builder = counter("reference")
     builder.update("long", dml.join([builder.state("long", ["L"], initial=[5, 6])] * 2, 0))
     (model := builder.build()).save(tmp_path / "model.gdsl")
-    for copy in (dml.load(tmp_path / "model.gdsl", "reference"), pickle.loads(pickle.dumps(model))):
-        assert repr(copy.states) == repr(model.states)
-        ours, theirs = model.create_context(), copy.create_context()
+    for twin in (dml.load(tmp_path / "model.gdsl", "reference"), pickle.loads(pickle.dumps(model))):
+        assert repr(twin.states) == repr(model.states)
+        ours, theirs = model.create_context(), twin.create_context()
         for index in np.array([[1], [2]]):
             assert np.array_equal(ours(index), theirs(index))
         assert contents(theirs) == contents(ours)
