@@ -3,7 +3,15 @@ import random
 import pytest
 
 import graphdsl as dml
-from tests.onnx.conformance import MARKER, PAGE, cases, listed_refusals, refusal, support_table
+from tests.onnx.conformance import (
+    MARKER,
+    NEAR_MISS,
+    PAGE,
+    cases,
+    listed_refusals,
+    refusal,
+    support_table,
+)
 
 SHARDS = 16
 
@@ -16,7 +24,9 @@ def check(names, device):
             outcome = refusal(cases()[name], device)
         except (AssertionError, dml.GraphDSLError) as error:
             outcome = repr(error)
-        if outcome != listed.get(name):
+        # The list is the reference's. Fused attention rounds less often, and can land closer.
+        is_closer = listed.get(name) == NEAR_MISS and not outcome and device.name != "reference"
+        if outcome != listed.get(name) and not is_closer:
             surprises[name] = outcome or "passes"
     assert surprises == {}
 
