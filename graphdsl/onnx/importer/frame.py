@@ -17,7 +17,7 @@ from graphdsl.onnx.importer.budget import TooManyNodesError, expect_few_nodes
 from graphdsl.onnx.importer.folding import NotKnownError
 from graphdsl.onnx.importer.node import Node
 from graphdsl.onnx.importer.refusals import BlockedError
-from graphdsl.onnx.importer.registry import converters
+from graphdsl.onnx.importer.registry import converters, declared_schema
 from graphdsl.onnx.importer.translation import Translation
 
 REFUSED = object()
@@ -101,11 +101,10 @@ class Frame:
         values = [self.look_up(name) for name in proto.input]
         if local := self.translation.functions.get((domain, proto.op_type, proto.overload)):
             return self._call_function(local, proto, values)
-        schema = self._schema(proto)
-        convert = None if domain else converters().get(proto.op_type)
+        name = f"{domain}.{proto.op_type}".removeprefix(".")
+        schema, convert = declared_schema(name) or self._schema(proto), converters().get(name)
         if convert is None and not functions.is_function(schema):
             self._inspect_graphs(proto)
-            name = f"{domain}.{proto.op_type}".removeprefix(".")
             raise UnsupportedError(f"the operator {name} is not supported")
         if schema is not None:
             validation.check_against(schema, proto)

@@ -111,6 +111,10 @@ class Node:
             raise ArgumentTypeError(f"the input {self.proto.input[key]!r} must be a tensor")
         return value
 
+    def with_inputs(self, *values: Expression) -> "Node":
+        """This node with other inputs, for the converter of an operator with its attributes."""
+        return Node(self.proto, self.schema, values, self._frame)
+
     def known(self, key: Key) -> Array | None:
         """Return an attribute or an input as an array, or None if it is absent.
 

@@ -6,6 +6,9 @@ import pkgutil
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias, TypeVar
 
+from onnx.defs import OpSchema
+from onnx.helper import make_attribute
+
 from graphdsl.onnx.importer.node import Node
 
 Converter: TypeAlias = Callable[[Node], Any]
@@ -13,6 +16,11 @@ C = TypeVar("C", bound=Converter)
 
 _FAMILIES = "graphdsl.onnx.importer.converters"
 _CONVERTERS: dict[str, Converter] = {}
+_SCHEMAS: dict[str, OpSchema] = {}
+
+MICROSOFT = "com.microsoft"
+"""The domain of ONNX Runtime's own operators."""
+_OPTIONS = {"?": "Optional", "*": "Variadic"}
 
 
 def converter(*op_types: str) -> Callable[[C], C]:
@@ -31,9 +39,42 @@ def converter(*op_types: str) -> Callable[[C], C]:
     return register
 
 
+def microsoft(op_type: str, inputs: str, **attributes: Any) -> Callable[[C], C]:
+    """Register a converter for one of ONNX Runtime's operators, with the schema that onnx lacks.
+
+    `inputs` names them in order, with `?` after an optional one and `*` after a list. An attribute
+    is given as its default, or as its `OpSchema.AttrType` if it has none. There is one output.
+    """
+
+    def formal(name: str) -> OpSchema.FormalParameter:
+        option = getattr(OpSchema.FormalParameterOption, _OPTIONS.get(name[-1], "Single"))
+        return OpSchema.FormalParameter(name.rstrip("?*"), "T", param_option=option)
+
+    def attribute(name: str, given: Any) -> OpSchema.Attribute:
+        if isinstance(given, OpSchema.AttrType):
+            return OpSchema.Attribute(name, given, required=False)
+        return OpSchema.Attribute(name, make_attribute(name, given))
+
+    _SCHEMAS[f"{MICROSOFT}.{op_type}"] = OpSchema(
+        op_type,
+        MICROSOFT,
+        1,
+        inputs=[formal(name) for name in inputs.split()],
+        outputs=[formal("output")],
+        type_constraints=[("T", [], "")],
+        attributes=[attribute(*item) for item in attributes.items()],
+    )
+    return converter(f"{MICROSOFT}.{op_type}")
+
+
+def declared_schema(name: str) -> OpSchema | None:
+    """Return the schema that a converter has declared, by the operator's domain and name."""
+    return _SCHEMAS.get(name) if name in converters() else None
+
+
 @functools.cache
 def converters() -> Mapping[str, Converter]:
-    """Every converter, from every module in `graphdsl.onnx.importer.converters`."""
+    """Every converter, by its operator's name, which follows the domain if there is one."""
     for module in pkgutil.iter_modules(importlib.import_module(_FAMILIES).__path__):
         importlib.import_module(f"{_FAMILIES}.{module.name}")
     return _CONVERTERS

@@ -5,12 +5,13 @@ from typing import Any
 from graphdsl.ir.tensor import is_float
 from graphdsl.onnx.importer.converters.windows import window_options
 from graphdsl.onnx.importer.node import Node
-from graphdsl.onnx.importer.registry import converter
+from graphdsl.onnx.importer.registry import converter, microsoft
 from graphdsl.ops import library as dml
 from graphdsl.ops.core.expression import Expression
 
 
 @converter("QuantizeLinear")
+@microsoft("QuantizeLinear", "x y_scale y_zero_point?", axis=1)
 def quantize_linear(node: Node) -> Expression:
     x, scale, zero_point = node.input(0), node.input(1), node.optional(2)
     dtype = node.dtype("output_dtype", "uint8" if zero_point is None else zero_point.dtype)
@@ -21,6 +22,7 @@ def quantize_linear(node: Node) -> Expression:
 
 
 @converter("DequantizeLinear")
+@microsoft("DequantizeLinear", "x x_scale x_zero_point?", axis=1)
 def dequantize_linear(node: Node) -> Expression:
     scale = node.input(1)
     if node["output_dtype"]:
