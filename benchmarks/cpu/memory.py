@@ -31,13 +31,18 @@ def growth(model: dml.Model, inputs: Inputs, threads: int) -> int:
         return in_new_process(_graphdsl_growth, path, inputs, threads)
 
 
+def peer_growth(file: bytes, inputs: Inputs, threads: int) -> int:
+    """The bytes that ONNX Runtime takes to load and run a file."""
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "model.onnx")).write_bytes(file)
+        return in_new_process(_onnx_runtime_growth, path, inputs, threads)
+
+
 def _rows(options: Namespace) -> Iterator[Row]:
     for case in (CASES[name] for name in options.networks):
         for threads in options.threads:
             model, inputs = case.build(threads), case.inputs()
-            with tempfile.TemporaryDirectory() as folder:
-                (path := Path(folder, "model.onnx")).write_bytes(case.onnx())
-                theirs = in_new_process(_onnx_runtime_growth, path, inputs, threads)
+            theirs = peer_growth(case.onnx(), inputs, threads)
             ours, filters = growth(model, inputs, threads), _transformed_bytes(model)
             sizes = {"graphdsl": ours, "transformed_filters": filters, "onnxruntime": theirs}
             megabytes = [f"{size / 1e6:.1f}" for size in sizes.values()]

@@ -137,6 +137,12 @@ class Rates:
     launch_seconds: float
     basis: str
     """Where the figures come from."""
+    call_seconds: float = 0
+    """What a run costs beside its kernels."""
+    threads: int = 1
+    """How many threads the peak rates are for."""
+    waking_seconds: float = 0
+    """A run that would take one thread less than this is not shared."""
 
 
 Release = Callable[[int, Callable[[], Array]], None]

@@ -16,7 +16,7 @@ from graphdsl.compiler.plan import (
     UpdateKernel,
 )
 from graphdsl.ir.evaluation import Sizes, evaluate
-from graphdsl.ir.index import Index, product, substitute, total, variables
+from graphdsl.ir.index import Index, Variable, product, substitute, total, variables
 from graphdsl.ir.primitives import (
     Attention,
     Contract,
@@ -26,7 +26,7 @@ from graphdsl.ir.primitives import (
     Reduce,
     TiledDepthwise,
 )
-from graphdsl.ir.scalar import Call, InnerProduct, Scalar, loads, walk
+from graphdsl.ir.scalar import Call, InnerProduct, Lookup, Scalar, loads, walk
 from graphdsl.ir.shapes import estimate, extents
 from graphdsl.ir.tensor import Tensor
 
@@ -157,8 +157,17 @@ def _attention_flops(attention: Attention, nominal: int, sizes: Sizes) -> float:
 def bytes_moved(kernel: Kernel, sizes: Sizes) -> int:
     """Return a kernel's memory traffic, assuming that each element it touches moves once."""
     touched = dict.fromkeys(kernel.buffers, 0)
+    lookups = {x.variable: x for x in walk(*kernel.values()) if isinstance(x, Lookup)}
+
+    def loops_behind(node: Scalar) -> set[Variable]:
+        """A gather reads a row for each of its indices, and not each row of its table."""
+        found = (
+            loops_behind(lookups[x].operands[0]) if x in lookups else {x} for x in node.variables
+        )
+        return set[Variable]().union(*found)
+
     for access in (*kernel.targets(), *loads(*kernel.values())):
-        count = evaluate(product(extents(access.variables)), sizes)
+        count = evaluate(product(extents(loops_behind(access))), sizes)
         touched[access.tensor] += count * access.tensor.dtype.itemsize
     if isinstance(kernel, ContractKernel):
         filters = kernel.contract.filters

@@ -13,6 +13,7 @@ from graphdsl.compiler.fusion.fuse import fuse
 from graphdsl.compiler.passes.appends import expose_appends
 from graphdsl.compiler.passes.components import join_plans, split_components
 from graphdsl.compiler.passes.cropping import crop_unread
+from graphdsl.compiler.passes.dequantization import multiply_as_integers, narrow_before_joining
 from graphdsl.compiler.passes.destinations import claim_destinations
 from graphdsl.compiler.passes.half_copies import copy_operands_as_half
 from graphdsl.compiler.passes.layout import choose_layouts
@@ -63,6 +64,7 @@ def compile_graph(graph: Graph, target: Target, choices: Choices | None = None) 
 
 def _lower(graph: Graph, target: Target, choices: Choices, cache: PlanCache) -> Compiled:
     constants = graph.constants
+    graph = _checked(multiply_as_integers(narrow_before_joining(graph)))
     graph, refusals = fuse_attention(_checked(crop_unread(graph)), target)
     graph = mark_sparse_inputs(_checked(graph))
     graph = _checked(keep_weights_narrow(graph))

@@ -41,6 +41,11 @@ def is_float(dtype: DType) -> bool:
     return dtype.kind == "f" or is_bfloat16(dtype)
 
 
+def is_byte(dtype: DType) -> bool:
+    """Whether this is int8 or uint8, the types of quantised tensors."""
+    return dtype.kind in "iu" and dtype.itemsize == 1
+
+
 def is_narrow_float(dtype: DType) -> bool:
     """Whether this is float16 or bfloat16: a storage format, which a load widens to float32."""
     return dtype.itemsize == 2 and is_float(dtype)

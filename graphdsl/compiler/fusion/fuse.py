@@ -35,9 +35,9 @@ from graphdsl.ir.primitives import (
     TiledContract,
     Update,
 )
-from graphdsl.ir.scalar import Load, loads
-from graphdsl.ir.shapes import axes_over, extents, position
-from graphdsl.ir.tensor import Tensor
+from graphdsl.ir.scalar import Call, Load, loads, walk
+from graphdsl.ir.shapes import axes_over, estimate, extents, position
+from graphdsl.ir.tensor import Tensor, is_byte
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,8 @@ def _tensors_read_from_memory(graph: Graph, grouping: Grouping, pinned: Set[Tens
 
     This also moves a map out of its group if its source is stored anyway, to save storing both,
     and its readers can repeat it for next to nothing. It is then a view, or else a square that only
-    a reduction reads, as in RMS normalisation.
+    a reduction reads, as in RMS normalisation. A dequantisation moves out in any case, since its
+    bytes are a quarter as much to store.
     """
     readers = Counter(tensor for primitive in graph.primitives for tensor in primitive.inputs)
     reduced = {x for p in graph.primitives if isinstance(p, Reduce) for x in p.inputs}
@@ -118,13 +119,30 @@ def _tensors_read_from_memory(graph: Graph, grouping: Grouping, pinned: Set[Tens
             is_term = map.output in reduced and readers[map.output] == 1 and _is_square(map)
             is_last = map.output not in pinned and not inside[map.output]
             is_free = is_last and (map.is_view or is_term)
-            if is_free and readers[base := map.inputs[0]] > inside[base]:
+            base = map.inputs[0]
+            if (is_free and readers[base] > inside[base]) or (
+                is_last and _widens_bytes(map, group)
+            ):
                 del group.members[map.output]
                 inside[base] -= 1
                 grouping.ungrouped.append(map)
         read.update(x for x in group.members if readers[x] > inside[x])
         read.update(group.anchor.inputs)  # The partial results of a split reduction.
     return read
+
+
+def _widens_bytes(map: Map, group: Group) -> bool:
+    """Whether a map only centres and scales the bytes that are its first input."""
+    bytes, *parameters = map.inputs
+    is_small = all(4 * estimate(*x.shape) <= estimate(*bytes.shape) for x in parameters)
+    functions = {x.function for x in walk(map.value) if isinstance(x, Call)}
+    return (
+        is_byte(bytes.dtype)
+        and map.output.dtype.itemsize > 1
+        and group.members.keys() & map.inputs == {bytes}
+        and is_small
+        and functions <= {"cast", "subtract", "multiply"}
+    )
 
 
 def _is_square(map: Map) -> bool:

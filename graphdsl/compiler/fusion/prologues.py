@@ -96,7 +96,12 @@ class _Inliner:
                 self._note(kernel, epilogue, _Cost(estimate(*extents(kernel.axes))))
                 for operand, evaluations in _evaluations(attention):
                     self._note(kernel, [operand], _Cost(evaluations))
-            case MapKernel() | ReduceKernel() | UpdateKernel():
+            case ReduceKernel():
+                epilogue = [store.value for store in kernel.stores]
+                self._note(kernel, epilogue, _Cost(estimate(*extents(kernel.axes))))
+                repeated = [*kernel.operands, *(store.value for store in kernel.broadcast_stores)]
+                self._note(kernel, repeated, _Cost(estimate(*extents(kernel.loops()))))
+            case MapKernel() | UpdateKernel():
                 self._note(kernel, kernel.values(), _Cost(estimate(*extents(kernel.loops()))))
             case _:
                 assert_never(kernel)

@@ -9,7 +9,7 @@ from graphdsl.ir.interpreter import compute
 from graphdsl.ir.primitives import Concat, Graph, Loop, Map, Primitive, Update, each_element
 from graphdsl.ir.scalar import Load, Scalar, constant
 from graphdsl.ir.size_limits import interpreter_cost
-from graphdsl.ir.tensor import Tensor
+from graphdsl.ir.tensor import Tensor, is_byte
 
 _MOST_COMPARED_BYTES = 2**16
 
@@ -36,6 +36,7 @@ def fold_constants(graph: Graph) -> Graph:
         if (
             known
             and is_quick
+            and not _dequantises(primitive)
             and not primitive.is_symbolic
             and 2 * interpreter_cost(primitive) <= budget
         ):
@@ -46,6 +47,13 @@ def fold_constants(graph: Graph) -> Graph:
         else:
             kept.append(primitive.with_loads(patterned if isinstance(primitive, Map) else literal))
     return replace(graph, primitives=tuple(kept), constants=constants)
+
+
+def _dequantises(primitive: Primitive) -> bool:
+    """Whether this widens a matrix of bytes, which a contraction would rather read as it is."""
+    matrices = (x for x in primitive.inputs if len(x.shape) > 1)
+    has_bytes = any(is_byte(x.dtype) for x in matrices)
+    return has_bytes and isinstance(primitive, Map) and primitive.output.dtype.itemsize > 1
 
 
 def eliminate_common_subexpressions(graph: Graph) -> Graph:

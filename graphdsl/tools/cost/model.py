@@ -82,14 +82,22 @@ class CostModel:
         engine.signature.check(values)
         plan, compiled_sizes = _plan(engine, profile), engine.compiled_sizes(profile, values)
         launches = Counter(number for number, _ in plan.launches(compiled_sizes))
-        milliseconds = []
-        for number, kernel in enumerate(plan.kernels):
-            arithmetic = executed_flops(kernel, compiled_sizes) / rates.flops_per_second
-            traffic = bytes_moved(kernel, compiled_sizes) / rates.bytes_per_second
-            each = max(arithmetic, traffic) + rates.launch_seconds
-            milliseconds.append(1000 * each * launches[number])
+        seconds = [
+            max(
+                executed_flops(kernel, compiled_sizes) / rates.flops_per_second,
+                bytes_moved(kernel, compiled_sizes) / rates.bytes_per_second,
+            )
+            for kernel in plan.kernels
+        ]
+        alone = rates.threads * sum(x * launches[number] for number, x in enumerate(seconds))
+        slowing = rates.threads if alone < rates.waking_seconds else 1
+        milliseconds = [
+            1000 * (x * slowing + rates.launch_seconds) * launches[number]
+            for number, x in enumerate(seconds)
+        ]
         method = f"a roofline estimate, from limits that are {rates.basis}"
-        return _cost_data(engine, profile, values, method, milliseconds, sum(milliseconds))
+        whole = sum(milliseconds) + 1000 * rates.call_seconds
+        return _cost_data(engine, profile, values, method, milliseconds, whole)
 
 
 def _measure_fused(workload: Workload, probe: Probe, repeats: int | None) -> CostData:

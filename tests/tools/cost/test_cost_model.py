@@ -154,3 +154,21 @@ def test_bad_arguments_are_refused(options, phrase):
 def test_an_unknown_operator_is_refused(operator):
     with pytest.raises(dml.ArgumentError):
         dml.CostModel().estimate(declare("cpu")).get_op_time_ms(operator)
+
+
+def test_a_gather_is_charged_for_the_rows_that_it_reads():
+    builder = dml.GraphBuilder("cpu")
+    table, ids = builder.input("table", [50_000, 64]), builder.input("ids", [10], "int64")
+    builder.output("rows", dml.take(table, ids, 0, "clamp"))
+    (kernel,) = dml.CostModel().estimate(builder).kernels
+    assert kernel.bytes == 10 * 8 + 2 * 10 * 64 * 4
+
+
+def test_a_run_too_short_to_share_is_not_estimated_to_gain_from_threads():
+    def estimate(threads, length):
+        builder = dml.GraphBuilder(dml.Device("cpu", threads=threads))
+        builder.output("y", -builder.input("x", [length]))
+        return dml.CostModel().estimate(builder).get_whole_time_ms()
+
+    assert estimate(2, 1000) == pytest.approx(estimate(1, 1000))
+    assert estimate(2, 10**9) == pytest.approx(estimate(1, 10**9) / 2, rel=0.01)

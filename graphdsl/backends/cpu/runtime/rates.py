@@ -18,13 +18,14 @@ _CHAINS = 12
 _STEPS = 200_000
 _COPIED_BYTES = 4 << 20
 """About the size of a layer's activations, which is too much for a core's own caches."""
-_LAUNCH_SECONDS = 1e-6
+_LAUNCH_SECONDS, _CALL_SECONDS, _WAKING_SECONDS = 1e-6, 5e-6, 30e-6
 
 
 def measure_rates(machine: Machine, threads: int) -> Rates:
     flops, traffic = _one_core(machine)
     basis = "measured on one core" + f", times {threads} threads" * (threads > 1)
-    return Rates(flops * threads, traffic * threads, _LAUNCH_SECONDS, basis)
+    peaks = flops * threads, traffic * threads
+    return Rates(*peaks, _LAUNCH_SECONDS, basis, _CALL_SECONDS, threads, _WAKING_SECONDS)
 
 
 @functools.cache
