@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Protocol, TypeAlias
 
 from graphdsl.ir.primitives import Attention, AttentionTile, Contract, Form, Tile
+from graphdsl.ir.tensor import DType
 
 Choices: TypeAlias = Mapping[str, str]
 """Maps a `Decision.key` to the `Option.name` to use. An unknown name is ignored.
@@ -81,10 +82,17 @@ class Target(Protocol):
     def keeps_apart(self, siblings: Sequence[Contract], merged: Contract) -> str:
         """Return why siblings are not to be merged, or "". Any `fusion_model` is asked next."""
 
-    def rank(self, original: Contract, forms: Sequence[Form]) -> list[Option]:
-        """Return the ways to compute a float32 contraction, with the most promising first.
+    def byte_types(self, input: DType, filter: DType) -> tuple[DType, DType] | None:
+        """Return the types in which to multiply bytes of these types, or None to widen them.
 
-        The last of `forms` is a plain matrix product, for which there must be a tile.
+        Each is int8 or uint8. The compiler converts the operands, and corrects for zero points.
+        """
+
+    def rank(self, original: Contract, forms: Sequence[Form]) -> list[Option]:
+        """Return the ways to compute a contraction, with the most promising first.
+
+        Each tile has the `types` of `original`. The last of `forms` is a plain matrix product, for
+        which there must be a float32 tile. Types that have no tile are summed by a `Reduce`.
         """
 
     def attention_tile(self, attention: Attention) -> AttentionTile | None:

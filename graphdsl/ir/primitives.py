@@ -132,6 +132,28 @@ class Window:
 
 
 @dataclass(frozen=True)
+class ContractTypes:
+    """The types of a contraction's operands and of its sums.
+
+    All three are the same, unless the operands are bytes. Their sums are then int32.
+    """
+
+    input: DType
+    filter: DType
+    sums: DType
+
+    @property
+    def are_bytes(self) -> bool:
+        return self.input != self.sums
+
+    def __str__(self) -> str:
+        return f"{self.input} x {self.filter}" if self.are_bytes else str(self.sums)
+
+
+FLOAT32_TYPES = ContractTypes(FLOAT32, FLOAT32, FLOAT32)
+
+
+@dataclass(frozen=True)
 class Tile:
     """How a back end blocks a contraction, which also fixes the layout of the packed filter.
 
@@ -147,7 +169,7 @@ class Tile:
     run: int = 1
     """How many input channels lie side by side in the packed filter."""
     operands: Precision = "float32"
-    """The precision that the operands are rounded to. Sums are always float32."""
+    """The precision that the operands of float32 sums are rounded to."""
     split_k: int = 1
     """The number of parts that K is split into. A further kernel adds up their sums."""
     winograd: int = 0
@@ -157,19 +179,27 @@ class Tile:
     narrow_filter: DType | None = None
     """The type of a filter that is packed as it is, and which the kernel widens."""
 
+    types: ContractTypes = field(default=FLOAT32_TYPES, kw_only=True)
+    """The types of the contraction that the tile is for."""
+
     @property
     def operand_type(self) -> DType:
-        return FLOAT16 if self.operands == "float16" else FLOAT32
+        """The type that the input is multiplied in."""
+        return FLOAT16 if self.operands == "float16" else self.types.input
 
     @property
     def filter_type(self) -> DType:
-        return self.operand_type if self.narrow_filter is None else self.narrow_filter
+        """The type of the packed filter."""
+        if self.narrow_filter is not None:
+            return self.narrow_filter
+        return FLOAT16 if self.operands == "float16" else self.types.filter
 
     def depth_blocks(self, depth: Index) -> Index:
         return 1 if depth == self.depth else ceil_divide(depth, self.depth)
 
     def __str__(self) -> str:
         operands = f"{self.operands} " * (self.operands != "float32")
+        operands += f"{self.types} " * (self.types != FLOAT32_TYPES)
         methods = [f"Winograd F({self.winograd}, 3)"] * (self.winograd > 0)
         methods += ["zero skipping"] * self.skips_zeros
         operands += f"{' with '.join(methods)} on " * bool(methods)
@@ -299,6 +329,10 @@ class Contract(_ContractPrimitive):
     def filter(self) -> Scalar:
         """An expression of `outer`, `taps`, `k` and `n`."""
         return self.values[1]
+
+    @property
+    def types(self) -> ContractTypes:
+        return ContractTypes(self.input.dtype, self.filter.dtype, self.outputs[0].dtype)
 
 
 @dataclass(frozen=True, eq=False)

@@ -23,7 +23,7 @@ from graphdsl.compiler.contraction.tiling import (
     Tiler,
     packed_filter,
     products_of,
-    suits_tiles,
+    suits_fusion,
     tiled,
 )
 from graphdsl.compiler.fusion.epilogues import DEEPEST_INDEX, DEEPEST_VALUE
@@ -142,7 +142,7 @@ class _Planner:
 
     def _is_free_contraction(self, x: Primitive) -> bool:
         is_taken = x in self.replacements or self._early.issuperset(x.outputs)
-        return isinstance(x, Contract) and suits_tiles(x) and not is_taken
+        return isinstance(x, Contract) and suits_fusion(x) and not is_taken
 
     def _rank(self, depthwise: _Depthwise, producer: Contract | None) -> Ranking:
         rank = functools.partial(self._model.rank_depthwise, depthwise.form, producer)

@@ -18,7 +18,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from graphdsl.compiler.contraction.neighbours import Neighbours
-from graphdsl.compiler.contraction.tiling import Tiler, suits_tiles
+from graphdsl.compiler.contraction.tiling import Tiler, suits_fusion
 from graphdsl.compiler.passes.stages import early_tensors
 from graphdsl.compiler.target import Target
 from graphdsl.ir.index import Index, Variable, minimum, total
@@ -52,7 +52,7 @@ def merge_siblings(graph: Graph, tiler: Tiler, target: Target) -> Graph:
     """Return the graph with siblings merged wherever the target says that is quicker."""
     early, alike = early_tensors(graph), defaultdict[object, list[Contract]](list)
     for x in graph.primitives:
-        if isinstance(x, Contract) and suits_tiles(x) and not early.issuperset(x.inputs):
+        if isinstance(x, Contract) and suits_fusion(x) and not early.issuperset(x.inputs):
             sources = frozenset(load.tensor for load in loads(x.input))
             alike[sources, x.output.shape[:-1], len(x.windows), x.depth].append(x)
     groups = [group for group in alike.values() if len(group) > 1]

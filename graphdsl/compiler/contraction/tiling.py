@@ -35,7 +35,7 @@ from graphdsl.ir.primitives import (
     TiledContract,
 )
 from graphdsl.ir.reducers import Total
-from graphdsl.ir.scalar import Load, Scalar, at, call, from_bits, guard, select, to_bits
+from graphdsl.ir.scalar import Load, Scalar, at, call, cast, from_bits, guard, select, to_bits
 from graphdsl.ir.shapes import axes_over, estimate, extents, inside, position
 from graphdsl.ir.tensor import FLOAT32, Tensor
 
@@ -107,8 +107,8 @@ def tile_contractions(graph: Graph, tiler: Tiler) -> Graph:
     for primitive in graph.primitives:
         if not isinstance(primitive, Contract):
             primitives.append(primitive)
-        elif suits_tiles(primitive):
-            candidates, ranking = tiler.offer(primitive)
+        elif suits_tiles(primitive) and (offer := tiler.offer(primitive))[1].options:
+            candidates, ranking = offer
             chosen = tiler.choose(primitive.operator, ranking)
             primitives.extend(tiled(primitive, candidates[chosen.form], chosen.tile))
         else:
@@ -120,7 +120,7 @@ def _key(original: Contract, forms: Sequence[Form], target: Target, more: Sequen
     """Return a digest of all that decides a contraction's ranking, to file its choice under."""
     sizes = [extents(x.loops()) for x in (original, *forms)]
     likely = [estimate(size) for group in sizes for size in group]
-    types = sorted({tensor.dtype.name for tensor in original.inputs})
+    types = str(original.types), sorted({tensor.dtype.name for tensor in original.inputs})
     text = repr(
         (target.identity, sizes, likely, original.windows, original.is_sparse, types, *more)
     )
@@ -128,14 +128,19 @@ def _key(original: Contract, forms: Sequence[Form], target: Target, more: Sequen
 
 
 def suits_tiles(contract: Contract) -> bool:
-    """Whether a contraction is float32 and reuses each input for enough output channels.
+    """Whether a contraction reuses each input for enough output channels.
 
     A depthwise convolution does not, and is faster as a reduction.
     """
     channels = estimate(contract.n.extent)
     depthwise = channels == 1 or (contract.depth == 1 and channels < 4)
     empty = 0 in extents(contract.loops())
-    return contract.outputs[0].dtype == FLOAT32 and not depthwise and not empty
+    return not depthwise and not empty
+
+
+def suits_fusion(contract: Contract) -> bool:
+    """Whether a contraction may share a kernel with another, which only float32 ones do."""
+    return contract.types.sums == FLOAT32 and suits_tiles(contract)
 
 
 def _as_reduction(contract: Contract) -> Iterator[Primitive]:
@@ -155,7 +160,8 @@ def products_of(contract: Contract) -> tuple[Map, Scalar]:
     filter = Tensor(f"{contract.output.name}.filter", extents(order), contract.filter.dtype)
     element = at(contract.filter, order, position(axes_over(filter.shape)))
     input = input_under(contract, position(contract.pixels), position(contract.taps))
-    return Map(contract.operator, (filter,), (element,)), input * Load(filter, position(order))
+    a, b = (cast(x, contract.types.sums) for x in (input, Load(filter, position(order))))
+    return Map(contract.operator, (filter,), (element,)), a * b
 
 
 def tiled(
@@ -166,7 +172,7 @@ def tiled(
 
     def tensors_over(form: Form) -> tuple[Tensor, ...]:
         return tuple(
-            Tensor(x.name, (*form.shape[:-1], x.shape[-1]), FLOAT32) for x in original.outputs
+            Tensor(x.name, (*form.shape[:-1], x.shape[-1]), x.dtype) for x in original.outputs
         )
 
     results = outputs = tensors_over(form)
@@ -176,7 +182,7 @@ def tiled(
         outputs, over = tensors_over(form), axes_over(extents(form.outer[-1:]), "r")
         *outer, row, column, channel = axes_over(results[0].shape)
         parts = tuple(Load(x, position((*outer, *over, row, column, channel))) for x in outputs)
-        adding.append(Reduce(operator, results, parts, over, Total(FLOAT32, len(parts))))
+        adding.append(Reduce(operator, results, parts, over, Total(tile.types.sums, len(parts))))
     packing, packed = packed_filter(original, form, tile, filter)
     yield packing
     contract = TiledContract(

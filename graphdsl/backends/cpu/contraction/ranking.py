@@ -24,7 +24,7 @@ from graphdsl.ir.forking import cached_property
 from graphdsl.ir.primitives import Attention, AttentionTile, Contract, Form
 from graphdsl.ir.scalar import narrow_type_of
 from graphdsl.ir.shapes import estimate, extents
-from graphdsl.ir.tensor import DType
+from graphdsl.ir.tensor import FLOAT32, DType
 
 # A core starts two multiply-adds and two loads in a cycle, and a multiply-add takes four cycles.
 _PORTS, _LATENCY = 2, 4
@@ -60,7 +60,12 @@ class CpuTarget:
     def attention_tile(self, attention: Attention) -> AttentionTile | None:
         return attention_tile(attention, self.machine)
 
+    def byte_types(self, input: DType, filter: DType) -> tuple[DType, DType] | None:
+        return None
+
     def rank(self, original: Contract, forms: Sequence[Form]) -> list[Option]:
+        if original.types.sums != FLOAT32:
+            return []
         scored, narrow = [], _narrow_filter(original)
         for number, problem in enumerate(Problem(form, _is_product(original)) for form in forms):
             model = _Model(self.machine, original, problem)

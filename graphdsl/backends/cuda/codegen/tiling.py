@@ -26,7 +26,7 @@ from graphdsl.compiler.target import Option
 from graphdsl.ir.primitives import Attention, AttentionTile, Contract, Form, Precision
 from graphdsl.ir.scalar import loads
 from graphdsl.ir.shapes import estimate, extents
-from graphdsl.ir.tensor import FLOAT16, Tensor
+from graphdsl.ir.tensor import FLOAT16, FLOAT32, DType, Tensor
 
 _SHARE_OF_PEAK = 0.65
 _FINISHING_CYCLES = LAUNCH_CYCLES + 6 * LOAD_CYCLES
@@ -61,7 +61,12 @@ class CudaTarget:
         operands = loads(attention.query, attention.key, attention.value)
         return choose_tile(attention, self.card, self._operands(x.tensor for x in operands))
 
+    def byte_types(self, input: DType, filter: DType) -> tuple[DType, DType] | None:
+        return None
+
     def rank(self, original: Contract, forms: Sequence[Form]) -> list[Option]:
+        if original.types.sums != FLOAT32:
+            return []
         operands = self._operands(original.inputs)
         counts = sorted(part_counts(original), reverse=True)  # A tie goes to the most sharing.
         options = [

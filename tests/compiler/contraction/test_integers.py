@@ -1,0 +1,59 @@
+"""Zero points are taken out of a product of bytes, whichever signs the target multiplies."""
+
+import numpy as np
+import pytest
+
+import graphdsl as dml
+from graphdsl.backends.cpu.contraction.ranking import CpuTarget
+from tests.support import build
+
+
+def extremes(rng, shape, dtype):
+    limits = np.iinfo(dtype)
+    values = [limits.min, limits.min, limits.max, limits.max, limits.min + 1, 0, 1, 77]
+    return rng.choice(np.array(values, dtype), shape)
+
+
+def assert_exact(device, network, *arrays):
+    found, expected = (build(each, network, *arrays)(*arrays) for each in (device, "reference"))
+    for pair in zip(found, expected, strict=True):
+        np.testing.assert_array_equal(*pair, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("a_type", "b_type", "multiplied"),
+    [("uint8", "uint8", ("int8", "int8")), ("int8", "uint8", ("uint8", "int8"))],
+)
+def test_zero_points_are_corrected_exactly(monkeypatch, a_type, b_type, multiplied):
+    asked = []
+    types = tuple(map(np.dtype, multiplied))
+    monkeypatch.setattr(CpuTarget, "byte_types", lambda *given: asked.append(given) or types)
+    rng = np.random.default_rng(0)
+    filter, matrix = extremes(rng, (10, 3, 3, 2), b_type), extremes(rng, (7, 10), b_type)
+    zeros = extremes(rng, 10, b_type)
+
+    def network(x, zero, row_zeros):
+        window = {"start_padding": [2, 1], "end_padding": [1, 0], "strides": [1, 2]}
+        return (
+            dml.convolution_integer(x, zero, filter, zeros, group_count=2, **window),
+            dml.matmul_integer(x, row_zeros, matrix, zeros),
+            x.astype(b_type) @ matrix,
+        )
+
+    shapes = (2, 6, 5, 7), (1,), (5,)
+    assert_exact("cpu", network, *(extremes(rng, x, a_type) for x in shapes))
+    assert len(asked) == 3
+
+
+def test_a_zero_point_for_each_input_channel_stays_in_the_sum():
+    rng = np.random.default_rng(1)
+    filter, zeros = extremes(rng, (5, 3, 2, 2), "int8"), np.array([3, 255, 0], "uint8")
+
+    def network(x):
+        padding = {"start_padding": [1, 1]}
+        return (
+            dml.convolution_integer(x, zeros, filter, **padding),
+            dml.convolution_integer(x, np.array([1000], "int32"), filter, **padding),
+        )
+
+    assert_exact("cpu", network, extremes(rng, (1, 3, 4, 4), "uint8"))
