@@ -28,8 +28,20 @@ from graphdsl.ir.primitives import (
     Reduce,
     TiledContract,
     Update,
+    previous,
 )
-from graphdsl.ir.scalar import Assignment, Call, Constant, Guard, IndexValue, Load, Lookup, Scalar
+from graphdsl.ir.scalar import (
+    Assignment,
+    Call,
+    Constant,
+    Guard,
+    IndexValue,
+    Load,
+    Lookup,
+    Scalar,
+    Slot,
+    walk,
+)
 from graphdsl.ir.shapes import axes_over
 from graphdsl.ir.tensor import FLOAT64, Array, Tensor, is_float
 
@@ -80,11 +92,20 @@ def _loop(loop: Loop, body: Sequence[Primitive], arrays: dict[Tensor, Array], si
 
 
 def _update(update: Update, arrays: Mapping[Tensor, Array], sizes: Sizes) -> Array:
-    changing = {**arrays, update.output: arrays[update.initial].copy()}
+    output, shape = update.output, [evaluate(size, sizes) for size in update.output.shape]
+    start = arrays[update.initial].copy() if update.initial else np.zeros(shape, output.dtype)
+    changing = {**arrays, output: start}
+    if any(evaluate(axis.extent, sizes) == 0 for axis in update.parallel):
+        return start
+    (statement,) = update.values
+    slot = previous(statement.dtype)
+    carried = {slot: np.zeros((), slot.dtype)} if slot in walk(statement) else {}
     for steps in itertools.product(*(range(evaluate(x.extent, sizes)) for x in update.over)):
         now = dict([*sizes.items(), *zip(update.over, steps, strict=True)])
-        _Grid(update.parallel, changing, now).assign(update.values[0], np.array(True))
-    return changing[update.output]
+        grid = _Grid(update.parallel, changing, now, carried)
+        grid.assign(statement, np.array(True))
+        carried = {x: grid.value(statement) for x in carried}
+    return start
 
 
 def compute(primitive: Primitive, arrays: Mapping[Tensor, Array], sizes: Sizes) -> list[Array]:
@@ -154,13 +175,17 @@ class _Grid:
     """Evaluates expressions at every position of some axes at once, by broadcasting."""
 
     def __init__(
-        self, axes: Sequence[Variable], arrays: Mapping[Tensor, Array], sizes: Sizes
+        self,
+        axes: Sequence[Variable],
+        arrays: Mapping[Tensor, Array],
+        sizes: Sizes,
+        slots: Mapping[Slot, Array] | None = None,
     ) -> None:
         self.shape = tuple(evaluate(axis.extent, sizes) for axis in axes)
         self._arrays = arrays
         self._indices: dict[Symbolic, Array] = {x: np.array(size) for x, size in sizes.items()}
         self._indices.update(zip(axes, np.indices(self.shape, sparse=True), strict=True))
-        self._values: dict[Scalar, Array] = {}
+        self._values = dict[Scalar, Array]((slots or {}).items())
 
     def fill(self, node: Scalar) -> Array:
         return np.broadcast_to(self.value(node), self.shape)
@@ -188,6 +213,8 @@ class _Grid:
         elif isinstance(node, Guard):
             self.assign(node.operands[0], active & self._holds(node))
         elif isinstance(node, Assignment):
+            if isinstance(node.value, Assignment):
+                self.assign(node.value, active)
             chosen = np.broadcast_to(active, self.shape)
             places = [
                 np.broadcast_to(self.index(x), self.shape)[chosen] for x in node.target.indices
@@ -229,6 +256,8 @@ class _Grid:
                 pairs = zip(indices, array.shape, strict=True)
                 at = (np.clip(x, 0, size - 1) for x, size in pairs)
                 return converted(np.asarray(array[tuple(at)]), node.dtype) if array.size else 0
+            case Assignment():
+                return operands[1]
             case Guard():
                 return np.where(self._holds(node), *operands)
             case Call() if node.function in CONVERSIONS:

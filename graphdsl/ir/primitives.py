@@ -519,29 +519,36 @@ class Concat(BasePrimitive):
         return f"{self.output} = {' | '.join(x.name for x in self.parts)} along axis {self.axis}"
 
 
+def previous(dtype: DType) -> Slot:
+    """Return the placeholder for what an `Update`'s value was one step before, or 0 at first."""
+    return Slot("previous", dtype)
+
+
 @dataclass(frozen=True, eq=False)
 class Update(BasePrimitive):
     """The output starts as `initial`, and is changed in place, as in a scatter or a running sum.
 
     The one value holds an `Assignment` to the output. It is evaluated in order along `over`, at
-    each point of `parallel`. Different points of `parallel` never touch the same element.
+    each point of `parallel`. Different points of `parallel` never touch the same element. With
+    no `initial`, every element must be assigned, and none may be read before that.
     """
 
-    initial: Tensor
+    initial: Tensor | None
     parallel: tuple[Variable, ...]
     over: tuple[Variable, ...]
 
     @cached_property
     def inputs(self) -> tuple[Tensor, ...]:
         read = (load.tensor for load in loads(*self.values) if load.tensor is not self.output)
-        return tuple(dict.fromkeys([self.initial, *read]))
+        return tuple(dict.fromkeys([self.initial, *read] if self.initial else read))
 
     def loops(self) -> tuple[Variable, ...]:
         return self.parallel + self.over
 
     def __str__(self) -> str:
         loops = _describe_axes(self.loops())
-        return f"{self.output} = {self.initial.name}, then for {loops}: {self.values[0]}"
+        start = self.initial.name if self.initial else "nothing"
+        return f"{self.output} = {start}, then for {loops}: {self.values[0]}"
 
 
 @dataclass(frozen=True, eq=False)

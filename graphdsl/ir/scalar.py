@@ -227,7 +227,10 @@ class InnerProduct(Scalar):
 
 
 class Assignment(Scalar):
-    """Stores `value` at `target`, and evaluates to `value`. Only an `Update` has one."""
+    """Stores `value` at `target`, and evaluates to `value`. Only an `Update` has one.
+
+    `value` may itself be an assignment, as in `a[i] := b[j] := b[j] + 1`.
+    """
 
     def __init__(self, target: Load, value: Scalar) -> None:
         super().__init__(value.dtype, (target, value))

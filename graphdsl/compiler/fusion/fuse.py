@@ -91,7 +91,7 @@ def _in_memory(primitive: Primitive) -> Iterable[Tensor]:
         case TiledContract():
             return (load.tensor for load in primitive.filters)
         case Update():
-            return [primitive.initial]
+            return [primitive.initial] if primitive.initial else ()
         case Concat():
             return primitive.parts
         case Map() | Reduce() | Contract() | Attention() | Loop():

@@ -52,7 +52,7 @@ def claim_destinations(graph: Graph, *, reads_outputs: bool) -> Graph:
             parts = list(primitive.parts[: primitive.output in appends])
             parts += [claim(x, primitive.operator, math.inf) for x in primitive.parts[len(parts) :]]
             primitive = replace(primitive, values=tuple(map(each_element, parts)))
-        elif isinstance(primitive, Update):
+        elif isinstance(primitive, Update) and primitive.initial:
             # It is about to be overwritten, so not even the update itself may read the old values.
             # A join is never overwritten, since its parts may have readers of their own.
             is_read = any(load.tensor is primitive.initial for load in loads(*primitive.values))

@@ -101,7 +101,9 @@ class _Layouts:
         }
         for primitive in reversed(fused.graph.primitives):
             if isinstance(primitive, Update):
-                placement = self._placements[primitive.initial] = self.placement(primitive.output)
+                placement = self.placement(primitive.output)
+                if primitive.initial:
+                    self._placements[primitive.initial] = placement
                 self.half[placement.root] = False  # Rounding after every step would add up.
             elif isinstance(primitive, Concat):
                 placement = self.placement(primitive.output)

@@ -72,7 +72,7 @@ def eliminate_common_subexpressions(graph: Graph) -> Graph:
     for primitive in graph.primitives:
         if not merged.keys().isdisjoint(primitive.inputs):
             primitive = primitive.with_loads(redirect)
-            if isinstance(primitive, Update):
+            if isinstance(primitive, Update) and primitive.initial:
                 initial = merged.get(primitive.initial, primitive.initial)
                 primitive = replace(primitive, initial=initial)
         first = firsts.setdefault(_value_number(primitive), primitive)

@@ -199,7 +199,7 @@ def look_up(
 
 
 def update(
-    initial: Tensor,
+    initial: Tensor | tuple[Sequence[Index], DType],
     parallel: Sequence[Index],
     over: Sequence[Index],
     statement: Callable[[Tensor, Indices, Indices], Scalar],
@@ -208,13 +208,15 @@ def update(
 
     `statement(output, at, step)` gives an `Assignment` to an element of `output`. It is made for
     each `step` of the shape `over` in order, and independently for each `at` of the shape
-    `parallel`.
+    `parallel`. If every element is written before it is read, `initial` may be a shape and a type.
     """
     lowering = current.get()
-    output = lowering.new_tensor(initial.shape, initial.dtype)
+    start = initial if isinstance(initial, Tensor) else None
+    shape, dtype = (initial.shape, initial.dtype) if isinstance(initial, Tensor) else initial
+    output = lowering.new_tensor(shape, dtype)
     outer, inner = axes_over(parallel), axes_over(over, "r")
     body = statement(output, position(outer), position(inner))
-    lowering.primitives.append(Update(lowering.name, (output,), (body,), initial, outer, inner))
+    lowering.primitives.append(Update(lowering.name, (output,), (body,), start, outer, inner))
     return output
 
 
@@ -264,6 +266,15 @@ def read(tensor: Tensor, indices: Sequence[Index], dtype: DType | None = None) -
 def replace_axis(values: Sequence[Index], axis: int, value: Index) -> Indices:
     """Return a shape or an element's indices with `value` at `axis`."""
     return (*values[:axis], value, *values[axis + 1 :])
+
+
+def without_axis(values: Sequence[Index], axis: int) -> Indices:
+    return (*values[:axis], *values[axis + 1 :])
+
+
+def with_axis(values: Sequence[Index], axis: int, value: Index) -> Indices:
+    """Return a shape or an element's indices with `value` inserted at `axis`."""
+    return (*values[:axis], value, *values[axis:])
 
 
 def require(message: str, *conditions: Index) -> None:

@@ -11,7 +11,8 @@ from graphdsl.backends.cpu.kernels.windows import is_windowed, window_code
 from graphdsl.backends.cpu.runtime.machine import Machine
 from graphdsl.compiler.plan import Kernel, MapKernel, ReduceKernel, UpdateKernel
 from graphdsl.ir.index import Variable, as_extent
-from graphdsl.ir.scalar import Call, Load, Lookup, loads, walk
+from graphdsl.ir.primitives import previous
+from graphdsl.ir.scalar import Call, Load, Lookup, constant, loads, walk
 from graphdsl.ir.shapes import estimate, extents, likely_step
 
 _MISS_CYCLES, _LINE_ELEMENTS, _CACHED_ELEMENTS = 40, 8, 8192
@@ -25,9 +26,8 @@ def map_code(kernel: MapKernel, machine: Machine) -> KernelCode:
 
 
 def update_code(kernel: UpdateKernel, machine: Machine) -> KernelCode:
-    partition = Partition(
-        kernel.axes, machine.lanes, estimate(*extents(kernel.over)) * _cycles(kernel)
-    )
+    width = 1 if _scatters_lanes(kernel) else machine.lanes
+    partition = Partition(kernel.axes, width, estimate(*extents(kernel.over)) * _cycles(kernel))
     return KernelCode(partial(_write_update, kernel, partition), partition.bands, partition.cycles)
 
 
@@ -61,9 +61,12 @@ def _write_map(kernel: MapKernel, partition: Partition) -> str:
 
 def _write_update(kernel: UpdateKernel, partition: Partition) -> str:
     emitter = Emitter(kernel)
+    dtype = kernel.statement.dtype
     for _ in partition.visit(emitter):
+        carried = emitter.code.variable(emitter.value(constant(0, dtype)))
         for _ in nested(emitter, kernel.over):
-            emitter.value(kernel.statement)
+            with emitter.knowing({previous(dtype): carried.get()}):
+                carried.set(emitter.value(kernel.statement))
     return emitter.code.text()
 
 
@@ -124,6 +127,15 @@ def _only_gathers(kernel: MapKernel) -> bool:
     nodes = list(walk(*kernel.values()))
     steps = [likely_step(x.indices[0], kernel.axes[-1]) for x in nodes if isinstance(x, Load)]
     return min(steps, default=0) > 1 and not any(isinstance(x, Call | Lookup) for x in nodes)
+
+
+def _scatters_lanes(kernel: UpdateKernel) -> bool:
+    """Whether an update's lanes would be stored one by one, which scalar code does faster."""
+    last, lookups = kernel.axes[-1], (x for x in walk(kernel.statement) if isinstance(x, Lookup))
+    moved = {x.variable for x in lookups if last in x.operands[0].variables}
+    return any(
+        likely_step(x.indices[0], last) != 1 or x.variables & moved for x in kernel.targets()
+    )
 
 
 def _far_apart_loads(kernel: ReduceKernel) -> int:

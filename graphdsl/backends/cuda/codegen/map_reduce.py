@@ -16,6 +16,7 @@ from graphdsl.backends.cuda.codegen.syntax import type_name
 from graphdsl.backends.cuda.runtime.driver import Card
 from graphdsl.compiler.plan import MapKernel, ReduceKernel, UpdateKernel, result
 from graphdsl.ir.index import Variable, ceil_divide, high
+from graphdsl.ir.primitives import previous
 from graphdsl.ir.reducers import VALUES_IN_RUN, Merge, Partial, WeightedExponentials
 from graphdsl.ir.shapes import estimate, unproven
 
@@ -57,12 +58,14 @@ def map_code(kernel: MapKernel, indirect: Indirect) -> KernelCode:
 def update_code(kernel: UpdateKernel, indirect: Indirect) -> KernelCode:
     """Return an update's code. One thread makes all the steps of an item, so they stay in order."""
     (item, kept), (step, ordered) = linearize("item", kernel.axes), linearize("step", kernel.over)
-    hooks = Hooks(kernel, indirect)
+    hooks, statement = Hooks(kernel, indirect), kernel.rewritten(indices=kept | ordered).statement
     hooks.sizes(items=item.extent, steps=step.extent)
     with hooks.function("void compute()", item) as code:
         code.know(step, "step")
+        code.know(previous(statement.dtype), "previous")
+        code.line(f"[[maybe_unused]] {type_name(statement.dtype)} previous = 0;")
         with code.block("for (Index step = 0; step < steps(); ++step)"):
-            code.value(kernel.rewritten(indices=kept | ordered).statement)
+            code.line(f"previous = {code.value(statement)};")
     return hooks.code("update", ["map"], "run_map", ceil_divide(item.extent, _THREADS), _THREADS, 0)
 
 

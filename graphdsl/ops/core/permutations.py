@@ -1,0 +1,248 @@
+"""Stable sorting and selection of unsigned integer keys, written with maps, reductions and updates.
+
+A short row is sorted by counting the keys that come before each. A long one takes a radix sort,
+whose number of passes depends on the keys' width and not on the length, which may be symbolic.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+from graphdsl.ir.index import Index, Shape, ceil_divide, high, low, minimum
+from graphdsl.ir.reducers import Smallest, Total, lowest
+from graphdsl.ir.scalar import Assignment, Load, Scalar, call, cast, constant, guard, number
+from graphdsl.ir.tensor import INT32, INT64, UINT16, UINT32, UINT64, DType, Tensor
+from graphdsl.ops.core.lowering import Indices, look_up, map_over, reduce_over, replace_axis, update
+from graphdsl.ops.core.scans import Elements, serial_scan
+
+Rows: TypeAlias = Callable[[Indices, Index], Scalar]
+"""Gives an element from the indices of its row, and its place in that row."""
+
+LONGEST = 2**32 - 1
+"""The longest row. A place shares a 64-bit word with 32 bits of its key."""
+
+_SHORT = 192
+"""The longest row that is sorted by counting."""
+_DIGIT_BITS = 8
+_DIGITS = 2**_DIGIT_BITS
+_BLOCK = 1024
+"""How many keys one thread counts in a pass of the radix sort."""
+_GROUP = 16
+"""The size of the groups that a selection chooses among, if the sizes are symbolic."""
+
+
+@dataclass(frozen=True)
+class Keys:
+    """Rows of keys to put in order. Each is a uint32, or a uint64 if it has over 32 `bits`."""
+
+    rows: Shape
+    length: Index
+    bits: int
+    at: Rows
+
+    @property
+    def dtype(self) -> DType:
+        return UINT32 if self.bits <= 32 else UINT64
+
+    def at_place(self, row: Indices, place: Scalar) -> Scalar:
+        return look_up(place, self.length, lambda i: self.at(row, i))
+
+
+def sorted_places(keys: Keys) -> Rows:
+    """Return the place in its row of the smallest key, the next, and so on, with ties in order."""
+    if high(keys.length) <= _SHORT:
+        return _sort_by_counting(keys)
+    if low(keys.length) > _SHORT:
+        return _radix_sort(keys)
+
+    # Each method gets a first axis, which is empty in a run whose length suits the other.
+    is_long = minimum(keys.length // (_SHORT + 1), 1)
+    keys = Keys((is_long, *keys.rows), keys.length, keys.bits, _under_first_axis(keys.at))
+    long = _radix_sort(keys)
+    short = _sort_by_counting(
+        replace(keys, rows=(1 - is_long, *keys.rows[1:]), length=minimum(keys.length, _SHORT))
+    )
+    return lambda row, i: guard([is_long - 1], long((0, *row), i), short((0, *row), i))
+
+
+def smallest_places(keys: Keys, count: Index, *, is_nested: bool = False) -> Rows:
+    """Return `sorted_places`, for the first `count` of each row alone.
+
+    The row is cut into groups. Only the `count` groups with the smallest minima can hold an answer,
+    so just they are sorted, with what is left over after the last whole group.
+    """
+    size = _group_size(keys.length, count, is_nested)
+    if size == 1:
+        return sorted_places(keys)
+    groups = keys.length // size
+    kept = minimum(count, groups)
+    (minima,) = reduce_over(
+        (*keys.rows, groups),
+        [size],
+        Smallest(keys.dtype),
+        lambda at, inner: keys.at(at[:-1], at[-1] * size + inner[0]),
+    )
+    best = smallest_places(replace(keys, length=groups, at=_rows_of(minima)), kept, is_nested=True)
+
+    # The groups go back into the row's order, so that the last sort leaves ties in that order.
+    bits = int(min(high(groups), LONGEST)).bit_length()
+    numbers = Keys(keys.rows, kept, bits, lambda row, i: cast(best(row, i), UINT32))
+    order = sorted_places(numbers)
+    chosen = _stored(keys.rows, kept, UINT32, lambda row, i: numbers.at_place(row, order(row, i)))
+
+    def source(row: Indices, i: Index) -> Scalar:
+        group = guard(
+            [kept - 1 - i // size], cast(chosen(row, i // size), INT64), number(groups, INT64)
+        )
+        return group * size + number(i % size, INT64)
+
+    length = kept * size + keys.length % size
+    candidates = replace(keys, length=length, at=lambda row, i: keys.at_place(row, source(row, i)))
+    winners = smallest_places(candidates, count, is_nested=True)
+    return lambda row, i: look_up(winners(row, i), length, lambda j: source(row, j))
+
+
+def _group_size(length: Index, count: Index, is_nested: bool) -> int:
+    """Return the size that makes the groups about as many as the candidates, or 1 for no groups.
+
+    Groups within groups are worth their kernels only if they save a radix sort.
+    """
+    if high(length) <= (_SHORT if is_nested else 2 * _GROUP) or high(length) < 8 * low(count):
+        return 1
+    if not isinstance(length, int) or not isinstance(count, int):
+        return 1 if is_nested else _GROUP
+    if count == 0 or (is_nested and length * count > _SHORT**2):
+        return 1
+    return 1 << round(math.log2(length / count) / 2)
+
+
+def _sort_by_counting(keys: Keys) -> Rows:
+    # Before AVX-512, x86 compares only signed vectors.
+    shape, signed = (*keys.rows, keys.length), INT32 if keys.dtype == UINT32 else INT64
+    key = _stored(
+        keys.rows,
+        keys.length,
+        signed,
+        lambda row, i: cast(keys.at(row, i), signed) + lowest(signed),
+    )
+
+    def comes_before(at: Indices, other: Indices) -> Scalar:
+        mine, theirs = key(at[:-1], at[-1]), key(at[:-1], other[0])
+        is_earlier = number(other[0], INT32) < number(at[-1], INT32)
+        wins_tie = call("and", call("equal", mine, theirs), is_earlier)
+        return cast(call("or", wins_tie, theirs < mine), INT32)
+
+    (ranks,) = reduce_over(shape, [keys.length], Total(INT32), comes_before)
+    places = _permuted(shape, INT64, lambda at: Load(ranks, at), lambda at: number(at[-1], INT64))
+    return _rows_of(places)
+
+
+def _radix_sort(keys: Keys) -> Rows:
+    """Sort by each digit in turn, from the lowest. An item is 32 bits of a key, above its place."""
+
+    def by_word(first_bit: int, key: Rows, place: Rows) -> Rows:
+        def item(row: Indices, i: Index) -> Scalar:
+            word = call("shift_right", cast(key(row, i), UINT64), first_bit)
+            return call("or", call("shift_left", word, 32), cast(place(row, i), UINT64))
+
+        items = _stored(keys.rows, keys.length, UINT64, item)
+        for bit in range(0, min(keys.bits - first_bit, 32), _DIGIT_BITS):
+            items = _sort_by_digit(keys.rows, keys.length, items, 32 + bit)
+        return lambda row, i: cast(cast(items(row, i), UINT32), INT64)
+
+    places = by_word(0, keys.at, lambda _, i: number(i, INT64))
+    if keys.bits <= 32:
+        return places
+    return by_word(32, lambda row, i: keys.at_place(row, places(row, i)), places)
+
+
+def _sort_by_digit(rows: Shape, length: Index, items: Rows, shift: int) -> Rows:
+    """Return the items in the stable order of their digit at bit `shift`.
+
+    An item goes after those with a smaller digit, and those with its own in earlier blocks or
+    earlier in its block. So each block has a tally: a count for each digit, and then for each item
+    what the count of its digit was once it had been counted.
+    """
+    blocks, size = ceil_divide(length, _BLOCK), minimum(length, _BLOCK)
+
+    def with_digit(row: Indices, i: Index, value: Callable[[Index], Scalar]) -> Scalar:
+        return look_up(
+            call("and", call("shift_right", items(row, i), shift), _DIGITS - 1), _DIGITS, value
+        )
+
+    def count(tally: Tensor, block: Indices, step: Indices) -> Scalar:
+        def increment(digit: Index) -> Scalar:
+            counter = Load(tally, (*block, digit))
+            return Assignment(
+                Load(tally, (*block, _DIGITS + step[0])), Assignment(counter, counter + 1)
+            )
+
+        i = block[-1] * _BLOCK + step[0]
+        return guard([length - 1 - i], with_digit(block[:-1], i, increment), 0)
+
+    zeros = map_over((*rows, blocks, _DIGITS + size), UINT16, lambda _: constant(0, UINT16))
+    tallies = update(zeros, (*rows, blocks), [size], count)
+
+    def before(value: Elements) -> Elements:
+        """Shift values one place along the axis that follows the rows, for an exclusive scan."""
+        return lambda at: guard(
+            [at[axis] - 1], cast(value(replace_axis(at, axis, at[axis] - 1)), UINT32), 0
+        )
+
+    axis = len(rows)
+    in_earlier_blocks = serial_scan(
+        (*rows, blocks + 1, _DIGITS), axis, "add", before(lambda at: Load(tallies, at))
+    )
+    with_smaller_digit = serial_scan(
+        (*rows, _DIGITS),
+        axis,
+        "add",
+        before(lambda at: in_earlier_blocks((*at[:-1], blocks, at[-1]))),
+    )
+
+    def destination(at: Indices) -> Scalar:
+        row, block = at[:-1], at[-1] // _BLOCK
+        first = with_digit(
+            row,
+            at[-1],
+            lambda x: with_smaller_digit((*row, x)) + in_earlier_blocks((*row, block, x)),
+        )
+        return first + cast(Load(tallies, (*row, block, _DIGITS + at[-1] % _BLOCK)), UINT32) - 1
+
+    return _rows_of(
+        _permuted((*rows, length), UINT64, destination, lambda at: items(at[:-1], at[-1]))
+    )
+
+
+def _permuted(shape: Shape, dtype: DType, destination: Elements, value: Elements) -> Tensor:
+    """Return the tensor with each `value` at its `destination` in its row. No two may be equal."""
+
+    def statement(output: Tensor, at: Indices, _: Indices) -> Scalar:
+        moved = value(at)
+        return look_up(
+            destination(at), shape[-1], lambda i: Assignment(Load(output, (*at[:-1], i)), moved)
+        )
+
+    return update((shape, dtype), shape, [], statement)
+
+
+def _stored(rows: Shape, length: Index, dtype: DType, value: Rows) -> Rows:
+    """Return `value`, computed once and kept in memory.
+
+    A map might be fused into each of its readers and round differently there, and ranks are a
+    permutation only if every comparison sees the same keys.
+    """
+
+    def statement(output: Tensor, at: Indices, _: Indices) -> Scalar:
+        return Assignment(Load(output, at), value(at[:-1], at[-1]))
+
+    return _rows_of(update(((*rows, length), dtype), (*rows, length), [], statement))
+
+
+def _rows_of(tensor: Tensor) -> Rows:
+    return lambda row, i: Load(tensor, (*row, i))
+
+
+def _under_first_axis(value: Rows) -> Rows:
+    return lambda row, i: value(row[1:], i)
