@@ -13,6 +13,8 @@ RANK = 32
 """Axes of a tensor. A reduction has up to twice as many loops, and NumPy allows 64 axes."""
 ELEMENTS = 2**40
 """Elements of a tensor. Offsets in bytes then stay far from the end of 64 bits."""
+SORTED = 2**32 - 1
+"""The length of an axis that is sorted. An index shares a 64-bit word with 32 bits of its key."""
 STEPS = 2**50
 """Iterations of all the loops of one primitive, such as the multiplications of a matrix product."""
 FACTORS = 128

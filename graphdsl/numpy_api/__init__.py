@@ -5,7 +5,16 @@ which pass it on to this package. Each family of functions enters itself in the 
 `dispatch.py`, under NumPy's names.
 """
 
-from graphdsl.numpy_api import creation, elementwise, joining, products, reductions, signals, views  # noqa: F401
+from graphdsl.numpy_api import (  # noqa: F401
+    creation,
+    elementwise,
+    joining,
+    products,
+    reductions,
+    signals,
+    sorting,
+    views,
+)
 from graphdsl.numpy_api import namespace as namespace
 from graphdsl.numpy_api.dispatch import call, call_function
 from graphdsl.numpy_api.indexing import subscript

@@ -135,12 +135,10 @@ from graphdsl.ops.normalization import local_response_normalization as local_res
 from graphdsl.ops.normalization import lp_normalization as lp_normalization
 from graphdsl.ops.normalization import mean_variance_normalization as mean_variance_normalization
 from graphdsl.ops.normalization import rms_normalization as rms_normalization
-from graphdsl.ops.ordered import TopKOutputs as TopKOutputs
 from graphdsl.ops.ordered import cumulative_product as cumulative_product
 from graphdsl.ops.ordered import cumulative_summation as cumulative_summation
 from graphdsl.ops.ordered import scatter_elements as scatter_elements
 from graphdsl.ops.ordered import scatter_nd as scatter_nd
-from graphdsl.ops.ordered import top_k as top_k
 from graphdsl.ops.pooling import MaxPoolingOutputs as MaxPoolingOutputs
 from graphdsl.ops.pooling import average_pooling as average_pooling
 from graphdsl.ops.pooling import fold as fold
@@ -183,6 +181,10 @@ from graphdsl.ops.slicing import slice as slice
 from graphdsl.ops.slicing import split as split
 from graphdsl.ops.slicing import tile as tile
 from graphdsl.ops.slicing import upper_triangle as upper_triangle
+from graphdsl.ops.sorting import TopKOutputs as TopKOutputs
+from graphdsl.ops.sorting import argsort as argsort
+from graphdsl.ops.sorting import sort as sort
+from graphdsl.ops.sorting import top_k as top_k
 from graphdsl.ops.tracing import elementwise as elementwise
 from graphdsl.ops.views import broadcast_to as broadcast_to
 from graphdsl.ops.views import depth_to_space as depth_to_space
@@ -205,7 +207,7 @@ __all__ = [
     'RNNOutputs', 'RecurrentNetworkDirection', 'ReduceFunction',
     'Size2D',
     'TensorDataType', 'TensorDesc', 'TensorFlags', 'TensorPolicy', 'TopKOutputs',
-    'abs', 'acos', 'acosh', 'activation_celu', 'activation_elu', 'activation_gelu', 'activation_hard_max', 'activation_hard_sigmoid', 'activation_hard_swish', 'activation_identity', 'activation_leaky_relu', 'activation_linear', 'activation_log_soft_max', 'activation_mish', 'activation_parameterized_relu', 'activation_parametric_softplus', 'activation_relu', 'activation_scaled_elu', 'activation_scaled_tanh', 'activation_shrink', 'activation_sigmoid', 'activation_soft_max', 'activation_softplus', 'activation_softsign', 'activation_swish', 'activation_tanh', 'activation_thresholded_relu', 'add', 'argmax', 'argmin', 'asin', 'asinh', 'atan', 'atan2', 'atan_yx', 'atanh', 'attention', 'average_pooling',
+    'abs', 'acos', 'acosh', 'activation_celu', 'activation_elu', 'activation_gelu', 'activation_hard_max', 'activation_hard_sigmoid', 'activation_hard_swish', 'activation_identity', 'activation_leaky_relu', 'activation_linear', 'activation_log_soft_max', 'activation_mish', 'activation_parameterized_relu', 'activation_parametric_softplus', 'activation_relu', 'activation_scaled_elu', 'activation_scaled_tanh', 'activation_shrink', 'activation_sigmoid', 'activation_soft_max', 'activation_softplus', 'activation_softsign', 'activation_swish', 'activation_tanh', 'activation_thresholded_relu', 'add', 'argmax', 'argmin', 'argsort', 'asin', 'asinh', 'atan', 'atan2', 'atan_yx', 'atanh', 'attention', 'average_pooling',
     'batch_normalization', 'bit_and', 'bit_count', 'bit_not', 'bit_or', 'bit_shift_left', 'bit_shift_right', 'bit_xor', 'broadcast_to',
     'cast', 'ceil', 'clip', 'convolution', 'convolution_integer', 'cos', 'cosh', 'cumulative_product', 'cumulative_summation',
     'depth_to_space', 'dequantize_linear', 'diagonal_matrix', 'difference_square', 'divide',
@@ -221,7 +223,7 @@ __all__ = [
     'padding', 'pow',
     'quantize_linear', 'quantized_linear_convolution', 'quantized_linear_matmul',
     'recip', 'reciprocal', 'reduce', 'reduce_l1', 'reduce_l2', 'reduce_log_sum', 'reduce_log_sum_exp', 'reduce_max', 'reduce_mean', 'reduce_min', 'reduce_product', 'reduce_sum', 'reduce_sum_square', 'reinterpret', 'resample', 'reshape', 'reverse_subsequences', 'rms_normalization', 'rnn', 'roi_align', 'round',
-    'scatter_elements', 'scatter_nd', 'shape_of', 'sign', 'sin', 'sinh', 'slice', 'space_to_depth', 'split', 'sqrt', 'subtract',
+    'scatter_elements', 'scatter_nd', 'shape_of', 'sign', 'sin', 'sinh', 'slice', 'sort', 'space_to_depth', 'split', 'sqrt', 'subtract',
     'take', 'tan', 'tanh', 'threshold', 'tile', 'top_k', 'transpose', 'true_divide',
     'up_sample_2d', 'upper_triangle',
     'value_scale_2d',

@@ -146,8 +146,10 @@ def _cumulative(
 
     # A block's own product of floats may overflow where the running one is tiny or 0.
     scan = serial_scan if function == "multiply" and is_float(dtype) else parallel_scan
-    total = scan(input.shape, axis, function, term)
-    return map_over(input.shape, dtype, lambda at: total(in_order(at)))
+    totals = scan(input.shape, axis, function, term)
+    if ascending and totals.dtype == dtype:
+        return totals
+    return map_over(input.shape, dtype, lambda at: Load(totals, in_order(at)))
 
 
 def _is_checked(out_of_range: str, places: Index, updates: Tensor) -> bool:

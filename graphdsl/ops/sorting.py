@@ -4,6 +4,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
+import graphdsl.limits as limits
 from graphdsl.errors import ArgumentTypeError
 from graphdsl.graph.arguments import as_axis, as_dtype, as_member, as_size
 from graphdsl.graph.enums import AxisDirection
@@ -23,7 +24,7 @@ from graphdsl.ops.core.lowering import (
 )
 from graphdsl.ops.core.operator import operator
 from graphdsl.ops.core.outputs import not_a_tensor
-from graphdsl.ops.core.permutations import LONGEST, Keys, smallest_places, sorted_places
+from graphdsl.ops.core.permutations import Keys, smallest_places, sorted_places
 
 T = TypeVar("T")
 
@@ -79,7 +80,7 @@ def _ordered(
     length, named = input.shape[axis], f"axis {axis} of {describe(input.shape)}"
     count = length if k is None else k
     require(f"{named} has no {count} values", count, length - count)
-    require(f"{named} is too long to sort: the limit is {LONGEST:,}", LONGEST - length)
+    require(f"{named} is too long to sort: the limit is {limits.SORTED:,}", limits.SORTED - length)
     if index_type.kind not in "iu":
         raise ArgumentTypeError(f"index_type must be an integer type, not {index_type}")
     expect_offsets_to_fit([length], index_type)

@@ -60,6 +60,7 @@ ANY_SIZE = [
     np.min(f, axes, keepdims=keep), np.amin(u, axis), np.ptp(x, axes, keepdims=keep)
     x.max(axes, initial=0.5), i.min(axes, initial=3, where=b), b.max(axis, initial=False, where=c)
     np.argmax(f, axis, keepdims=keep), np.argmin(f, axis), i.argmax(), b.argmin(keepdims=keep)
+    np.sort(f, axis), np.argsort(f, axis, "stable"), np.sort(b), i.argsort(axis, stable=True)
     np.any(f, axes, keepdims=keep), np.all(i, axes), b.any(axis, where=c), b.all(where=c)
     np.count_nonzero(f, axes, keepdims=keep)
     np.mean(f, axes, keepdims=keep), i.mean(axes), u.mean(), b.mean(axis), h.mean(axis)

@@ -16,7 +16,9 @@ from tests.support import noise
 @pytest.mark.parametrize(
     ("call", "phrases"),
     [
-        (lambda x: np.sort(x), ["np.sort", "not supported"]),
+        (lambda x: np.median(x), ["np.median", "not supported"]),
+        (lambda x: x.sort(), ["never changes", "np.sort(x)"]),
+        (lambda x: np.sort(x, kind="bubble"), ["np.sort", "kind"]),
         (lambda x: np.linalg.svd(x), ["np.linalg.svd", "not supported"]),
         (lambda x: np.fft.rfft(x), ["np.fft.rfft", "not supported"]),
         (lambda x: np.nextafter(x, 1), ["np.nextafter", "not supported"]),

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import graphdsl as dml
-from tests.support import assert_close, build, in_turn, noise, run
+from tests.support import assert_close, build, noise, run
 
 
 @pytest.mark.parametrize("axis", [0, 1, -1])
@@ -22,8 +22,33 @@ def test_running_sums_and_products_go_either_way(device, axis):
 
 def test_a_running_sum_takes_any_length(device):
     model = build(device, lambda x: dml.cumulative_summation(x, 0), ["N"])
-    for length in (0, 1, 37):
+    for length in (0, 1, 37, 1024, 2049):
         assert_close(model(noise(length)), noise(length).astype(np.float64).cumsum())
+
+
+@pytest.mark.slow_on("cuda-sim")
+def test_long_running_totals_carry_from_block_to_block(device):
+    x = np.random.default_rng(0).integers(-(2**31), 2**31, (2100, 3), np.int32) | 1
+
+    def network(x):
+        backwards = dml.cumulative_summation(x, 0, dml.AxisDirection.DECREASING, True)
+        return backwards, dml.cumulative_product(x.T, 1)
+
+    backwards, products = run(device, network, x)
+    np.testing.assert_array_equal(backwards, x[::-1].cumsum(0, x.dtype)[::-1] - x)
+    np.testing.assert_array_equal(products, x.T.cumprod(1, x.dtype))
+
+
+def test_a_long_running_sum_stays_accurate_and_never_falls():
+    x = abs(noise(3_000_000)) * (noise(3_000_000) > 0)
+    totals = run("cpu", lambda x: dml.cumulative_summation(x, 0), x)
+    assert_close(totals, x.cumsum(dtype=np.float64))
+    assert (np.diff(totals) >= 0).all()
+
+
+def test_a_running_product_that_reaches_zero_stays_there():
+    x = np.float32([0, *[10] * 3000])
+    assert not run("cpu", lambda x: dml.cumulative_product(x, 0), x).any()
 
 
 @pytest.mark.parametrize(
@@ -65,57 +90,14 @@ def test_a_scatter_may_take_its_updates_from_its_input(device):
 
 
 @pytest.mark.parametrize(
-    ("direction", "length", "k"),
-    in_turn(
-        pytest.mark.slow_on("cuda-sim"),
-        dml.AxisDirection,
-        [(1, 1), (9, 9), (9, 0), (700, 5), (258, 3)],
-    ),
-)
-def test_top_k_is_a_stable_sort_cut_short(device, length, k, direction):
-    x = np.round(noise(length, 2) * 2)
-    x[length // 2, 1] = np.nan
-    keys = np.nan_to_num(x, nan=np.inf) * (1 if direction.name == "INCREASING" else -1)
-    expected = np.argsort(keys, 0, kind="stable")[:k]
-    values, indices = run(device, lambda x: dml.top_k(x, 0, k, direction), x)
-    np.testing.assert_array_equal(indices, expected)
-    np.testing.assert_array_equal(values, np.take_along_axis(x, expected, 0))
-
-
-def test_top_k_of_a_symbolic_axis_checks_its_length(device):
-    model = build(device, lambda x: dml.top_k(x, -1, 3).values, [2, "N"])
-    assert_close(model(noise(2, 20)), -np.sort(-noise(2, 20))[:, :3])
-    with pytest.raises(dml.ShapeError, match="has no 3 values"):
-        model(noise(2, 2))
-
-
-def test_top_k_refuses_indices_that_would_wrap_round():
-    model = build("reference", lambda x: dml.top_k(x, 0, 1, index_type="uint8").indices, ["N"])
-    assert model(np.arange(256.0)) == 255
-    with pytest.raises(dml.ShapeError, match="do not fit in uint8"):
-        model(np.arange(257.0))
-
-
-@pytest.mark.parametrize(
     ("declare", "message"),
     [
         (lambda x, i: dml.scatter_elements(x, x, x), "must be integers"),
         (lambda x, i: dml.scatter_elements(x, i, x[:2]), "must be alike"),
         (lambda x, i: dml.scatter_elements(x, i, x, 0, "mean"), "reduction must be"),
         (lambda x, i: dml.scatter_nd(x, i, x), "last axis of the indices"),
-        (lambda x, i: dml.top_k(x, 0, 5), "has no 5 values"),
     ],
 )
 def test_bad_arguments_are_named(declare, message):
     with pytest.raises(dml.GraphDSLError, match=message):
         build("reference", declare, noise(3, 3), np.zeros((3, 3), np.int64))
-
-
-def test_top_k_of_a_short_slice_takes_as_few_steps_as_that_of_a_short_axis():
-    def network(x):
-        return dml.top_k(x[:, :5], 1, 2).values
-
-    x = noise(3, 9)
-    symbolic, known = (build("cpu", network, [3, width]) for width in ("W", 9))
-    assert len(symbolic.kernels) == len(known.kernels)
-    np.testing.assert_array_equal(symbolic(x), np.sort(x[:, :5])[:, :2:-1])

@@ -133,6 +133,7 @@ class Expression(ExpressionBase):
 
     all, any = _array_method("all"), _array_method("any")
     argmax, argmin = _array_method("argmax"), _array_method("argmin")
+    argsort, sort = _array_method("argsort"), _array_method("ndarray.sort")
     choose, take = _array_method("choose"), _array_method("take")
     clip, round = _array_method("clip"), _array_method("round")
     conj = conjugate = copy = _array_method("copy")

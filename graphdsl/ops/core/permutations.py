@@ -9,18 +9,16 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
+import graphdsl.limits as limits
 from graphdsl.ir.index import Index, Shape, ceil_divide, high, low, minimum
 from graphdsl.ir.reducers import Smallest, Total, lowest
 from graphdsl.ir.scalar import Assignment, Load, Scalar, call, cast, constant, guard, number
 from graphdsl.ir.tensor import INT32, INT64, UINT16, UINT32, UINT64, DType, Tensor
-from graphdsl.ops.core.lowering import Indices, look_up, map_over, reduce_over, replace_axis, update
-from graphdsl.ops.core.scans import Elements, serial_scan
+from graphdsl.ops.core.lowering import Indices, look_up, map_over, reduce_over, update
+from graphdsl.ops.core.scans import serial_scan
 
 Rows: TypeAlias = Callable[[Indices, Index], Scalar]
 """Gives an element from the indices of its row, and its place in that row."""
-
-LONGEST = 2**32 - 1
-"""The longest row. A place shares a 64-bit word with 32 bits of its key."""
 
 _SHORT = 192
 """The longest row that is sorted by counting."""
@@ -86,7 +84,7 @@ def smallest_places(keys: Keys, count: Index, *, is_nested: bool = False) -> Row
     best = smallest_places(replace(keys, length=groups, at=_rows_of(minima)), kept, is_nested=True)
 
     # The groups go back into the row's order, so that the last sort leaves ties in that order.
-    bits = int(min(high(groups), LONGEST)).bit_length()
+    bits = int(min(high(groups), limits.SORTED)).bit_length()
     numbers = Keys(keys.rows, kept, bits, lambda row, i: cast(best(row, i), UINT32))
     order = sorted_places(numbers)
     chosen = _stored(keys.rows, kept, UINT32, lambda row, i: numbers.at_place(row, order(row, i)))
@@ -134,8 +132,7 @@ def _sort_by_counting(keys: Keys) -> Rows:
         return cast(call("or", wins_tie, theirs < mine), INT32)
 
     (ranks,) = reduce_over(shape, [keys.length], Total(INT32), comes_before)
-    places = _permuted(shape, INT64, lambda at: Load(ranks, at), lambda at: number(at[-1], INT64))
-    return _rows_of(places)
+    return _permuted(keys.rows, keys.length, INT64, _rows_of(ranks), lambda _, i: number(i, INT64))
 
 
 def _radix_sort(keys: Keys) -> Rows:
@@ -184,47 +181,38 @@ def _sort_by_digit(rows: Shape, length: Index, items: Rows, shift: int) -> Rows:
     zeros = map_over((*rows, blocks, _DIGITS + size), UINT16, lambda _: constant(0, UINT16))
     tallies = update(zeros, (*rows, blocks), [size], count)
 
-    def before(value: Elements) -> Elements:
-        """Shift values one place along the axis that follows the rows, for an exclusive scan."""
-        return lambda at: guard(
-            [at[axis] - 1], cast(value(replace_axis(at, axis, at[axis] - 1)), UINT32), 0
-        )
+    def in_previous_block(at: Indices) -> Scalar:
+        *row, block, digit = at
+        return guard([block - 1], cast(Load(tallies, (*row, block - 1, digit)), UINT32), 0)
 
-    axis = len(rows)
-    in_earlier_blocks = serial_scan(
-        (*rows, blocks + 1, _DIGITS), axis, "add", before(lambda at: Load(tallies, at))
-    )
-    with_smaller_digit = serial_scan(
-        (*rows, _DIGITS),
-        axis,
-        "add",
-        before(lambda at: in_earlier_blocks((*at[:-1], blocks, at[-1]))),
-    )
+    def with_previous_digit(at: Indices) -> Scalar:
+        *row, digit = at
+        return guard([digit - 1], Load(earlier, (*row, blocks, digit - 1)), 0)
 
-    def destination(at: Indices) -> Scalar:
-        row, block = at[:-1], at[-1] // _BLOCK
-        first = with_digit(
-            row,
-            at[-1],
-            lambda x: with_smaller_digit((*row, x)) + in_earlier_blocks((*row, block, x)),
-        )
-        return first + cast(Load(tallies, (*row, block, _DIGITS + at[-1] % _BLOCK)), UINT32) - 1
+    # One more block gives the totals for the whole row.
+    earlier = serial_scan((*rows, blocks + 1, _DIGITS), len(rows), "add", in_previous_block)
+    smaller = serial_scan((*rows, _DIGITS), len(rows), "add", with_previous_digit)
 
-    return _rows_of(
-        _permuted((*rows, length), UINT64, destination, lambda at: items(at[:-1], at[-1]))
-    )
+    def destination(row: Indices, i: Index) -> Scalar:
+        block = (*row, i // _BLOCK)
+        first = with_digit(row, i, lambda x: Load(smaller, (*row, x)) + Load(earlier, (*block, x)))
+        return first + cast(Load(tallies, (*block, _DIGITS + i % _BLOCK)), UINT32) - 1
+
+    return _permuted(rows, length, UINT64, destination, items)
 
 
-def _permuted(shape: Shape, dtype: DType, destination: Elements, value: Elements) -> Tensor:
-    """Return the tensor with each `value` at its `destination` in its row. No two may be equal."""
+def _permuted(rows: Shape, length: Index, dtype: DType, destination: Rows, value: Rows) -> Rows:
+    """Return each `value` moved to its `destination` in its row. No two of those may be equal."""
 
     def statement(output: Tensor, at: Indices, _: Indices) -> Scalar:
-        moved = value(at)
+        row, i = at[:-1], at[-1]
         return look_up(
-            destination(at), shape[-1], lambda i: Assignment(Load(output, (*at[:-1], i)), moved)
+            destination(row, i),
+            length,
+            lambda j: Assignment(Load(output, (*row, j)), value(row, i)),
         )
 
-    return update((shape, dtype), shape, [], statement)
+    return _rows_of(update(((*rows, length), dtype), (*rows, length), [], statement))
 
 
 def _stored(rows: Shape, length: Index, dtype: DType, value: Rows) -> Rows:

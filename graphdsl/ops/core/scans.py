@@ -1,7 +1,7 @@
 """Inclusive scans: the running totals of terms along one axis, under "add" or "multiply".
 
-Each takes a function from an element's indices to its term, and returns one from an element's
-indices to the total of the terms up to and including it.
+Each takes a function from an element's indices to its term, and returns the tensor of the totals
+up to and including each term.
 """
 
 from collections.abc import Callable
@@ -11,7 +11,14 @@ from graphdsl.ir.index import Shape, ceil_divide, high, minimum
 from graphdsl.ir.primitives import previous
 from graphdsl.ir.scalar import Assignment, Load, Scalar, call, cast, guard
 from graphdsl.ir.tensor import FLOAT64, Tensor, is_float
-from graphdsl.ops.core.lowering import Indices, replace_axis, update, with_axis, without_axis
+from graphdsl.ops.core.lowering import (
+    Indices,
+    map_over,
+    replace_axis,
+    update,
+    with_axis,
+    without_axis,
+)
 
 Elements: TypeAlias = Callable[[Indices], Scalar]
 
@@ -19,7 +26,7 @@ _BLOCK = 1024
 """How many terms one thread totals. It is fixed, so rounding cannot depend on the threads."""
 
 
-def serial_scan(shape: Shape, axis: int, function: str, term: Elements) -> Elements:
+def serial_scan(shape: Shape, axis: int, function: str, term: Elements) -> Tensor:
     """Scan each row from its start to its end. Only separate rows run in parallel."""
 
     def statement(output: Tensor, outer: Indices, step: Indices) -> Scalar:
@@ -27,11 +34,10 @@ def serial_scan(shape: Shape, axis: int, function: str, term: Elements) -> Eleme
         return _step(Load(output, at), function, term(at), step)
 
     dtype = term((0,) * len(shape)).dtype
-    totals = update((shape, dtype), without_axis(shape, axis), [shape[axis]], statement)
-    return lambda at: Load(totals, at)
+    return update((shape, dtype), without_axis(shape, axis), [shape[axis]], statement)
 
 
-def parallel_scan(shape: Shape, axis: int, function: str, term: Elements) -> Elements:
+def parallel_scan(shape: Shape, axis: int, function: str, term: Elements) -> Tensor:
     """Scan blocks of each row in parallel, and then give each the total of those before it.
 
     A block's last result is exactly what the next starts from, so a sum of terms that are not
@@ -56,13 +62,13 @@ def parallel_scan(shape: Shape, axis: int, function: str, term: Elements) -> Ele
         identity = -0.0 if function == "add" else 1  # Adding 0.0 would turn -0.0 into 0.0.
         return guard([last], cast(Load(within, replace_axis(block, axis, last)), wide), identity)
 
-    carry = serial_scan(blocks, axis, function, previous_total)
+    carries = serial_scan(blocks, axis, function, previous_total)
 
     def total(at: Indices) -> Scalar:
-        before = carry(replace_axis(at, axis, at[axis] // _BLOCK))
+        before = Load(carries, replace_axis(at, axis, at[axis] // _BLOCK))
         return cast(call(function, before, cast(Load(within, at), wide)), dtype)
 
-    return total
+    return map_over(shape, dtype, total)
 
 
 def _step(target: Load, function: str, term: Scalar, step: Indices) -> Scalar:

@@ -123,6 +123,9 @@ CASES = [
         for how in ("add", "multiply", "max", "min")
     ),
     (call("scatter_nd"), CUBE, np.array([[2, 1], [0, -1]]), noise(2, 5)),
+    (call("sort"), X),
+    (call("argsort", 1, dml.AxisDirection.DECREASING, "int32"), X),
+    (lambda x: (dml.sort(x > 0), dml.argsort(x > 0)), X),
     (call("top_k", 2, 3), X),
     (call("top_k", -1, 2, dml.AxisDirection.INCREASING, "int64"), X),
     # Reductions

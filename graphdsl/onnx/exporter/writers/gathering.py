@@ -10,7 +10,7 @@ from graphdsl.graph.arguments import as_size
 from graphdsl.graph.enums import AxisDirection
 from graphdsl.ir.index import Index, product
 from graphdsl.ir.shapes import estimate
-from graphdsl.ir.tensor import INT64
+from graphdsl.ir.tensor import BOOL, INT32, INT64
 from graphdsl.onnx.exporter.graph import Value
 from graphdsl.onnx.exporter.registry import Result, writer
 
@@ -167,5 +167,22 @@ def _with_spare(input: Value, axis: int, scatter: Callable[[Value], Value]) -> V
 def top_k(
     result: Result, input: Value, axis: int, k: Any, axis_direction: AxisDirection, index_type: Any
 ) -> list[Value]:
-    count, largest = result.graph.size(as_size(k, "k")), axis_direction is AxisDirection.DECREASING
-    return result.graph.emit_several(2, "TopK", input, count, axis=axis, largest=int(largest))
+    return _first_in_order(input, axis, as_size(k, "k"), axis_direction)
+
+
+@writer
+def sort(result: Result, input: Value, axis: int, axis_direction: AxisDirection) -> Value:
+    return _first_in_order(input, axis, input.shape[axis], axis_direction)[0]
+
+
+@writer
+def argsort(
+    result: Result, input: Value, axis: int, axis_direction: AxisDirection, index_type: Any
+) -> Value:
+    return _first_in_order(input, axis, input.shape[axis], axis_direction)[1]
+
+
+def _first_in_order(input: Value, axis: int, count: Index, direction: AxisDirection) -> list[Value]:
+    graph, largest = input.graph, int(direction is AxisDirection.DECREASING)
+    numbers = input.astype(INT32) if input.dtype == BOOL else input
+    return graph.emit_several(2, "TopK", numbers, graph.size(count), axis=axis, largest=largest)
