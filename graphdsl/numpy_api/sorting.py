@@ -1,8 +1,7 @@
 """NumPy's sorting functions. Every `kind` gives the stable order, which suits them all."""
 
-from typing import Any, NoReturn
+from typing import Any
 
-from graphdsl.errors import ArgumentTypeError
 from graphdsl.graph.arguments import as_choice
 from graphdsl.numpy_api.dispatch import implements
 from graphdsl.numpy_api.operands import along
@@ -26,14 +25,6 @@ def _argsort(
 ) -> Expression:
     _expect_kind(kind)
     return ops.argsort(*along(a if a.ndim else a.ravel(), axis))
-
-
-@implements("ndarray.sort")
-def _sort_in_place(
-    a: Expression, axis: Any = -1, kind: Any = None, order: Any = None, *, stable: Any = None
-) -> NoReturn:
-    """Refuse, since code that is written for arrays would drop a sorted copy unnoticed."""
-    raise ArgumentTypeError("an expression never changes; write `x = np.sort(x)` for `x.sort()`")
 
 
 def _expect_kind(kind: Any) -> None:

@@ -108,6 +108,8 @@ def test_weights_are_sorted_when_they_are_bound(compiling_device):
 
 
 def test_bad_arguments_are_named():
+    with pytest.raises(dml.ArgumentTypeError, match=r"x = np.sort\(x\)"):
+        declare([3]).sort()
     with refused(dml.ShapeError, "top_k", "has no 5 values"):
         dml.top_k(declare([3]), 0, 5)
     with refused(dml.ShapeError, "sort", "too long to sort"):

@@ -18,8 +18,10 @@ def keep_weights_narrow(graph: Graph) -> Graph:
     # These share memory with tensors whose types are settled.
     pinned = {*graph.outputs}
     for primitive in graph.primitives:
-        if isinstance(primitive, Concat | Update):
-            pinned.update(primitive.parts if isinstance(primitive, Concat) else [primitive.initial])
+        if isinstance(primitive, Concat):
+            pinned.update(primitive.parts)
+        elif isinstance(primitive, Update) and primitive.initial:
+            pinned.add(primitive.initial)
     free = {x for x in early_tensors(graph) - pinned if x.dtype == FLOAT32 and is_large(*x.shape)}
     narrowed: dict[Tensor, Tensor] = {}
 

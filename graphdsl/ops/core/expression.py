@@ -131,9 +131,13 @@ class Expression(ExpressionBase):
             )
         return _declare("cast", self, dtype)
 
+    def sort(self, *arguments: Any, **keywords: Any) -> NoReturn:
+        """Raise, since NumPy's sorts in place, and its callers would drop a sorted copy."""
+        raise ArgumentTypeError("an expression never changes, so write x = np.sort(x) for x.sort()")
+
     all, any = _array_method("all"), _array_method("any")
     argmax, argmin = _array_method("argmax"), _array_method("argmin")
-    argsort, sort = _array_method("argsort"), _array_method("ndarray.sort")
+    argsort = _array_method("argsort")
     choose, take = _array_method("choose"), _array_method("take")
     clip, round = _array_method("clip"), _array_method("round")
     conj = conjugate = copy = _array_method("copy")
