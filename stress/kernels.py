@@ -45,9 +45,7 @@ def check(seed: int) -> int:
             mock.patch.object(backend, "host", return_value=machine),
             mock.patch("graphdsl.compiler.plan_cache._FEWEST_PRIMITIVES", math.inf),
             # Small filters then stay narrow, are streamed and are merged, as large ones are.
-            mock.patch(
-                "graphdsl.compiler.passes.unpacking._FEWEST_ELEMENTS", 0 if seed % 3 else 2**14
-            ),
+            mock.patch("graphdsl.ir.size_limits._FEWEST_ELEMENTS", 0 if seed % 3 else 2**14),
             mock.patch.object(CpuTarget, "rank", lambda *given: _any_option(seed, *given)),
         ):
             builder = dml.GraphBuilder(dml.Device("cpu", threads=1 + (seed % 4 == 0)))

@@ -6,6 +6,7 @@ from functools import partial
 from graphdsl.compiler.attention.fusing import fuse_attention
 from graphdsl.compiler.contraction.depthwise import tile_depthwise
 from graphdsl.compiler.contraction.integers import multiply_bytes
+from graphdsl.compiler.contraction.quantized_weights import inline_dequantization
 from graphdsl.compiler.contraction.siblings import merge_siblings
 from graphdsl.compiler.contraction.sparsity import mark_sparse_inputs
 from graphdsl.compiler.contraction.tiling import Tiler, tile_contractions
@@ -68,7 +69,7 @@ def _lower(graph: Graph, target: Target, choices: Choices, cache: PlanCache) -> 
     graph = _checked(multiply_as_integers(narrow_before_joining(graph)))
     graph, refusals = fuse_attention(_checked(crop_unread(graph)), target)
     graph = mark_sparse_inputs(_checked(graph))
-    graph = _checked(keep_weights_narrow(graph))
+    graph = _checked(inline_dequantization(keep_weights_narrow(graph)))
     graph = _checked(multiply_bytes(graph, target))
     tiler = Tiler(graph, target, choices, cache)
     if model := target.fusion_model:

@@ -154,6 +154,21 @@ FLOAT32_TYPES = ContractTypes(FLOAT32, FLOAT32, FLOAT32)
 
 
 @dataclass(frozen=True)
+class Quantization:
+    """The format of a packed filter whose floats are `(code - zero point) * scale`."""
+
+    codes: DType
+    bits: int
+    """The bits of a code, 4 or 8."""
+    group: int
+    """How many steps of K share a scale and a zero point."""
+    scales: DType
+    zeros: DType | None
+    """The type of the zero points, or None if they are all `zero`."""
+    zero: int
+
+
+@dataclass(frozen=True)
 class Tile:
     """How a back end blocks a contraction, which also fixes the layout of the packed filter.
 
@@ -178,6 +193,8 @@ class Tile:
     """Whether inputs that are 0 are left out of the sums."""
     narrow_filter: DType | None = None
     """The type of a filter that is packed as it is, and which the kernel widens."""
+    quantization: Quantization | None = None
+    """The format of such a filter, if it holds integers that stand for floats."""
 
     types: ContractTypes = field(default=FLOAT32_TYPES, kw_only=True)
     """The types of the contraction that the tile is for."""
@@ -204,6 +221,7 @@ class Tile:
         methods += ["zero skipping"] * self.skips_zeros
         operands += f"{' with '.join(methods)} on " * bool(methods)
         size = f"{self.rows}x{self.columns} pixels x {self.channels} channels"
+        size += f" of {self.quantization.bits}-bit weights" if self.quantization else ""
         return (
             f"{operands}{size}, K{f' cut in {self.split_k},' * (self.split_k > 1)} by {self.depth}"
         )
@@ -362,7 +380,7 @@ class TiledContract(_ContractPrimitive):
         """`filter`, and then what the tile's method derives from it.
 
         That is its channel weights and its transform for Winograd's method, and the value that may
-        be skipped for zero skipping.
+        be skipped for zero skipping. A quantised filter's scales and zero points come last.
         """
         return self.values[1:]
 

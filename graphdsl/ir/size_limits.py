@@ -12,7 +12,9 @@ from graphdsl.ir.evaluation import Sizes
 from graphdsl.ir.index import Index, depth, high, length, low, substitute
 from graphdsl.ir.primitives import Contraction, Graph, Primitive, Update
 from graphdsl.ir.scalar import walk
-from graphdsl.ir.shapes import describe, extents
+from graphdsl.ir.shapes import describe, estimate, extents
+
+_FEWEST_ELEMENTS = 1 << 14
 
 _PYTHON_STEP = 1000
 """About how many elements NumPy computes while the interpreter goes once round a loop."""
@@ -77,3 +79,8 @@ def interpreter_cost(primitive: Primitive) -> int:
 def _count(sizes: Iterable[Index]) -> int:
     """Return the least product of `sizes`, with an empty axis as 1: the rest still make strides."""
     return math.prod(int(max(low(size), 1)) for size in sizes)
+
+
+def is_large(*sizes: Index) -> bool:
+    """Whether a weight of these sizes is large enough for its bytes to matter."""
+    return estimate(*sizes) >= _FEWEST_ELEMENTS

@@ -10,7 +10,6 @@ import pytest
 
 import graphdsl as dml
 from graphdsl.backends.cpu.runtime.pool import Pool
-from graphdsl.compiler.passes import unpacking
 from graphdsl.runtime import archive
 from graphdsl.runtime.binding import as_buffer
 from graphdsl.runtime.model import engine_of
@@ -259,7 +258,7 @@ USES = [
 
 @pytest.mark.parametrize("seed", range(18))
 def test_any_use_of_a_weight_leaves_its_bits_unchanged(seed, monkeypatch):
-    monkeypatch.setattr(unpacking, "_FEWEST_ELEMENTS", 0)
+    monkeypatch.setattr("graphdsl.ir.size_limits._FEWEST_ELEMENTS", 0)
     random = np.random.default_rng(seed)
     shape = 2 * random.integers(2, 20), random.integers(2, 40), *random.integers(1, 6, 2)
     bits = random.integers(0, 2**32, shape, np.uint32)  # With NaNs, denormals and all.

@@ -19,6 +19,7 @@ from graphdsl.compiler.contraction.forms import (
     taps_in_use,
     used_by_filter,
 )
+from graphdsl.compiler.contraction.quantized_filters import packed_arrays, quantization_of
 from graphdsl.compiler.contraction.sparsity import skippable_value
 from graphdsl.compiler.contraction.winograd import channel_weights, transformed_filter
 from graphdsl.compiler.plan_cache import PlanCache
@@ -121,6 +122,8 @@ def _key(original: Contract, forms: Sequence[Form], target: Target, more: Sequen
     sizes = [extents(x.loops()) for x in (original, *forms)]
     likely = [estimate(size) for group in sizes for size in group]
     types = str(original.types), sorted({tensor.dtype.name for tensor in original.inputs})
+    if quantization := quantization_of(original):
+        more = (*more, quantization)
     text = repr(
         (target.identity, sizes, likely, original.windows, original.is_sparse, types, *more)
     )
@@ -183,8 +186,14 @@ def tiled(
         *outer, row, column, channel = axes_over(results[0].shape)
         parts = tuple(Load(x, position((*outer, *over, row, column, channel))) for x in outputs)
         adding.append(Reduce(operator, results, parts, over, Total(tile.types.sums, len(parts))))
-    packing, packed = packed_filter(original, form, tile, filter)
-    yield packing
+    if tile.quantization:
+        packings, (packed, *parameters) = zip(
+            *packed_arrays(original, form, tile, filter), strict=True
+        )
+        yield from packings
+    else:
+        (packing, packed), parameters = packed_filter(original, form, tile, filter), []
+        yield packing
     contract = TiledContract(
         operator, outputs, (input, packed), form.windows, form.depth, tile, operators
     )
@@ -195,10 +204,11 @@ def tiled(
         yield transforming
         contract = replace(contract, values=(input, packed, weights, transformed))
     elif tile.skips_zeros:
-        checking, skippable = skippable_value(original, packed.tensor)
+        floats = parameters[0] if parameters else packed
+        checking, skippable = skippable_value(original, floats.tensor)
         yield checking
         contract = replace(contract, values=(input, packed, skippable))
-    yield contract
+    yield replace(contract, values=(input, packed, *contract.filters[1:], *parameters))
     yield from adding
     for output, result in zip(original.outputs, results, strict=True):
         n = axes_over(output.shape)[-1].index

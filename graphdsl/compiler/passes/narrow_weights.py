@@ -7,9 +7,9 @@ store the result. But every load widens, so these tensors can have the weight's 
 from dataclasses import replace
 
 from graphdsl.compiler.passes.stages import early_tensors
-from graphdsl.compiler.passes.unpacking import is_large
 from graphdsl.ir.primitives import Concat, Graph, Map, Primitive, Update, each_element
 from graphdsl.ir.scalar import Load, Scalar, narrow_type_of
+from graphdsl.ir.size_limits import is_large
 from graphdsl.ir.tensor import FLOAT32, Tensor
 
 

@@ -8,7 +8,7 @@ from graphdsl.compiler.passes.patterns import formula_for
 from graphdsl.ir.interpreter import compute
 from graphdsl.ir.primitives import Concat, Graph, Loop, Map, Primitive, Update, each_element
 from graphdsl.ir.scalar import Load, Scalar, constant
-from graphdsl.ir.size_limits import interpreter_cost
+from graphdsl.ir.size_limits import interpreter_cost, is_large
 from graphdsl.ir.tensor import Tensor, is_byte
 
 _MOST_COMPARED_BYTES = 2**16
@@ -50,10 +50,13 @@ def fold_constants(graph: Graph) -> Graph:
 
 
 def _dequantises(primitive: Primitive) -> bool:
-    """Whether this widens a matrix of bytes, which a contraction would rather read as it is."""
-    matrices = (x for x in primitive.inputs if len(x.shape) > 1)
-    has_bytes = any(is_byte(x.dtype) for x in matrices)
-    return has_bytes and isinstance(primitive, Map) and primitive.output.dtype.itemsize > 1
+    """Whether this widens a matrix of bytes, which a contraction would rather read as it is.
+
+    Any work on a large one counts, since it may split each byte into two 4-bit numbers.
+    """
+    matrices = [x for x in primitive.inputs if len(x.shape) > 1 and is_byte(x.dtype)]
+    widens = isinstance(primitive, Map) and primitive.output.dtype.itemsize > 1
+    return any(widens or is_large(*x.shape, 2) for x in matrices)
 
 
 def eliminate_common_subexpressions(graph: Graph) -> Graph:

@@ -5,13 +5,12 @@ from dataclasses import dataclass, replace
 
 from graphdsl.compiler.fusion.inversion import invert
 from graphdsl.compiler.passes.stages import early_tensors
-from graphdsl.ir.index import Index, never_negative, substitute
+from graphdsl.ir.index import never_negative, substitute
 from graphdsl.ir.primitives import Graph, Map, Primitive, TiledContract
 from graphdsl.ir.scalar import Guard, Load, Lookup, Scalar, at, loads, walk
-from graphdsl.ir.shapes import Conditions, axes_over, estimate, position
-from graphdsl.ir.tensor import FLOAT32, Tensor, computed_as
-
-_FEWEST_ELEMENTS = 1 << 14
+from graphdsl.ir.shapes import Conditions, axes_over, position
+from graphdsl.ir.size_limits import is_large
+from graphdsl.ir.tensor import FLOAT32, Tensor, computed_as, is_byte
 
 
 @dataclass(frozen=True)
@@ -24,11 +23,6 @@ class Unpacking:
     """The place of its copy among the running graph's weights."""
     graph: Graph
     """From the copy, which is this graph's only weight, to the weight."""
-
-
-def is_large(*sizes: Index) -> bool:
-    """Whether a weight of these sizes is large enough for its bytes to matter."""
-    return estimate(*sizes) >= _FEWEST_ELEMENTS
 
 
 def find_unpackings(
@@ -54,10 +48,11 @@ def gather_from_packed(graph: Graph) -> Graph:
     gathers = {
         x: tables
         for x in graph.primitives
-        if isinstance(x, Map) and x.output not in early and (tables := _tables(x) & early)
+        if isinstance(x, Map) and x.output not in early and (tables := tables_of(x) & early)
     }
     producers = {x.output: x for x in graph.primitives if isinstance(x, Map) and x.output in early}
-    filters = (x.filter.tensor for x in graph.primitives if isinstance(x, TiledContract))
+    tiled = (x for x in graph.primitives if isinstance(x, TiledContract))
+    filters = (y.tensor for x in tiled for y in (x.filters if x.tile.quantization else [x.filter]))
     ways = {x[-1].output: x for each in filters if gathers for x in _ways_back(each, producers)}
     changed = [x for x, tables in gathers.items() if tables & ways.keys()]
     if not changed:
@@ -76,7 +71,8 @@ def gather_from_packed(graph: Graph) -> Graph:
     return replace(graph, primitives=tuple(replacements.get(x, x) for x in ordered))
 
 
-def _tables(gather: Map) -> set[Tensor]:
+def tables_of(gather: Map) -> set[Tensor]:
+    """Return the tensors that a map reads at positions which come from data."""
     lookups = (x for x in walk(gather.value) if isinstance(x, Lookup))
     return {load.tensor for lookup in lookups for load in loads(lookup.operands[1])}
 
@@ -111,7 +107,8 @@ def _undo(copy: Map, load: Load, taken: Conditions, avoided: Sequence[Conditions
     `w[a, b] = copy[b, a]`.
     """
     source = load.tensor
-    is_exact = source.dtype == copy.output.dtype and computed_as(source.dtype) == FLOAT32
+    is_filter = computed_as(source.dtype) == FLOAT32 or is_byte(source.dtype)
+    is_exact = source.dtype == copy.output.dtype and is_filter
     if not is_exact or not is_large(*source.shape):
         return None
     inverse = invert(copy.axes, load.indices, position(axes_over(source.shape)))

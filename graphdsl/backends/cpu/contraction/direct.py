@@ -14,6 +14,7 @@ from graphdsl.backends.cpu.codegen.function import Cell, Value, integer
 from graphdsl.backends.cpu.contraction.epilogue import Epilogue, Pixel, is_short_epilogue
 from graphdsl.backends.cpu.contraction.filters import Filter
 from graphdsl.backends.cpu.contraction.microkernel import FilterPrefetch, Microkernel
+from graphdsl.backends.cpu.contraction.quantized import QuantizedBlock
 from graphdsl.backends.cpu.contraction.staging import Strides
 from graphdsl.backends.cpu.contraction.streaming import STREAMED_SUMS, Streaming
 from graphdsl.backends.cpu.contraction.template import Template, whole_lines
@@ -61,6 +62,7 @@ class Direct(Template):
         sums = max(tile.strip, STREAMED_SUMS * tile.streams) * tile.channels
         self._widened_at = self._sums_at + whole_lines(sums)
         self._widens = tile.narrow_filter is not None and self.most_strips > 1
+        self._widens |= tile.quantization is not None
         block = volume(extents(contract.taps)) * self.depth * tile.channels
         self._staged_at = self._widened_at + (whole_lines(block) if self._widens else 0)
         self.scratch_floats = self._staged_at + (
@@ -101,6 +103,9 @@ class Direct(Template):
         A narrow block that several strips read is widened first, as widening it in registers would
         take a share of the ports that multiply.
         """
+        if self.tile.quantization:
+            codes = QuantizedBlock(self, self.block)
+            return codes.widened(self._widened_at), codes.prefetch_next(self.most_strips)
         first, tile, taps = self.contract.filter, self.tile, volume(extents(self.contract.taps))
         block = self.filter_block(first, taps, self.block)
         ahead = self.prefetch.filter(first, block, taps, self.most_strips)

@@ -1,7 +1,7 @@
 """Loads a packed filter into float32 registers, whatever type it is stored in.
 
-Only this file knows how a stored element becomes a float, so a new format is one more case of
-`Filter.load`.
+A new type of element is one more case of `Filter.load`. `quantized.py` applies scales and zero
+points to integers.
 """
 
 from dataclasses import dataclass, replace
@@ -33,6 +33,8 @@ class Filter:
         stored = code.load(self.address, register_type(self.dtype), width, volatile=volatile)
         if self.dtype == FLOAT32:
             return stored
+        if self.dtype.kind in "iu":
+            return code.convert("sitofp" if self.dtype.kind == "i" else "uitofp", stored, "float")
         if self.dtype == FLOAT16 and self.machine.converts_halves:
             return code.convert("fpext", code.convert("bitcast", stored, "half"), "float")
         (wide,) = self.emitter.formula(lambda x: [from_bits(x[0], self.dtype)], [(stored, UINT16)])

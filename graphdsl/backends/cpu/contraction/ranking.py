@@ -17,13 +17,14 @@ from graphdsl.backends.cpu.contraction.tiling import (
 from graphdsl.backends.cpu.runtime.machine import Machine
 from graphdsl.cache import digest_of_sources
 from graphdsl.compiler.contraction.forms import used_by_filter
+from graphdsl.compiler.contraction.quantized_filters import quantization_of
 from graphdsl.compiler.contraction.winograd import PIECE, pieces
-from graphdsl.compiler.passes.unpacking import is_large
 from graphdsl.compiler.target import Option
 from graphdsl.ir.forking import cached_property
-from graphdsl.ir.primitives import Attention, AttentionTile, Contract, Form
+from graphdsl.ir.primitives import Attention, AttentionTile, Contract, Form, Quantization
 from graphdsl.ir.scalar import narrow_type_of
 from graphdsl.ir.shapes import estimate, extents
+from graphdsl.ir.size_limits import is_large
 from graphdsl.ir.tensor import FLOAT32, DType
 
 # A core starts two multiply-adds and two loads in a cycle, and a multiply-add takes four cycles.
@@ -72,6 +73,8 @@ class CpuTarget:
             tiles = offer_tiles(problem, self.machine, original.is_sparse)
             if narrow is not None:
                 tiles = (replace(tile, narrow_filter=narrow) for tile in tiles)
+            if quantization := _quantization(original):
+                tiles = (_quantized(tile, quantization) for tile in tiles)
             scored += [(model.cycles(tile), number, tile) for tile in tiles]
         is_shared = _is_large_product(original)
         return [
@@ -87,6 +90,8 @@ class CpuTarget:
             return "their results meet in a map, which the CPU fuses after the second"
         if any(estimate(x.n.extent) % self.machine.lanes for x in siblings):
             return "their channels are not whole vectors"
+        if _quantization(merged) is None and any(map(_quantization, siblings)):
+            return "their weights are not quantised alike"
         return ""
 
 
@@ -101,8 +106,25 @@ def _is_large_product(contract: Contract) -> bool:
 
 def _narrow_filter(contract: Contract) -> DType | None:
     """Return the type to pack a filter in, if it is a narrow float and large enough to matter."""
+    return narrow_type_of(contract.filter) if _has_large_filter(contract) else None
+
+
+def _quantization(contract: Contract) -> Quantization | None:
+    return quantization_of(contract) if _has_large_filter(contract) else None
+
+
+def _has_large_filter(contract: Contract) -> bool:
     axes = *used_by_filter(contract, contract.filter), *contract.taps, contract.k, contract.n
-    return narrow_type_of(contract.filter) if is_large(*extents(axes)) else None
+    return is_large(*extents(axes))
+
+
+def _quantized(tile: CpuTile, quantization: Quantization) -> CpuTile:
+    """Return the tile with a filter of codes, if it is direct and its vectors run along N."""
+    if tile.winograd or tile.run > 1:
+        return tile
+    whole_groups = -(-tile.depth // quantization.group) * quantization.group
+    depth = whole_groups if tile.split_k > 1 else tile.depth
+    return replace(tile, depth=depth, narrow_filter=quantization.codes, quantization=quantization)
 
 
 @dataclass(frozen=True)
@@ -160,7 +182,8 @@ class _Model:
         problem = self._problem
         staging = problem.tiles(tile) * problem.staged(tile.rows, tile.columns) * self._staging
         storing = self._storing(tile)
-        if tile.narrow_filter is not None and tile.rows * tile.columns > tile.strip:
+        is_shared = tile.rows * tile.columns > tile.strip
+        if tile.quantization or (tile.narrow_filter is not None and is_shared):
             widened = problem.taps * problem.depth * problem.channels / self._lanes
             storing += problem.tiles(tile) * widened * _WIDENING_CYCLES
         if tile.skips_zeros:

@@ -20,6 +20,7 @@ from graphdsl.backends.cpu.codegen.function import Value
 from graphdsl.backends.cpu.contraction.epilogue import Pixel
 from graphdsl.backends.cpu.contraction.filters import Filter
 from graphdsl.backends.cpu.contraction.microkernel import FilterPrefetch, Microkernel, SumLoops
+from graphdsl.backends.cpu.contraction.quantized import QuantizedBlock
 from graphdsl.backends.cpu.contraction.template import Template
 from graphdsl.backends.cpu.contraction.tiling import STREAMED_ROWS
 from graphdsl.ir.index import Index, Variable, ceil_divide, high, low, minimum
@@ -41,12 +42,13 @@ class Streaming:
         """Emit an item of a tile that has few rows. `input` gives the address of each row."""
         template, emitter = self._template, self._template.emitter
         count = template.columns
+        multiply = self._multiply_codes if template.tile.quantization else self._multiply
         emitter.code.comment("Stream the filter past a few rows")
         with emitter.where((-(template.block % _STREAMS),)):
             for rows in range(1, STREAMED_ROWS + 1):
                 if low(count) <= rows <= high(count):
                     with emitter.where((count - rows, rows - count)):
-                        self._multiply([input(row) for row in range(rows)], loops)
+                        multiply([input(row) for row in range(rows)], loops)
             stream = Variable("stream", _STREAMS)
             with emitter.loop(stream), emitter.where((self._blocks - 1 - self._block(stream),)):
                 self._finish(stream)
@@ -71,6 +73,19 @@ class Streaming:
                 for vector, value in enumerate(sums):
                     microkernel.store(value, self._sums(row, turn), vector)
 
+    def _multiply_codes(self, inputs: list[Value], loops: SumLoops) -> None:
+        """Sum the blocks of a quantised filter in turn, as decoding them takes the registers."""
+        template, emitter = self._template, self._template.emitter
+        stream = Variable("stream", _STREAMS)
+        with emitter.loop(stream), emitter.where((self._blocks - 1 - self._block(stream),)):
+            block = QuantizedBlock(template, self._block(stream))
+            for row, sums in enumerate(block.multiply(inputs, loops.along_depth)):
+                for vector, value in enumerate(sums):
+                    place = emitter.index(vector * template.lanes)
+                    template.code.store(
+                        value, template.code.offset(self._sums(row, stream), "float", place)
+                    )
+
     def _finish(self, stream: Variable) -> None:
         template, emitter = self._template, self._template.emitter
         emitter.bind(block := Variable("block.streamed", self._blocks), self._block(stream))
@@ -83,6 +98,8 @@ class Streaming:
         return self._template.filter_block(self._template.contract.filter, 1, block)
 
     def _block(self, stream: Index) -> Index:
+        if self._template.tile.quantization:  # Arithmetic sets its pace, and one stream keeps up.
+            return self._template.block // _STREAMS * _STREAMS + stream
         return stream * ceil_divide(self._blocks, _STREAMS) + self._template.block // _STREAMS
 
     def _sums(self, row: Index, stream: Index) -> Value:

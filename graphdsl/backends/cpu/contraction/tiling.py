@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 
 from graphdsl.backends.cpu.runtime.machine import Machine
 from graphdsl.compiler.contraction.winograd import PIECE, block_sizes, pieces
-from graphdsl.compiler.passes.unpacking import is_large
 from graphdsl.ir.index import Index, Symbol, ceil_divide, high, low
 from graphdsl.ir.primitives import Form, Tile
 from graphdsl.ir.reducers import PRODUCTS_IN_RUN
 from graphdsl.ir.shapes import estimate, extents
+from graphdsl.ir.size_limits import is_large
 
 FILTER_BLOCK_BYTES = 640 * 1024
 SEGMENT_STEPS, CHUNK_BYTES = 64, 24 * 1024
