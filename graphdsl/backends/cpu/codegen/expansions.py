@@ -15,9 +15,9 @@ _SIGN, _INFINITY = 0x8000_0000, 0x7F80_0000
 
 def expand(node: Call) -> Scalar | None:
     """Return `node` rewritten as plain arithmetic, or None if it has no expansion."""
-    expansion = _EXPANSIONS.get(node.function)
     is_double = node.operands[0].dtype.itemsize == 8
-    return expansion(*node.operands) if expansion and not is_double else None
+    expansion = (_DOUBLE_EXPANSIONS if is_double else _EXPANSIONS).get(node.function)
+    return expansion(*node.operands) if expansion else None
 
 
 def _from_half_bits(half: Scalar) -> Scalar:
@@ -45,7 +45,10 @@ def _to_half_bits(x: Scalar) -> Scalar:
 
 
 _EXPANSIONS: dict[str, Callable[..., Scalar]] = {
+    "atan": polynomials.atan,
+    "atan2": polynomials.atan2,
     "cos": polynomials.cos,
+    "cosh": polynomials.cosh,
     "erf": polynomials.erf,
     "exp": polynomials.exp,
     "expm1": polynomials.expm1,
@@ -53,7 +56,9 @@ _EXPANSIONS: dict[str, Callable[..., Scalar]] = {
     "log1p": polynomials.log1p,
     "pow": polynomials.power,
     "sin": polynomials.sin,
+    "sinh": polynomials.sinh,
     "tanh": polynomials.tanh,
     "from_half_bits": _from_half_bits,
     "to_half_bits": _to_half_bits,
 }
+_DOUBLE_EXPANSIONS: dict[str, Callable[..., Scalar]] = {"exp": polynomials.double_exp}

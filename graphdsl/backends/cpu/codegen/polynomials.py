@@ -1,4 +1,4 @@
-"""The maths library for float32, as plain arithmetic with no branch and no table.
+"""The maths library, mostly for float32, as plain arithmetic with no branch and no table.
 
 Each states its worst error in ulps (units in the last place), measured with fused multiply-adds
 on one in every 61 of all float32. Zeros, infinities and NaN give what they do in C.
@@ -19,6 +19,8 @@ _ROUNDER = 1.5 * 2**23
 _LOG2 = math.log(2)
 _LOG2_HEAD = 0.693359375
 """The first nine bits of log(2): its product with any exponent is exact."""
+_EXACT_LOG2 = Fraction("0.69314718055994530941723212145817656807550013436")
+_DOUBLE_LOG2_HEAD = round(_LOG2 * 2**32) / 2**32
 _ROOT_OF_HALF = 0x3F35_04F3
 """As a float32's bits."""
 _PI = Fraction("3.1415926535897932384626433832795028841971693993751058209749445923078164")
@@ -40,6 +42,17 @@ _LOG_SERIES = (
     -0.0762210898,
 )
 """`(log(1 + f) - f) / f**2` where `1 + f` is within a factor of sqrt(2) of one."""
+_ATAN_SERIES = (
+    -0.333331527,
+    0.199937728,
+    -0.142110552,
+    0.106660042,
+    -0.0755221317,
+    0.0432118465,
+    -0.0163679185,
+    0.0029206897,
+)
+"""`(atan(t) - t) / t**3` in `t**2`, on 0..1."""
 _ERF_SERIES = (
     1.12837917,
     0.636619382,
@@ -64,6 +77,17 @@ def exp(x: Scalar) -> Scalar:
     return _series(r, (1, 1, *_EXP_SERIES)) * from_bits(first, FLOAT32) * from_bits(second, FLOAT32)
 
 
+def double_exp(x: Scalar) -> Scalar:
+    """`exp` in float64, by the same steps."""
+    rounder, x = 1.5 * 2**52 + 2 * 1023, _clamp(x, -1400, 710)
+    rounded = x * (1 / _LOG2) + rounder
+    whole, both = rounded - rounder, call("and", to_bits(rounded, FLOAT64), 4095)
+    r = x + whole * -_DOUBLE_LOG2_HEAD + whole * float(Fraction(_DOUBLE_LOG2_HEAD) - _EXACT_LOG2)
+    first = both / 2 * 2**52
+    taylor = _series(r, [1 / math.factorial(k) for k in range(14)])
+    return taylor * from_bits(first, FLOAT64) * from_bits(both * 2**52 - first, FLOAT64)
+
+
 def exp_of_negative(x: Scalar) -> Scalar:
     """A cheaper `exp` for softmax's `x <= 0`: within 1.5e-7, and 0 where `exp` is denormal.
 
@@ -83,6 +107,36 @@ def tanh(x: Scalar) -> Scalar:
     """Within 2.5 ulps."""
     grown = _small_expm1(call("minimum", abs(x + x), 20))
     return _with_sign(grown / (grown + 2), x)
+
+
+def cosh(x: Scalar) -> Scalar:
+    """Within 3 ulps."""
+    # `exp` overflows a little before `cosh` does, so there it is the square of its root.
+    is_large = abs(x) > 80
+    grown = exp(select(is_large, abs(x) * 0.5, abs(x)))
+    return select(is_large, grown * 0.5 * grown, grown * 0.5 + 0.5 / grown)
+
+
+def sinh(x: Scalar) -> Scalar:
+    """Within 3 ulps."""
+    grown = _small_expm1(call("minimum", abs(x), 20))
+    return _with_sign(select(abs(x) > 20, cosh(x), (grown + grown / (grown + 1)) * 0.5), x)
+
+
+def atan(x: Scalar) -> Scalar:
+    """Within 2 ulps."""
+    is_steep = abs(x) > 1
+    return _with_sign(_first_quadrant(select(is_steep, 1 / abs(x), abs(x)), is_steep), x)
+
+
+def atan2(y: Scalar, x: Scalar) -> Scalar:
+    """Within 2.5 ulps."""
+    is_steep = abs(y) > abs(x)
+    slope = select(is_steep, abs(x), abs(y)) / select(is_steep, abs(y), abs(x))
+    # Two zeros have the slope 0 and two infinities the slope 1, where dividing gives NaN.
+    slope = select(call("equal", abs(y), abs(x)), select(abs(y) > 0, 1, abs(y)), slope)
+    angle, is_left = _first_quadrant(slope, is_steep), to_bits(x, FLOAT32) >= _SIGN
+    return _with_sign(select(is_left, math.pi - angle, angle), y)
 
 
 def erf(x: Scalar) -> Scalar:
@@ -145,6 +199,12 @@ def _series(x: Scalar, coefficients: Sequence[float]) -> Scalar:
     for coefficient in reversed(rest):
         total = total * x + coefficient
     return total
+
+
+def _first_quadrant(slope: Scalar, is_steep: Scalar) -> Scalar:
+    """Return the angle of a slope of at most 1, or that of its reciprocal if `is_steep`."""
+    angle = _series(slope * slope, _ATAN_SERIES) * (slope * slope * slope) + slope
+    return select(is_steep, math.pi / 2 - angle, angle)
 
 
 def _clamp(x: Scalar, least: float, most: float) -> Scalar:
