@@ -44,7 +44,8 @@ class Rows:
     """A tile's queries, and the state of their softmax. A row is counted from the tile's first."""
 
     def __init__(self, kernel: AttentionKernel, machine: Machine) -> None:
-        self.kernel, self.attention, self.emitter = kernel, kernel.attention, Emitter(kernel)
+        self.kernel, self.attention = kernel, kernel.attention
+        self.emitter = Emitter(kernel, machine)
         self.code, self.scratch = self.emitter.code, self.emitter.scratch
         self.lanes, self.strip = machine.lanes, strip_rows(machine)
         self.panel = 2 * self.lanes

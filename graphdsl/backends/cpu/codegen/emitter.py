@@ -19,7 +19,8 @@ import numpy as np
 
 from graphdsl.backends.cpu.codegen.expansions import expand
 from graphdsl.backends.cpu.codegen.function import Function, Value, integer, literal, register_type
-from graphdsl.backends.cpu.codegen.instructions import apply
+from graphdsl.backends.cpu.codegen.instructions import HALF_CONVERSIONS, apply, convert_half
+from graphdsl.backends.cpu.runtime.machine import Machine
 from graphdsl.compiler.plan import Kernel, Store
 from graphdsl.ir import index as ix
 from graphdsl.ir.index import (
@@ -94,7 +95,8 @@ class Parameters(Protocol):
 
 
 class Emitter:
-    def __init__(self, kernel: Parameters) -> None:
+    def __init__(self, kernel: Parameters, machine: Machine | None = None) -> None:
+        self._converts_halves = machine is not None and machine.converts_halves
         self.code = code = Function()
         self._kernel = kernel
         self._scope = _Scope()
@@ -348,9 +350,16 @@ class Emitter:
         assert isinstance(node, Call), node
         # The operands come first, so that the depths of nested expansions do not add up.
         operands = [self.value(operand) for operand in node.operands]
-        if (expansion := expand(node)) is not None:
+        if (expansion := expand(node)) is None:
+            return apply(self.code, node, operands)
+        if node.function not in HALF_CONVERSIONS or not self._converts_halves:
             return self.value(expansion)
-        return apply(self.code, node, operands)
+        # The instruction quiets a signalling NaN, and a copy must keep every bit.
+        converted, is_ordered = convert_half(self.code, operands[0])
+        result = self.code.variable(converted)
+        with self.unless(is_ordered):
+            result.set(self.value(expansion))
+        return result.get()
 
     def _guarded(self, node: Guard) -> Value:
         inside, outside = node.operands

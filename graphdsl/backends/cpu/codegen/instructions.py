@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from graphdsl.backends.cpu.codegen.function import Function, Value, literal, register_type
+from graphdsl.backends.cpu.codegen.function import Function, Value, integer, literal, register_type
 from graphdsl.ir.functions import MATHS, ROUNDINGS
 from graphdsl.ir.reducers import highest, lowest
 from graphdsl.ir.scalar import Call, Constant
-from graphdsl.ir.tensor import DType
+from graphdsl.ir.tensor import INT32, DType
 
 # For each function: the instruction for floats, for signed integers, and for unsigned ones.
 # A product is never fused into a subtraction: `x * s - largest` must be 0 for the largest `x * s`.
@@ -23,6 +23,8 @@ _BINARY = {
     "or": ("", "or", "or"),
     "xor": ("", "xor", "xor"),
 }
+
+HALF_CONVERSIONS = "from_half_bits", "to_half_bits"
 
 
 def apply(code: Function, node: Call, operands: Sequence[Value]) -> Value:
@@ -65,6 +67,17 @@ def apply(code: Function, node: Call, operands: Sequence[Value]) -> Value:
     return code.intrinsic(name, a)
 
 
+def convert_half(code: Function, value: Value) -> tuple[Value, Value]:
+    """Widen the bits of halves, or narrow floats to those. Also return whether none is NaN."""
+    if value.element == "float":
+        floats = value
+        result = code.convert("bitcast", code.convert("fptrunc", value, "half"), "i16")
+    else:
+        floats = result = code.convert("fpext", code.convert("bitcast", value, "half"), "float")
+    nans = code.bitmask(code.binary("fcmp uno", floats, floats))
+    return result, code.binary("icmp eq", nans, integer(0))
+
+
 def _is_positive(node: object) -> bool:
     return isinstance(node, Constant) and node.value > 0
 
@@ -103,7 +116,7 @@ def _cast(code: Function, value: Value, source: DType, target: DType) -> Value:
     if target.kind == "b":
         zero = literal(0, value.element, value.width)
         return code.binary("fcmp une" if source.kind == "f" else "icmp ne", value, zero)
-    if source.kind == "f" and target.itemsize < 4:
+    if source.kind == "f" and (target.itemsize < 4 or target == INT32):
         return _to_narrow_integer(code, value, target)
     if source.kind == "f" and target.kind != "f":
         like = Value(element, value.width, "")
@@ -127,5 +140,9 @@ def _to_narrow_integer(code: Function, value: Value, target: DType) -> Value:
     if target.kind == "i":
         value = code.select(code.binary("fcmp uno", value, value), zero, value)
     value = code.select(code.binary("fcmp ogt", value, least), value, least)
-    value = code.select(code.binary("fcmp olt", value, most), value, most)
-    return code.convert("trunc", code.convert("fptosi", value, "i32"), register_type(target))
+    is_below = code.binary("fcmp olt", value, most)
+    if target == INT32:  # The largest int32 is no float32, so it is chosen after the conversion.
+        largest = literal(highest(target), "i32", value.width)
+        return code.select(is_below, code.convert("fptosi", value, "i32"), largest)
+    whole = code.convert("fptosi", code.select(is_below, value, most), "i32")
+    return code.convert("trunc", whole, register_type(target))

@@ -34,7 +34,7 @@ class Template(ABC):
     def __init__(self, kernel: ContractKernel, machine: Machine) -> None:
         assert isinstance(kernel.tile, CpuTile)
         self.kernel, self.contract, self.tile = kernel, kernel.contract, kernel.tile
-        self.machine, self.lanes, self.emitter = machine, machine.lanes, Emitter(kernel)
+        self.machine, self.lanes, self.emitter = machine, machine.lanes, Emitter(kernel, machine)
         self.code, self.depth = self.emitter.code, as_extent(self.tile.depth)
         self.scratch = self.emitter.scratch
         contract, tile = self.contract, self.tile

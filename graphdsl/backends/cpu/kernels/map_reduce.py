@@ -21,14 +21,15 @@ _MISS_CYCLES, _LINE_ELEMENTS, _CACHED_ELEMENTS = 40, 8, 8192
 def map_code(kernel: MapKernel, machine: Machine) -> KernelCode:
     width = 1 if _only_gathers(kernel) else machine.lanes
     partition = Partition(kernel.axes, width, _cycles(kernel), _is_interleaved(kernel, width))
-    write = partial(_write_map, kernel, partition)
+    write = partial(_write_map, kernel, machine, partition)
     return KernelCode(write, partition.bands, partition.cycles, least_cycles=_cycles(kernel))
 
 
 def update_code(kernel: UpdateKernel, machine: Machine) -> KernelCode:
     width = 1 if _scatters_lanes(kernel) else machine.lanes
     partition = Partition(kernel.axes, width, estimate(*extents(kernel.over)) * _cycles(kernel))
-    return KernelCode(partial(_write_update, kernel, partition), partition.bands, partition.cycles)
+    write = partial(_write_update, kernel, machine, partition)
+    return KernelCode(write, partition.bands, partition.cycles)
 
 
 def reduce_code(kernel: ReduceKernel, machine: Machine) -> KernelCode:
@@ -44,12 +45,12 @@ def reduce_code(kernel: ReduceKernel, machine: Machine) -> KernelCode:
     waits = _MISS_CYCLES * machine.lanes * _far_apart_loads(kernel)
     partition = Partition(kernel.axes, outer, steps * (_cycles(kernel) + waits), is_interleaved)
     return KernelCode(
-        partial(_write_reduce, kernel, partition, inner), partition.bands, partition.cycles
+        partial(_write_reduce, kernel, machine, partition, inner), partition.bands, partition.cycles
     )
 
 
-def _write_map(kernel: MapKernel, partition: Partition) -> str:
-    emitter = Emitter(kernel)
+def _write_map(kernel: MapKernel, machine: Machine, partition: Partition) -> str:
+    emitter = Emitter(kernel, machine)
     interior = Interior(
         kernel.values(), (), partition.vector_axis, kernel.axes, partition.inner_axes
     )
@@ -59,9 +60,8 @@ def _write_map(kernel: MapKernel, partition: Partition) -> str:
     return emitter.code.text()
 
 
-def _write_update(kernel: UpdateKernel, partition: Partition) -> str:
-    emitter = Emitter(kernel)
-    dtype = kernel.statement.dtype
+def _write_update(kernel: UpdateKernel, machine: Machine, partition: Partition) -> str:
+    emitter, dtype = Emitter(kernel, machine), kernel.statement.dtype
     for _ in partition.visit(emitter):
         carried = emitter.code.variable(emitter.value(constant(0, dtype)))
         for _ in nested(emitter, kernel.over):
@@ -70,9 +70,9 @@ def _write_update(kernel: UpdateKernel, partition: Partition) -> str:
     return emitter.code.text()
 
 
-def _write_reduce(kernel: ReduceKernel, partition: Partition, inner: int) -> str:
+def _write_reduce(kernel: ReduceKernel, machine: Machine, partition: Partition, inner: int) -> str:
     """Return the LLVM IR of a reduction. `inner` is the vector width along the reduced axis."""
-    emitter = Emitter(kernel)
+    emitter = Emitter(kernel, machine)
     taps = (*partition.inner_axes, *kernel.over)
     interior = Interior(kernel.operands, kernel.where, partition.vector_axis, kernel.axes, taps)
     for _ in partition.visit(emitter):

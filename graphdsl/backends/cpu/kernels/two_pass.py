@@ -39,12 +39,15 @@ def two_pass_code(kernel: ReduceKernel, machine: Machine, cycles_per_vector: int
     )
     scratch = 4 * width * ceil_divide(length, width)
     return KernelCode(
-        partial(_write, kernel, partition, width), partition.bands, partition.cycles, scratch
+        partial(_write, kernel, machine, partition, width),
+        partition.bands,
+        partition.cycles,
+        scratch,
     )
 
 
-def _write(kernel: ReduceKernel, partition: Partition, width: int) -> str:
-    emitter, reducer, (value,) = Emitter(kernel), kernel.reducer, kernel.operands
+def _write(kernel: ReduceKernel, machine: Machine, partition: Partition, width: int) -> str:
+    emitter, reducer, (value,) = Emitter(kernel, machine), kernel.reducer, kernel.operands
     assert isinstance(reducer, TwoPassReducer)
     length = as_extent(kernel.over[0].extent)
     count = number(length, FLOAT32)

@@ -46,7 +46,7 @@ def window_code(kernel: ReduceKernel, machine: Machine) -> KernelCode:
 
 
 def _write(kernel: ReduceKernel, machine: Machine) -> str:
-    emitter, width = Emitter(kernel), as_extent(kernel.axes[-2].extent)
+    emitter, width = Emitter(kernel, machine), as_extent(kernel.axes[-2].extent)
     most = _MOST_NEIGHBOURS if len(kernel.reducer.start()) == 1 else _FEWEST_NEIGHBOURS
     count = min(range(_FEWEST_NEIGHBOURS, most + 1), key=lambda x: -(-estimate(width) // x))
     group, rest = Variable("group", width // count), width % count

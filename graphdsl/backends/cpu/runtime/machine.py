@@ -29,7 +29,7 @@ class Machine:
 
     @property
     def converts_halves(self) -> bool:
-        """Whether one instruction widens a vector of float16."""
+        """Whether one instruction widens a vector of float16, and another narrows it."""
         return self.triple.startswith(("aarch64", "arm64")) or "+f16c" in self.features.split(",")
 
     @property

@@ -8,18 +8,21 @@ from graphdsl.ir.interpreter import compute
 from graphdsl.ir.primitives import Map, each_element
 from graphdsl.ir.scalar import call
 from graphdsl.ir.tensor import FLOAT32, Tensor
-from tests.support import assert_close, run
+from tests.support import assert_close, noise, run
 
 SPECIAL = np.float32([0, 1e-45, 1e-38, 0.5, 1, 2, 3, 2**24 - 1, 2**24, 3e38, np.inf, np.nan])
 SPECIAL = np.concatenate([SPECIAL, -SPECIAL])
 ULPS = {
+    "atan": 2,
     "cos": 0.6,
+    "cosh": 3,
     "erf": 4,
     "exp": 1.5,
     "expm1": 2,
     "log": 1,
     "log1p": 1.5,
     "sin": 0.6,
+    "sinh": 3,
     "tanh": 3,
 }
 
@@ -72,6 +75,36 @@ def test_powers_are_accurate_from_the_denormals_to_overflow(evaluate):
 @pytest.mark.parametrize("evaluate", [unfused, compiled])
 def test_powers_have_the_special_values_of_c(evaluate):
     assert_within(0.6, evaluate, "pow", *(x.ravel() for x in np.meshgrid(SPECIAL, SPECIAL)))
+
+
+@pytest.mark.parametrize("evaluate", [unfused, compiled])
+def test_the_angle_of_a_point_is_accurate_and_has_the_special_values_of_c(evaluate):
+    y, x = (x.ravel() for x in np.meshgrid(SPECIAL, SPECIAL))
+    y, x = np.append(y, noise(200_000) ** 3), np.append(x, noise(200_000, seed=1))
+    assert_within(2.5, evaluate, "atan2", y, x)
+
+
+def test_exp_in_float64_is_within_two_units_from_the_denormals_to_overflow():
+    x = np.append(np.linspace(-750, 711, 200_001), [*SPECIAL, *noise(10_000), 1e308, -1e308])
+    with np.errstate(over="ignore"):
+        expected = np.exp(x)
+    result, finite = compiled("exp", x), np.isfinite(expected)
+    np.testing.assert_array_equal(result[~finite], expected[~finite])
+    np.testing.assert_array_max_ulp(result[finite], expected[finite], 2)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_cast_to_int32_saturates(dtype):
+    edges = [2**31 - 128, 2**31 - 0.5, 2**31, 2**32, 1.9, 3e38, np.inf, np.nan]
+    x = np.array([*edges, *np.negative(edges)], dtype)
+    expected = np.clip(np.nan_to_num(x.astype(float)), -(2**31), 2**31 - 1).astype(np.int32)
+    np.testing.assert_array_equal(run("cpu", lambda x: x.astype("int32"), x), expected)
+
+
+def test_a_copy_keeps_every_bit_of_every_half():
+    bits = np.arange(2**16, dtype=np.uint16)[1:]
+    flipped = run("cpu", lambda x: x[::-1], bits.view(np.float16))
+    np.testing.assert_array_equal(flipped.view(np.uint16), bits[::-1])
 
 
 def test_exact_powers_are_exact():
