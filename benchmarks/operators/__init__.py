@@ -1,0 +1,1 @@
+"""Every family of operators beside PyTorch, in search of the slowest."""

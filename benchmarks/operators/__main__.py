@@ -1,0 +1,5 @@
+import sys
+
+from benchmarks.operators.command import main
+
+sys.exit(main(None))

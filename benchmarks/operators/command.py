@@ -1,0 +1,119 @@
+"""Times each family of operators beside PyTorch on one thread, and lists the worst first.
+
+A job has about a million elements. It is timed at fixed and at symbolic sizes, and ten times as
+large. The engines take turns, and a time is the least of a few calls.
+"""
+
+import argparse
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from tqdm import tqdm  # type: ignore[import-untyped]
+
+import graphdsl as dml
+from benchmarks.cpu.peers import import_peer
+from benchmarks.cpu.tables import verdict
+from benchmarks.operators.cases import CASES, NUMBERS, Case, ours, theirs
+from benchmarks.timing import Task, print_heading, print_row, three_digits, time_call
+from graphdsl.graph.arguments import as_dtype
+from graphdsl.ir.tensor import Array, is_float
+from models.command_line import command
+
+_TARGET = 0.5
+_CALLS, _MILLISECONDS = 15, 150
+"""Calls stop at whichever of these comes first, once there have been two."""
+_TOLERANCES = {"float16": 2e-2, "bfloat16": 1e-1}
+"""These only show that both engines do the same job. PyTorch rounds at every step."""
+
+
+class Result(NamedTuple):
+    name: str
+    dtype: str
+    milliseconds: float
+    ratios: list[float]
+    """PyTorch's time over ours: at fixed sizes, at symbolic ones, and for the larger job."""
+    growth: float | None
+    """Our time for the larger job, over that for the usual one."""
+
+
+@command
+def main(argv: Sequence[str] | None) -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.operators", description=__doc__)
+    parser.add_argument(
+        "--operators", nargs="+", choices=CASES, default=list(CASES), metavar="NAME"
+    )
+    parser.add_argument("--types", nargs="+", choices=NUMBERS, default=list(NUMBERS))
+    parser.add_argument("--no-larger", action="store_true", help="leave out the larger jobs")
+    options = parser.parse_args(argv)
+    import_peer("torch").set_num_threads(1)
+    jobs = [(x, y) for x in options.operators for y in CASES[x].types if y in options.types]
+    results = [_measure(x, y, not options.no_larger) for x, y in tqdm(jobs, disable=None)]
+    ratios = "Speed ratio", "Symbolic", *["Ten times as large", "Growth"] * (not options.no_larger)
+    print_heading("Operator", "Type", "graphdsl, ms", *ratios, f"Verdict at {_TARGET}")
+    for x in sorted(results, key=lambda x: min(x.ratios)):
+        figures = (f"{y:.2f}" for y in (*x.ratios, x.growth) if y is not None)
+        met = min(x.ratios) >= _TARGET
+        print_row(x.name, x.dtype, three_digits(x.milliseconds), *figures, verdict(met))
+
+
+def _measure(name: str, dtype: str, larger: bool) -> Result:
+    case = CASES[name]
+    arrays = _operands(case, dtype, case.length)
+    fixed, symbolic, peer = _race(name, arrays, [_build(case, arrays, x) for x in (False, True)])
+    if not larger:
+        return Result(name, dtype, fixed, [peer / fixed, peer / symbolic], None)
+    arrays = _operands(case, dtype, 10 * case.length)
+    large, large_peer = _race(name, arrays, [_build(case, arrays, False)])
+    ratios = [peer / fixed, peer / symbolic, large_peer / large]
+    return Result(name, dtype, fixed, ratios, large / fixed)
+
+
+def _operands(case: Case, dtype: str, length: int) -> list[Array]:
+    generator, arrays = np.random.default_rng(0), []
+    for number, shape in enumerate(case.shapes):
+        sizes = [length if isinstance(x, str) else x for x in shape]
+        if number == case.indices:
+            arrays.append(generator.integers(0, 1000, sizes))
+        elif is_float(kind := as_dtype(dtype)):
+            arrays.append(generator.standard_normal(sizes, np.float32).astype(kind))
+        else:
+            arrays.append(generator.integers(0, min(np.iinfo(kind).max, 2**20), sizes, kind))
+    return arrays
+
+
+def _build(case: Case, arrays: Sequence[Array], is_symbolic: bool) -> dml.Model:
+    builder = dml.GraphBuilder(dml.Device("cpu", threads=1))
+    inputs = [
+        builder.input(f"x{number}", shape if is_symbolic else x.shape, x.dtype)
+        for number, (shape, x) in enumerate(zip(case.shapes, arrays, strict=True))
+    ]
+    builder.output("y", case.function(ours(), *inputs))
+    return builder.build()
+
+
+def _race(name: str, arrays: Sequence[Array], models: Sequence[dml.Model]) -> list[float]:
+    """Return the least milliseconds of each model and then of PyTorch, once their results agree."""
+    torch, function = import_peer("torch"), functools.partial(CASES[name].function, theirs())
+    tensors = [
+        torch.from_numpy(x.view(f"i{x.itemsize}")).view(getattr(torch, x.dtype.name))
+        for x in arrays
+    ]
+
+    def peer() -> Any:
+        return function(*tensors).contiguous()
+
+    expected = peer().double().numpy()
+    for model in models:
+        error = np.linalg.norm(model(*arrays).astype(np.float64) - expected)
+        if not error <= _TOLERANCES.get(arrays[0].dtype.name, 1e-3) * np.linalg.norm(expected):
+            raise dml.GraphDSLError(f"{name} in {arrays[0].dtype} differs from PyTorch's")
+    tasks: list[Task] = [*(functools.partial(model, *arrays) for model in models), peer]
+    least = [math.inf] * len(tasks)
+    for call in range(_CALLS):
+        least = [min(x, time_call(task)) for x, task in zip(least, tasks, strict=True)]
+        if call and call * sum(least) > _MILLISECONDS:
+            break
+    return least
