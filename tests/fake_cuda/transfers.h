@@ -152,8 +152,44 @@ Action multiply_matrices(Statement& line) {
   };
 }
 
+// The same for bytes, where A has 8 or 16 rows and the sums wrap.
+inline Action multiply_bytes(Statement& line, int rows, int depth) {
+  const std::string a_type = line.take_any({"s8", "u8"}), b_type = line.take_any({"s8", "u8"});
+  const int halves = rows / 8, counts[] = {2 * halves, halves * depth / 16, depth / 16, 2 * halves};
+  if (b_type.empty()) line.refuse();
+  for (int i = 0; i < 4; ++i) {
+    if (int(line.operands.at(i).registers.size()) != counts[i]) line.refuse();
+  }
+  return [=, operands = line.operands, is_a_signed = a_type == "s8", is_b_signed = b_type == "s8"](Warp& warp) {
+    auto element = [&](int operand, int number, int group, int k, bool is_signed) -> int16_t {
+      uint8_t bits = warp.get<uint32_t>(operands[operand].registers[number], 4 * group + k % 16 / 4) >> k % 4 * 8;
+      return is_signed ? int8_t(bits) : bits;
+    };
+    int16_t a[16][32] = {}, b[8][32] = {};
+    for (int k = 0; k < depth; ++k) {
+      for (int row = 0; row < rows; ++row) a[row][k] = element(1, k / 16 * halves + row / 8, row % 8, k, is_a_signed);
+      for (int column = 0; column < 8; ++column) b[column][k] = element(2, k / 16, column, k, is_b_signed);
+    }
+    uint32_t sums[4][LANES];
+    for (int i = 0; i < 2 * halves; ++i) {
+      for (int lane = 0; lane < LANES; ++lane) {
+        int sum = 0;
+        for (int k = 0; k < 32; ++k) sum += a[lane / 4 + i / 2 * 8][k] * b[lane % 4 * 2 + i % 2][k];
+        sums[i][lane] = warp.get<uint32_t>(operands[3].registers[i], lane) + sum;
+      }
+    }
+    for (int i = 0; i < 2 * halves; ++i) warp.set_active(operands[0].registers[i], sums[i]);
+  };
+}
+
 inline Action multiply_matrices(Statement& line) {
-  line.expect({"sync", "aligned", "row", "col", "f32", "f32"});
+  line.expect({"sync", "aligned", "row", "col"});
+  if (line.take("s32") && line.take("s32")) {
+    if (line.take("m8n8k16")) return multiply_bytes(line, 8, 16);
+    if (line.take("m16n8k16")) return multiply_bytes(line, 16, 16);
+    if (line.take("m16n8k32")) return multiply_bytes(line, 16, 32);
+  }
+  line.expect({"f32", "f32"});
   if (line.take("f16") && line.take("f16")) {
     if (line.take("m16n8k8")) return multiply_matrices<true, 8>(line);
     if (line.take("m16n8k16")) return multiply_matrices<true, 16>(line);

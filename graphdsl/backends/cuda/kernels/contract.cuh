@@ -10,20 +10,22 @@
 // of steps the sums are added to totals, and the rounding error of that starts the next run.
 template <class Microkernel>
 struct KahanSum {
-  static constexpr int ACROSS = Microkernel::ACROSS, COUNT = sizeof(Microkernel::sums) / sizeof(float);
+  using Sum = typename Microkernel::Sum;
+  static constexpr int ACROSS = Microkernel::ACROSS, LANES = 16 / sizeof(Sum);
+  static constexpr int COUNT = sizeof(Microkernel::sums) / sizeof(Sum);
   // Volatile, so that they lie in local memory and leave the registers to the sums.
-  volatile float totals[COUNT];
+  volatile Sum totals[COUNT];
   bool is_used = false;
 
   template <class Action>
   static INLINE void each_sum(Microkernel& microkernel, Action action) {
 #pragma unroll
-    for (int i = 0; i < COUNT; ++i) action(i, microkernel.sums[i / 4 / ACROSS][i / 4 % ACROSS][i % 4]);
+    for (int i = 0; i < COUNT; ++i) action(i, microkernel.sums[i / LANES / ACROSS][i / LANES % ACROSS][i % LANES]);
   }
 
   INLINE void take(Microkernel& microkernel) {
-    each_sum(microkernel, [&](int i, float& sum) {
-      const float before = is_used ? totals[i] : 0.0f, after = before + sum, rest = (before - after) + sum;
+    each_sum(microkernel, [&](int i, Sum& sum) {
+      const Sum before = is_used ? totals[i] : Sum(0), after = before + sum, rest = (before - after) + sum;
       totals[i] = after;
       sum = rest - rest == 0 ? rest : 0;  // Once a total is infinite, the rest is not a number to keep.
     });
@@ -31,7 +33,7 @@ struct KahanSum {
   }
 
   INLINE void give_back(Microkernel& microkernel) const {
-    if (is_used) each_sum(microkernel, [&](int i, float& sum) { sum += totals[i]; });
+    if (is_used) each_sum(microkernel, [&](int i, Sum& sum) { sum += totals[i]; });
   }
 };
 
@@ -81,7 +83,7 @@ INLINE void sum_tile(const Hooks& hooks, const Tile<Hooks>& tile) {
   Microkernel microkernel;
   multiply(staging, microkernel);
   __syncthreads();
-  microkernel.write_sums(reinterpret_cast<float*>(shared_memory()) + T::slice() * T::SUMS_SIZE);
+  microkernel.write_sums(reinterpret_cast<typename T::Sum*>(shared_memory()) + T::slice() * T::SUMS_SIZE);
   __syncthreads();
 }
 

@@ -163,9 +163,9 @@ __device__ __forceinline__ unsigned round_to_tf32(unsigned bits) {
 //   a[i]  m = g + 8 (i % 2)   packet i / 2
 //   b[i]  n = g               packet i
 //   c[i]  m = g + 8 (i / 2)   n = 2t + i % 2
-template <class Operand, int PACKETS>
+template <class A, int PACKETS, class B = A>
 __device__ __forceinline__ void multiply_add(float (&c)[4], const unsigned* a, const unsigned* b) {
-  if constexpr (sizeof(Operand) == 4) {
+  if constexpr (sizeof(A) == 4) {
     if constexpr (PACKETS == 1) SHALLOW("m16n8k4", "tf32");
     else DEEP("m16n8k8", "tf32");
   } else if constexpr (PACKETS == 2 && __CUDA_ARCH__ >= 800) {
@@ -179,6 +179,39 @@ __device__ __forceinline__ void multiply_add(float (&c)[4], const unsigned* a, c
 #undef MMA
 #undef SHALLOW
 #undef DEEP
+
+// PTX spells each operand's signedness in the instruction's name.
+#define BYTE_MMA_AS(shape, types, registers, ...) \
+  asm volatile("mma.sync.aligned." shape ".row.col.s32." types ".s32 " registers ";" : __VA_ARGS__)
+#define BYTE_MMA(shape, ...)                                                      \
+  if constexpr (A(-1) < 1 && B(-1) < 1) BYTE_MMA_AS(shape, "s8.s8", __VA_ARGS__); \
+  else if constexpr (A(-1) < 1) BYTE_MMA_AS(shape, "s8.u8", __VA_ARGS__);         \
+  else if constexpr (B(-1) < 1) BYTE_MMA_AS(shape, "u8.s8", __VA_ARGS__);         \
+  else BYTE_MMA_AS(shape, "u8.u8", __VA_ARGS__)
+
+// The same for bytes of the types A and B, either of which may be signed, in the same fragments.
+// The sums are exact modulo 2^32: without `.satfinite` they wrap, so their order does not matter.
+template <class A, int PACKETS, class B = A>
+__device__ __forceinline__ void multiply_add(unsigned (&c)[4], const unsigned* a, const unsigned* b) {
+  if constexpr (__CUDA_ARCH__ < 800) {
+    // An instruction takes one packet of eight rows, which is one register of A.
+#pragma unroll
+    for (int i = 0; i < 2 * PACKETS; ++i) {
+      BYTE_MMA("m8n8k16", "{%0, %1}, {%2}, {%3}, {%0, %1}",
+               "+r"(c[i % 2 * 2]), "+r"(c[i % 2 * 2 + 1]) : "r"(a[i]), "r"(b[i / 2]));
+    }
+  } else if constexpr (PACKETS == 1) {
+    BYTE_MMA("m16n8k16", "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3}",
+             "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3]) : "r"(a[0]), "r"(a[1]), "r"(b[0]));
+  } else {
+    BYTE_MMA("m16n8k32", "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3}",
+             "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
+             : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+  }
+}
+
+#undef BYTE_MMA_AS
+#undef BYTE_MMA
 
 // The value held by lane `this lane ^ mask`. All 32 lanes must take part.
 template <class T>

@@ -1,12 +1,14 @@
-// Tensor cores: half or tf32 operands and single-precision sums, in fragments of 16 pixels by 8
-// channels. A tap of the filter is [PACKETS][CHANNELS], which is what ldmatrix reads. Counted in
-// packets, the two types of operand have the same fragments.
+// Tensor cores: half or tf32 operands with single-precision sums, or bytes with 32-bit sums, in
+// fragments of 16 pixels by 8 channels. A tap of the filter is [PACKETS][CHANNELS], which is what
+// ldmatrix reads. Counted in packets, every type of operand has the same fragments.
 
 template <class Hooks>
 struct TensorMicrokernel {
   using T = Tiling<Hooks>;
   using Packet = typename T::Packet;
   using Operand = typename Hooks::Operand;
+  using FilterOperand = typename Hooks::FilterOperand;  // A byte may differ from the input's in sign.
+  using Sum = typename T::Sum;
   static constexpr int WARPS = T::SLICE_THREADS / 32, WARPS_DOWN = Hooks::WARPS_DOWN;
   static constexpr int DOWN = T::PIXELS / 16 / WARPS_DOWN;
   static constexpr int ACROSS = Hooks::CHANNELS / 8 / (WARPS / WARPS_DOWN);
@@ -17,7 +19,7 @@ struct TensorMicrokernel {
   // If each fragment is a row of the tile, the next tap down needs the same ones, but for the last.
   static constexpr bool SLIDES = Hooks::TILE_COLUMNS == 16 && Hooks::STRIDE_DOWN == Hooks::DILATION_DOWN;
 
-  float sums[Hooks::PARTS * DOWN][ACROSS][4] = {};
+  Sum sums[Hooks::PARTS * DOWN][ACROSS][4] = {};
   int input_offset, filter_offset;
 
   static INLINE int lane() { return threadIdx.x % 32; }
@@ -69,7 +71,7 @@ struct TensorMicrokernel {
     }
   }
 
-  static INLINE void multiply(float (*sums)[ACROSS][4], const unsigned (&a)[DOWN][2 * DEEP], const Packet* filter) {
+  static INLINE void multiply(Sum (*sums)[ACROSS][4], const unsigned (&a)[DOWN][2 * DEEP], const Packet* filter) {
 #pragma unroll
     for (int first = 0; first < ACROSS; first += BATCH) {
       unsigned b[BATCH * DEEP];
@@ -77,20 +79,22 @@ struct TensorMicrokernel {
 #pragma unroll
       for (int j = 0; j < BATCH; ++j) {
 #pragma unroll
-        for (int i = 0; i < DOWN; ++i) multiply_add<Operand, DEEP>(sums[i][first + j], a[i], b + j * DEEP);
+        for (int i = 0; i < DOWN; ++i) {
+          multiply_add<Operand, DEEP, FilterOperand>(sums[i][first + j], a[i], b + j * DEEP);
+        }
       }
     }
   }
 
-  INLINE void write_sums(float* tile) const {
+  INLINE void write_sums(Sum* tile) const {
     tile += (first_pixel() + lane() / 4) * Hooks::SUMS_PITCH + first_channel() + lane() % 4 * 2;
 #pragma unroll
     for (int i = 0; i < Hooks::PARTS * DOWN; ++i) {
 #pragma unroll
       for (int j = 0; j < ACROSS; ++j) {
-        float* const upper = tile + 16 * (i % DOWN) * Hooks::SUMS_PITCH + i / DOWN * Hooks::CHANNELS + 8 * j;
-        store(upper, Vector<float, 2>{{sums[i][j][0], sums[i][j][1]}});
-        store(upper + 8 * Hooks::SUMS_PITCH, Vector<float, 2>{{sums[i][j][2], sums[i][j][3]}});
+        Sum* const upper = tile + 16 * (i % DOWN) * Hooks::SUMS_PITCH + i / DOWN * Hooks::CHANNELS + 8 * j;
+        store(upper, Vector<Sum, 2>{{sums[i][j][0], sums[i][j][1]}});
+        store(upper + 8 * Hooks::SUMS_PITCH, Vector<Sum, 2>{{sums[i][j][2], sums[i][j][3]}});
       }
     }
   }

@@ -20,6 +20,8 @@ template <class Hooks>
 struct Tiling {
   static constexpr int PACKET = 16 / sizeof(typename Hooks::Operand);
   using Packet = Vector<typename Hooks::Operand, PACKET>;
+  // Integers are summed unsigned, since signed overflow is undefined.
+  using Sum = typename Hooks::Sum;
   static constexpr int PIXELS = Hooks::TILE_ROWS * Hooks::TILE_COLUMNS;
   static constexpr int INPUT_SIZE = Hooks::PACKETS * Hooks::PLANE_PITCH;
   static constexpr int TAP_SIZE = Hooks::PACKETS * Hooks::CHANNELS;
@@ -45,8 +47,8 @@ struct Tiling {
 
   // One vector of a pixel's finished sums, added over the slices.
   template <int WIDTH>
-  static INLINE Vector<float, WIDTH> total(int pixel, int place) {
-    const float* const sums = reinterpret_cast<float*>(shared_memory()) + pixel * Hooks::SUMS_PITCH + place * WIDTH;
+  static INLINE Vector<Sum, WIDTH> total(int pixel, int place) {
+    const Sum* const sums = reinterpret_cast<Sum*>(shared_memory()) + pixel * Hooks::SUMS_PITCH + place * WIDTH;
     auto total = load<WIDTH>(sums);
 #pragma unroll
     for (int slice = 1; slice < Hooks::SLICES; ++slice) {

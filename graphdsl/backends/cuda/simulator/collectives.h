@@ -27,6 +27,12 @@ union Operands {
     bool half;
     int packets;
   } product;
+  struct {
+    unsigned* c;
+    const unsigned *a, *b;
+    bool is_a_signed, is_b_signed;
+    int packets;
+  } byte_product;
 };
 
 static void shuffle_warp(const Operands* lanes) {
@@ -99,6 +105,30 @@ static void multiply_warp(const Operands* lanes) {
   const bool is_deep = lanes->product.packets == 2;
   if (lanes->product.half) (is_deep ? multiply_fragments<true, 2> : multiply_fragments<true, 1>)(lanes);
   else (is_deep ? multiply_fragments<false, 2> : multiply_fragments<false, 1>)(lanes);
+}
+
+static void multiply_bytes_warp(const Operands* lanes) {
+  const auto byte = [](unsigned word, int part, bool is_signed) -> short {
+    const unsigned char bits = word >> 8 * part;
+    return is_signed ? static_cast<signed char>(bits) : bits;
+  };
+  short a[16][32] = {}, b[8][32] = {};
+  for (int lane = 0; lane < LANES; ++lane) {
+    const auto& own = lanes[lane].byte_product;
+    for (int i = 0; i < 4 * own.packets; ++i) {
+      const int g = lane / 4, packet = i / 4, part = i % 4, k = 16 * packet + lane % 4 * 4 + part;
+      a[g][k] = byte(own.a[2 * packet], part, own.is_a_signed);
+      a[g + 8][k] = byte(own.a[2 * packet + 1], part, own.is_a_signed);
+      b[g][k] = byte(own.b[packet], part, own.is_b_signed);
+    }
+  }
+  for (int lane = 0; lane < LANES; ++lane) {
+    for (int i = 0; i < 4; ++i) {
+      int sum = 0;
+      for (int k = 0; k < 32; ++k) sum += a[lane / 4 + i / 2 * 8][k] * b[lane % 4 * 2 + i % 2][k];
+      lanes[lane].byte_product.c[i] += sum;
+    }
+  }
 }
 
 }  // namespace simulator

@@ -19,6 +19,8 @@ void barrier(int line);
 unsigned long long shuffle_xor(unsigned long long value, int mask, int line);
 void load_matrices(unsigned* fragment, int count, bool transposes, const void* row, int line);
 void multiply_add(float* c, const unsigned* a, const unsigned* b, bool half, int packets, int line);
+void multiply_add_bytes(unsigned* c, const unsigned* a, const unsigned* b, bool is_a_signed, bool is_b_signed,
+                        int packets, int line);
 
 void copy_async(void* shared, const void* global, bool reads, int line);
 void commit_copies();

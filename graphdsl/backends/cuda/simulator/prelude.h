@@ -98,11 +98,19 @@ inline unsigned round_to_tf32(unsigned bits) {
   return (is_nan ? 0x7fffffff : bits + 0xfff + (bits >> 13 & 1)) & ~0x1fffu;
 }
 
-template <class Operand, int PACKETS>
+template <class A, int PACKETS, class B = A>
 inline void multiply_add(float (&c)[4], const unsigned* a, const unsigned* b,
                          int line = __builtin_LINE()) {
   static_assert(PACKETS == 1 || PACKETS == 2, "multiply_add takes one or two packets");
-  simulator::multiply_add(c, a, b, sizeof(Operand) == 2, PACKETS, line);
+  simulator::multiply_add(c, a, b, sizeof(A) == 2, PACKETS, line);
+}
+
+template <class A, int PACKETS, class B = A>
+inline void multiply_add(unsigned (&c)[4], const unsigned* a, const unsigned* b,
+                         int line = __builtin_LINE()) {
+  static_assert(PACKETS == 1 || PACKETS == 2, "multiply_add takes one or two packets");
+  static_assert(sizeof(A) == 1 && sizeof(B) == 1, "integer sums are of bytes");
+  simulator::multiply_add_bytes(c, a, b, A(-1) < 0, B(-1) < 0, PACKETS, line);
 }
 
 template <class T>

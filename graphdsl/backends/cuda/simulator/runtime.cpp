@@ -37,9 +37,9 @@ namespace {
 constexpr int MAX_THREADS = 1024, POISON = 0xff, VECTOR_BYTES = 16;
 constexpr size_t STACK_BYTES = 1 << 19, STACK_GUARD_BYTES = 1 << 16;
 
-enum State { RUNNABLE, EXITED, BARRIER, SHUFFLE, LOAD_MATRICES, MULTIPLY_ADD };
+enum State { RUNNABLE, EXITED, BARRIER, SHUFFLE, LOAD_MATRICES, MULTIPLY_ADD, MULTIPLY_ADD_BYTES };
 const char* const STATE_NAMES[] = {"the start",   "the end",       "__syncthreads",
-                                   "shuffle_xor", "load_matrices", "multiply_add"};
+                                   "shuffle_xor", "load_matrices", "multiply_add", "multiply_add"};
 
 struct Position {
   State state;
@@ -142,6 +142,7 @@ void run_warp(unsigned warp) {
     switch (threads[waiting].position.state) {
       case SHUFFLE: shuffle_warp(operands); break;
       case LOAD_MATRICES: load_warp(operands); break;
+      case MULTIPLY_ADD_BYTES: multiply_bytes_warp(operands); break;
       default: multiply_warp(operands);
     }
   }
@@ -215,6 +216,12 @@ void load_matrices(unsigned* fragment, int count, bool transposes, const void* r
 void multiply_add(float* c, const unsigned* a, const unsigned* b, bool half, int packets, int line) {
   operands[thread_index.x % LANES].product = {c, a, b, half, packets};
   park(MULTIPLY_ADD, line);
+}
+
+void multiply_add_bytes(unsigned* c, const unsigned* a, const unsigned* b, bool is_a_signed, bool is_b_signed,
+                        int packets, int line) {
+  operands[thread_index.x % LANES].byte_product = {c, a, b, is_a_signed, is_b_signed, packets};
+  park(MULTIPLY_ADD_BYTES, line);
 }
 
 // Hardware may write the destination at any time up to the wait. Poisoning it at once and filling

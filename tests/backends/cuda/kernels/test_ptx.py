@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from benchmarks.kernels.machine_code import inspect
+from graphdsl.backends.cuda.codegen.syntax import type_name
 from tests.backends.cuda.launching import PTX, run
 from tests.nvrtc import compile_cubin, require_disassembler
 
@@ -36,6 +37,19 @@ tile(float* __restrict__ out, const Half* a, const Half* b, long long depth) {
   }
 #pragma unroll
   for (int i = 0; i < 4; ++i) out[(lane / 4 + i / 2 * 8) * 8 + lane % 4 * 2 + i % 2] = sums[i];
+}
+"""
+
+# One warp adds A [16, K] times the transpose of B [8, K] to the sums, straight from global memory.
+BYTES = """
+extern "C" __global__ void bytes(unsigned* out, const unsigned* a, const unsigned* b) {
+  int g = threadIdx.x / 4, t = threadIdx.x % 4, row = 4 * PACKETS;
+  unsigned sums[4], a_words[2 * PACKETS], b_words[PACKETS];
+  for (int i = 0; i < 2 * PACKETS; ++i) a_words[i] = a[(g + i % 2 * 8) * row + i / 2 * 4 + t];
+  for (int i = 0; i < PACKETS; ++i) b_words[i] = b[g * row + 4 * i + t];
+  for (int i = 0; i < 4; ++i) sums[i] = out[(g + i / 2 * 8) * 8 + 2 * t + i % 2];
+  multiply_add<Input, PACKETS, Filter>(sums, a_words, b_words);
+  for (int i = 0; i < 4; ++i) out[(g + i / 2 * 8) * 8 + 2 * t + i % 2] = sums[i];
 }
 """
 
@@ -95,6 +109,23 @@ def test_a_tensor_core_tile_matches_numpy(driver):
     out = np.full((16, 8), np.nan, np.float32)
     result = run(driver, "tile", TILE, out, a, b, shared_bytes=2 * 24 * 16 * 2, scalars=[80])
     np.testing.assert_allclose(result, a.astype(np.float64) @ b.astype(np.float64).T, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("a_type", "b_type", "packets"),
+    [("int8", "int8", 1), ("int8", "uint8", 2), ("uint8", "int8", 2), ("uint8", "uint8", 1)],
+)
+def test_products_of_bytes_are_exact_and_their_sums_wrap(driver, a_type, b_type, packets):
+    random = np.random.default_rng(0)
+    a, b = (
+        random.integers(0, 256, (rows, 16 * packets)).astype(dtype)
+        for rows, dtype in ((16, a_type), (8, b_type))
+    )
+    start = random.choice([-(2**31), 2**31 - 1], (16, 8)).astype(np.int32)
+    types = f"using Input = {type_name(a.dtype)};\nusing Filter = {type_name(b.dtype)};\n"
+    source = f"{types}constexpr int PACKETS = {packets};{BYTES}"
+    expected = start + a.astype(np.int32) @ b.astype(np.int32).T
+    np.testing.assert_array_equal(run(driver, "bytes", source, start, a, b), expected)
 
 
 def test_every_half_widens_exactly(driver):
