@@ -15,7 +15,12 @@ from graphdsl.backends.cuda.codegen.hooks import (
     widest_vector,
 )
 from graphdsl.backends.cuda.codegen.printer import is_aligned
-from graphdsl.backends.cuda.codegen.raw_loads import RAW, is_zero_padded, linear_part, take_load
+from graphdsl.backends.cuda.codegen.raw_loads import (
+    is_zero_padded,
+    linear_part,
+    raw_slot,
+    take_load,
+)
 from graphdsl.backends.cuda.codegen.syntax import type_name, widened
 from graphdsl.compiler.attention.visibility import hiding_tests
 from graphdsl.compiler.passes.loops import is_denser_along
@@ -129,7 +134,7 @@ def _describe_operand(
         vector = f"Vector<Operand, {width}>"
         head = f"{vector} operand({role}, const {vector}& raw)"
         with hooks.function(head, *place, width=width) as code:
-            code.know(RAW, widened("raw[lane]", dtype))
+            code.know(raw_slot(dtype), widened("raw[lane]", dtype))
             code.line(f"return {code.vector(rest, dtype)};")
 
 

@@ -44,7 +44,7 @@ class Product:
 
     @property
     def _kind(self) -> str:
-        return "float" if self.tile.operands == "float32" else "tensor"
+        return "tensor" if self.tile.uses_tensor_cores else "register"
 
 
 def contract_code(kernel: ContractKernel, indirect: Indirect) -> KernelCode:
@@ -72,11 +72,11 @@ def describe_product(hooks: Hooks, contract: TiledContract) -> Product:
     hooks.constants(LOADS_ALONG_PIXELS=along_pixels)
     hooks.sizes(outers=outer.extent)
     _describe_taps(hooks, contract, parts, outer, indices)
-    with hooks.function("const Operand* filter()", outer, part) as code:
+    with hooks.function("const FilterOperand* filter()", outer, part) as code:
         code.line(f"return {code.address(contract.filter.substituted(indices | part_indices))};")
     describe_prologue(hooks, contract, tile, outer, indices | parts.widest)
     # A prologue that sums a window holds all its taps at once.
-    is_large = tile.sums_per_thread >= 64 or len(loads(contract.input)) > 8
+    is_large = tile.sum_registers >= 64 or len(loads(contract.input)) > 8
     return Product(
         tile, outer, part, indices | part_indices, staging.shared_bytes, 2 if is_large else 3
     )
@@ -89,6 +89,9 @@ def _describe_tiling(
     rows, columns = extents(contract.pixels)
     tiles_down, tiles_across, channel_blocks = tile_counts(contract)
     hooks.add(f"using Operand = {type_name(tile.operand_type)};")
+    hooks.add(f"using FilterOperand = {type_name(tile.filter_type)};")
+    sums = tile.types.sums
+    hooks.add(f"using Sum = {'unsigned ' * (sums.kind == 'i')}{type_name(sums)};")
     hooks.constants(TILE_ROWS=tile.rows, TILE_COLUMNS=tile.columns, CHANNELS=tile.channels)
     hooks.constants(WARPS_DOWN=tile.warps_down, SLICES=tile.slices, PACKETS=tile.packets)
     hooks.constants(USED_IN_PACKET=int(min(high(contract.depth), tile.packet)))
@@ -119,7 +122,7 @@ def _describe_unrolling(hooks: Hooks, contract: TiledContract, tile: CudaTile) -
     """
     rows, columns = map(estimate, extents(contract.taps))
     products = rows * columns * tile.sums_per_thread // 4 * max(tile.packets // 2 // tile.slices, 1)
-    room = 0 if tile.operands == "float32" else _MOST_UNROLLED // products
+    room = _MOST_UNROLLED // products if tile.uses_tensor_cores else 0
     blocks = tile.depth_blocks(contract.depth)
     fits = isinstance(blocks, int) and blocks <= min(room, _MOST_UNROLLED_STEPS // columns)
     hooks.constants(UNROLLED_BLOCKS=estimate(blocks) if fits else 1)
@@ -127,10 +130,12 @@ def _describe_unrolling(hooks: Hooks, contract: TiledContract, tile: CudaTile) -
 
 
 def _steps_in_run(contract: TiledContract, tile: CudaTile) -> int:
-    """Return the steps between updates of a thread's `KahanSum`, or 0 if the sum is short."""
+    """Return the steps between updates of a thread's `KahanSum`, or 0 if it needs none."""
+    if tile.types.sums.kind != "f":
+        return 0
     down, across = (estimate(window.size) for window in contract.windows)
     # Tensor cores add up a packet or two before they round.
-    roundings = down * tile.packets * (tile.packet if tile.operands == "float32" else 1)
+    roundings = down * tile.packets * (1 if tile.uses_tensor_cores else tile.packet)
     steps = max(PRODUCTS_IN_RUN * tile.slices // roundings, 1)
     return steps if high(tile.depth_blocks(contract.depth)) * across > 2 * steps else 0
 

@@ -11,7 +11,7 @@ from graphdsl.backends.cuda.codegen.depthwise_geometry import (
 )
 from graphdsl.backends.cuda.codegen.geometry import THREADS
 from graphdsl.backends.cuda.codegen.hooks import Hooks, Indirect, KernelCode, linearize
-from graphdsl.backends.cuda.codegen.raw_loads import RAW, take_load
+from graphdsl.backends.cuda.codegen.raw_loads import raw_slot, take_load
 from graphdsl.backends.cuda.codegen.syntax import type_name, widened
 from graphdsl.compiler.passes.loops import is_denser_along
 from graphdsl.compiler.plan import ContractKernel, result, tile_counts
@@ -128,7 +128,7 @@ def _describe_operands(hooks: Hooks, depthwise: TiledDepthwise, halo: Halo) -> N
             code.line("return raw;")
     head = f"Vector<float, {halo.width}> depthwise_input(const Raw& raw)"
     with hooks.function(head, *place, width=halo.width) as code:
-        for node in (RAW, *(x for x in walk(rest) if isinstance(x, InnerProduct))):
+        for node in (raw_slot(FLOAT32), *(x for x in walk(rest) if isinstance(x, InnerProduct))):
             code.know(node, widened("raw[lane]", dtype))
         # Outside the guards, a channel's parameters are loaded once for all of a thread's pixels.
         steady = (x for x in loads(rest) if x.variables <= {outer, vector, code.lane})

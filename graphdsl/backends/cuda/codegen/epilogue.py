@@ -6,13 +6,13 @@ from graphdsl.backends.cuda.codegen.geometry import THREADS, CudaTile
 from graphdsl.backends.cuda.codegen.hooks import Hooks, linearize, vector_width, widest_vector
 from graphdsl.backends.cuda.codegen.interior import IS_INTERIOR, Interior
 from graphdsl.backends.cuda.codegen.states import States
+from graphdsl.backends.cuda.codegen.syntax import type_name
 from graphdsl.compiler.passes.loops import is_denser_along
 from graphdsl.compiler.plan import ContractKernel, result, tile_number
 from graphdsl.ir.functions import MATHS
 from graphdsl.ir.index import Index, Symbolic, Variable, as_extent
 from graphdsl.ir.scalar import Call, Scalar, walk
 from graphdsl.ir.shapes import estimate, extents
-from graphdsl.ir.tensor import FLOAT32
 
 _MOST_STATE_BYTES = 49 * 1024
 """The shared memory for merging side reductions. Vectors are narrowed until their states fit."""
@@ -39,7 +39,7 @@ def describe_epilogue(
     count = len(contract.outputs)
     # Eight floats would be two stores, each of which fills half of every sector that it touches.
     most = 8 if kernel.reductions else count * widest_vector(kernel.writes)
-    width = vector_width(contract.n, min(most, tile.packet))
+    width = vector_width(contract.n, min(most, tile.packet, tile.channels))
     while states.shared_bytes(THREADS, width) > _MOST_STATE_BYTES:
         width //= 2
     vector, lanes = Variable("vector", contract.n.extent // width), width // count
@@ -69,16 +69,17 @@ def describe_epilogue(
     hooks.sizes(channel_vectors=as_extent(vector.extent))
 
     place = outer, part, row, column, vector, IS_INTERIOR
-    sums = "const Vector<float, WIDTH>& sums"
+    sums, dtype = "const Vector<Sum, WIDTH>& sums", tile.types.sums
+    a_sum = f"static_cast<{type_name(dtype)}>(sums[{{}}])" if dtype.kind == "i" else "sums[{}]"
     with hooks.function(f"void epilogue({sums})", *place, width=lanes) as code:
         for number in range(count):
             lane = f"{count} * lane + {number}" if count > 1 else "lane"
-            code.know(result(number, FLOAT32), f"sums[{lane}]")
+            code.know(result(number, dtype), a_sum.format(lane))
         code.store(stores)
     runs = states.add_runs(each // width)
     if sides:
         with hooks.function(f"void accumulate({sums}, Run* states)", *place, width=width) as code:
-            code.know(result(0, FLOAT32), "sums[lane]")
+            code.know(result(0, dtype), a_sum.format("lane"))
             for number, side in enumerate(sides):
                 runs.step(code, number, side.values, side.where)
         _describe_partials(hooks, kernel, states, outer, part, indices)

@@ -3,10 +3,11 @@
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from graphdsl.backends.cuda.codegen.parts import taps_of_parts
 from graphdsl.ir.index import total
-from graphdsl.ir.primitives import Form, Precision, Tile
+from graphdsl.ir.primitives import ContractTypes, Form, Precision, Tile
 from graphdsl.ir.shapes import estimate, extents
 
 THREADS = 128
@@ -59,7 +60,11 @@ class CudaTile(Tile):
     @property
     def packet(self) -> int:
         """The number of operands in a packet, which is 16 bytes."""
-        return 8 if self.operands == "float16" else 4
+        return PACKET_BYTES // self.operand_type.itemsize
+
+    @property
+    def uses_tensor_cores(self) -> bool:
+        return self.operands != "float32" or self.types.are_bytes
 
     @property
     def packets(self) -> int:
@@ -71,9 +76,14 @@ class CudaTile(Tile):
         return self.rows * self.columns * self.channels * self.parts * self.slices // THREADS
 
     @property
+    def sum_registers(self) -> int:
+        """The 32-bit registers that a thread's sums take."""
+        return self.sums_per_thread * self.types.sums.itemsize // 4
+
+    @property
     def sums_pitch(self) -> int:
-        """The floats from one pixel's sums to the next in shared memory, padded for the banks."""
-        unit = 4 if self.operands == "float32" else 8
+        """The distance from one pixel's sums to the next in shared memory, padded for the banks."""
+        unit = 8 if self.uses_tensor_cores else self.packet
         return unit * (self.parts * self.channels // unit | 1)
 
     def __str__(self) -> str:
@@ -127,27 +137,30 @@ def stage(form: Form, tile: CudaTile, *, along_pixels: bool) -> Staging:
     if tile.parts > 1:
         filter_rows = estimate(total(used for used, _ in taps_of_parts(form, tile.parts)))
     packets = tile.packets * (inputs * plane + filters * filter_rows * tile.channels)
-    sums = 4 * tile.slices * tile.rows * tile.columns * tile.sums_pitch
+    sums = tile.types.sums.itemsize * tile.slices * tile.rows * tile.columns * tile.sums_pitch
     shared = max(PACKET_BYTES * packets, sums)
     pitches = phase, row, plane
     return Staging(rows, columns, group, *pitches, inputs, filter_rows, shared)
 
 
 def candidates(
-    form: Form, operands: Precision, most_stages: int, parts: int = 1
+    form: Form, types: ContractTypes, operands: Precision, most_stages: int, parts: int = 1
 ) -> Iterator[CudaTile]:
     """Yield each tile that a microkernel can compute, unless it is plainly wasteful for `form`."""
-    is_float, packet = operands == "float32", 8 if operands == "float16" else 4
+    make = partial(CudaTile, types=types, operands=operands, parts=parts)
+    any_tile = make(1, 1, 1, 1, warps_down=1, slices=1, stages=2)
+    on_cores, packet = any_tile.uses_tensor_cores, any_tile.packet
+    most_sums = (512 if on_cores else 256) // types.sums.itemsize * THREADS
     is_flat = form.pixels[0].extent == 1
     depth, wanted = estimate(form.depth), estimate(form.n.extent)
     area, taps = estimate(*extents(form.pixels)), estimate(form.windows[1].size)
     for (pixels, channels, warps_down, slices), packets in itertools.product(
         _BLOCKS, (1, 2, 4, 8, 16)
     ):
-        fewest = slices * (1 if is_float or slices == 1 else 2)
+        fewest = slices * (2 if on_cores and slices > 1 else 1)
         # The sums must fit in registers, and the epilogue needs a thread for each channel.
-        fits = pixels * channels * parts * slices <= (64 if is_float else 128) * THREADS
-        is_possible = fits and channels * parts <= THREADS and (is_float or channels >= 8)
+        fits = pixels * channels * parts * slices <= most_sums
+        is_possible = fits and channels * parts <= THREADS and (channels >= 8 or not on_cores)
         is_wasteful = (
             channels >= 2 * max(wanted, 8)
             or (channels < 2 * packet < wanted and area > 16)  # It would store half sectors.
@@ -160,15 +173,13 @@ def candidates(
             for columns, stages in itertools.product(
                 [pixels] if is_flat else [8, 16], range(2, min(steps + 1, most_stages) + 1)
             ):
-                yield CudaTile(
+                yield make(
                     pixels // columns,
                     columns,
                     channels,
                     packets * packet,
-                    run=1 if is_float else packet,
-                    operands=operands,
+                    run=packet if on_cores else 1,
                     warps_down=warps_down,
                     slices=slices,
                     stages=stages,
-                    parts=parts,
                 )

@@ -8,7 +8,12 @@ from graphdsl.backends.cuda.codegen.geometry import CudaTile
 from graphdsl.backends.cuda.codegen.hooks import Hooks, vector_width
 from graphdsl.backends.cuda.codegen.interior import IS_INTERIOR, Interior
 from graphdsl.backends.cuda.codegen.printer import is_aligned
-from graphdsl.backends.cuda.codegen.raw_loads import RAW, is_zero_padded, linear_part, take_load
+from graphdsl.backends.cuda.codegen.raw_loads import (
+    is_zero_padded,
+    linear_part,
+    raw_slot,
+    take_load,
+)
 from graphdsl.backends.cuda.codegen.syntax import widened
 from graphdsl.compiler.plan import tile_counts
 from graphdsl.ir.index import Index, Replacements, Variable
@@ -51,7 +56,7 @@ def describe_prologue(
         head = f"Vector<Operand, {width}> input(const Vector<Operand, {width}>& raw)"
         rest = interior.lift_guards(rest) if copy else rest
         with hooks.function(head, *place, IS_INTERIOR, width=width) as code:
-            code.know(RAW, widened("raw[lane]", tile.operand_type))
+            code.know(raw_slot(tile.operand_type), widened("raw[lane]", tile.operand_type))
             code.line(f"return {code.vector(rest, tile.operand_type)};")
     interior.add_test(hooks, "has_interior_input")
 

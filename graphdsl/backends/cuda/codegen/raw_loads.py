@@ -10,9 +10,12 @@ from dataclasses import dataclass
 from graphdsl.ir.index import Index, Variable, factors, split_terms, total, variables
 from graphdsl.ir.scalar import Call, Guard, Load, Scalar, Slot, constant
 from graphdsl.ir.shapes import Conditions, estimate, extents
-from graphdsl.ir.tensor import FLOAT32
+from graphdsl.ir.tensor import DType, computed_as
 
-RAW = Slot("raw", FLOAT32)
+
+def raw_slot(dtype: DType) -> Slot:
+    """Return the placeholder for a raw load from a tensor of `dtype`."""
+    return Slot("raw", computed_as(dtype))
 
 
 @dataclass(frozen=True)
@@ -26,14 +29,14 @@ class RawLoad:
 def take_load(
     value: Scalar, lane: Variable, is_wanted: Callable[[Load], bool]
 ) -> tuple[RawLoad | None, Scalar]:
-    """Return the largest of the wanted loads, and `value` with `RAW` in its place."""
+    """Return the largest of the wanted loads, and `value` with `raw_slot` in its place."""
     found: list[RawLoad] = []
 
     @functools.cache
     def visit(node: Scalar, where: Conditions, taken: RawLoad | None) -> Scalar:
         if isinstance(node, Load) and is_wanted(node):
             found.append(RawLoad(node, where))
-            return RAW if found[-1] == taken else node
+            return raw_slot(node.dtype) if found[-1] == taken else node
         if isinstance(node, Guard) and not any(lane in variables(x) for x in node.indices):
             inner, outside = node.operands
             return node.rebuild([visit(inner, where + node.indices, taken), outside], node.indices)
@@ -61,6 +64,6 @@ def linear_part(offset: Index, axes: Sequence[Variable]) -> tuple[set[Variable],
 
 def is_zero_padded(value: Scalar) -> bool:
     """Whether a prologue is only the raw load with zero padding, which `cp.async` supplies."""
-    while isinstance(value, Guard) and value.operands[1] is constant(0, FLOAT32):
+    while isinstance(value, Guard) and value.operands[1] is constant(0, value.dtype):
         value = value.operands[0]
-    return value is RAW
+    return value is raw_slot(value.dtype)

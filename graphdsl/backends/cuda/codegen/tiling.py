@@ -62,12 +62,10 @@ class CudaTarget:
         return choose_tile(attention, self.card, self._operands(x.tensor for x in operands))
 
     def byte_types(self, input: DType, filter: DType) -> tuple[DType, DType] | None:
-        return None
+        return input, filter  # The tensor cores take every pairing.
 
     def rank(self, original: Contract, forms: Sequence[Form]) -> list[Option]:
-        if original.types.sums != FLOAT32:
-            return []
-        operands = self._operands(original.inputs)
+        operands = self._operands(original.inputs) if original.types.sums == FLOAT32 else "float32"
         counts = sorted(part_counts(original), reverse=True)  # A tie goes to the most sharing.
         options = [
             Option(number, tile, cycles)
@@ -92,7 +90,7 @@ class CudaTarget:
         problem = _Problem.of(original, form)
         # Before sm_80 a copy is not asynchronous, so further stages would only take room.
         most_stages = 4 if self.card.architecture >= 80 else 2
-        for tile in geometry.candidates(form, operands, most_stages, parts):
+        for tile in geometry.candidates(form, original.types, operands, most_stages, parts):
             # Which way the prologue runs is not known until layouts are, so either must fit.
             ways = (geometry.stage(form, tile, along_pixels=x) for x in (False, True))
             staging = max(ways, key=lambda staging: staging.shared_bytes)
@@ -104,8 +102,9 @@ class CudaTarget:
                 )
                 if split_k > 1 and parts == 1 and isinstance(form.depth, int):
                     split = replace(tile, split_k=split_k)
-                    # Each part's sums are stored as floats, and loaded again.
-                    moved = 2 * 4 * split_k * estimate(*form.shape) / self.card.multiprocessors
+                    # Each part's sums are stored, and loaded again.
+                    stored = tile.types.sums.itemsize * split_k * estimate(*form.shape)
+                    moved = 2 * stored / self.card.multiprocessors
                     finishing = _FINISHING_CYCLES + moved / CACHE_BYTES_PER_CYCLE
                     yield self._cycles(problem, split, staging) + finishing, split
 
@@ -118,7 +117,8 @@ class CudaTarget:
         pixels, packets = tile.rows * tile.columns, depth_blocks * tile.packets
         taps = problem.taps * tile.parts
         multiplied = pixels * tile.channels * taps * packets * tile.packet
-        arithmetic = multiplied / (_SHARE_OF_PEAK * products_per_cycle(self.card, tile.operands))
+        peak = products_per_cycle(self.card, tile.operands, tile.types)
+        arithmetic = multiplied / (_SHARE_OF_PEAK * peak)
         reading = (
             taps * packets * _packets_read(problem, tile) * PACKET_BYTES / SHARED_BYTES_PER_CYCLE
         )
@@ -139,7 +139,7 @@ class CudaTarget:
         waiting = 2 * LOAD_CYCLES + steps * BARRIER_CYCLES + (steps - 1) * exposed
         resident = min(
             self.card.shared_bytes // staging.shared_bytes,
-            _REGISTERS // (THREADS * (tile.sums_per_thread + 64)),
+            _REGISTERS // (THREADS * (tile.sum_registers + 64)),
         )
         each = -(-problem.blocks(tile) * tile.split_k // self.card.multiprocessors)
         # Alone, a block's four warps cannot cover one another's stalls.
@@ -202,7 +202,7 @@ def _keeps_parts(original: Contract, form: Form, count: int) -> bool:
 def _packets_read(problem: _Problem, tile: CudaTile) -> float:
     """Return the packets that a block reads from shared memory for one tap and packet of K."""
     pixels = tile.rows * tile.columns
-    if tile.operands == "float32":  # Threads that read one address share the cost.
+    if not tile.uses_tensor_cores:  # Threads that read one address share the cost.
         return pixels * tile.channels / math.sqrt(max(tile.sums_per_thread / tile.parts, 8))
     warps_across = THREADS // 32 // tile.slices // tile.warps_down
     fragments = pixels // 16 // tile.warps_down
