@@ -10,6 +10,7 @@ from graphdsl.tools.cost.data import CostData
 from graphdsl.tools.cost.model import CostModel
 from graphdsl.tools.images import read_labels, read_picture, write_picture
 from graphdsl.tools.images import resize as resize_picture
+from graphdsl.tools.quantize.quantizer import quantize
 from graphdsl.tools.script import to_script
 from graphdsl.tools.session.session import Session
 from graphdsl.tools.viewing import view
@@ -24,6 +25,7 @@ __all__ = [
     "from_onnx",
     "from_torch",
     "include_onnx",
+    "quantize",
     "read_labels",
     "read_picture",
     "resize_picture",

@@ -249,6 +249,11 @@ def saved_from(builder: GraphBuilder, outputs: Any = None) -> Saved:
     return scope.extract({name: tensor_of(x, scope) for name, x in chosen.items()})
 
 
+def expression_of(builder: GraphBuilder, tensor: Tensor) -> Expression:
+    """Return the expression for one of the tensors in a builder's graph."""
+    return builder._scope.expression(tensor)
+
+
 def builder_of(expression: Expression) -> GraphBuilder:
     """Return a builder that adds to the graph of `expression`, and has no outputs marked."""
     scope = scope_of(expression)

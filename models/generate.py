@@ -23,11 +23,20 @@ CHUNK = 128
 
 
 def load(
-    checkpoint: Checkpoint, device: dml.Device | str | None = None, precision: str = "float32"
+    checkpoint: Checkpoint,
+    device: dml.Device | str | None = None,
+    precision: str = "float32",
+    bits: int | None = None,
 ) -> dml.Model:
-    """Build the one model that both reads a prompt and decodes, and bind its weights."""
+    """Build the one model that both reads a prompt and decodes, and bind its weights.
+
+    With `bits`, its matrices are quantised as they are read.
+    """
     builder = dml.GraphBuilder(device)
     llama.declare(builder, checkpoint.config())
+    if bits:
+        quantized = dml.quantize(builder, bits, weights=checkpoint.weight_files())
+        return quantized.build(precision=precision)
     model = builder.build(precision=precision)
     for path in checkpoint.weight_files():
         model.bind(path)
@@ -74,7 +83,7 @@ def main(argv: Arguments) -> None:
     # Only the answer goes to standard output, so that it can be piped.
     print(f"Device: {device}", file=sys.stderr)
     started = time.perf_counter()
-    context = load(checkpoint, device, options.precision).create_context()
+    context = load(checkpoint, device, options.precision, options.bits).create_context()
     times = [time.perf_counter()]
 
     def answer() -> Iterator[int]:
@@ -119,6 +128,7 @@ def _parse(argv: Arguments) -> argparse.Namespace:
     add("--max-tokens", type=int, default=256, help="the most to write (%(default)s)")
     add("--temperature", type=float, default=0, help="above 0, tokens are drawn at random (0)")
     add("--seed", type=int, default=0, help="for those draws (%(default)s)")
+    add("--bits", type=int, choices=[4, 8], help="quantise the weights (default: as they are)")
     add("--threads", type=int, help="for the CPU (default: every core)")
     add_device(parser)
     options = parser.parse_args(argv)

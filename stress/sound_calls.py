@@ -109,6 +109,8 @@ def other_calls(device: str) -> dict[str, SoundCall]:
     builder = dml.GraphBuilder(device)
     x = builder.input("x", ["N", 3])
     y = builder.output("y", x + builder.weight("w", DATA[0]))
+    dense = dml.GraphBuilder(device)
+    dense.output("y", dense.input("x", ["N", 3]) @ dense.weight("w", DATA.T))
     model, feed = builder.build(profiles=[dml.Profile(N=(1, 2, 4))]), {"x": DATA}
     context, session, costs = model.create_context(), dml.Session(), dml.CostModel()
     model.save("m.graphdsl")
@@ -122,7 +124,7 @@ def other_calls(device: str) -> dict[str, SoundCall]:
         *([dml.TensorData, DATA], [dml.TensorDesc, "float32", [2, 3], [3, 1]], [dml.Size2D, 2, 2]),
         *([dml.FusedActivation, dml.OperatorType.ACTIVATION_RELU], [dml.Profile, None]),
         *([dml.input_tensor, builder, 0, desc], [dml.check, model, feed], [dml.feature_maps, DATA]),
-        *([dml.view, model, cost], [builder.summary, 2]),
+        *([dml.view, model, cost], [builder.summary, 2], [dml.quantize, dense, 8, [feed]]),
         *([dml.read_picture, "p.png"], [dml.write_picture, "q.png", pixels]),
         *([dml.resize_picture, pixels, 2, 2], [dml.read_labels, "labels.txt"]),
         *([dml.from_onnx, proto, device], [dml.include_onnx, proto, {"x": x}]),

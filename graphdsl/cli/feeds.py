@@ -12,6 +12,11 @@ from graphdsl.runtime.numpy_files import read_arrays
 from graphdsl.tools.images import read_picture
 
 
+def each_run(model: Model, files: Sequence[str]) -> list[list[str]]:
+    """Return the files of each run. A model with one input runs once for each file."""
+    return [[x] for x in files] if len(model.inputs) == 1 and files else [list(files)]
+
+
 def read_feed(model: Model, files: Sequence[str], pictures: PictureOptions) -> dict[str, Array]:
     """Return the inputs of one run. Files without `INPUT=` fill the remaining inputs in order."""
     feed: dict[str, Array] = {}

@@ -52,7 +52,7 @@ def run(
     if unknown := [name for name in select if name not in model.outputs]:
         raise ArgumentError(f"the model's outputs are {list(model.outputs)}, and not {unknown}")
     chosen = list(dict.fromkeys(select or model.outputs))
-    runs = [[x] for x in files] if len(model.inputs) == 1 and files else [list(files)]
+    runs = feeds.each_run(model, files)
     stems = [feeds.split_name(model, each[0])[1].stem if each else "output" for each in runs]
     paths = [Path(str(output).replace("{}", stem)) for stem in stems] if output else []
     if len(set(paths)) < len(paths):

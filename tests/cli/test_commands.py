@@ -13,7 +13,7 @@ from PIL import Image
 
 import graphdsl as dml
 from graphdsl.cli import installation, main, self_test
-from tests.support import assert_close, noise, onnx_folder, published_folder
+from tests.support import assert_close, noise, onnx_folder, published_folder, relative_error
 
 ROOT = Path(__file__).parents[2]
 PICTURE = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)
@@ -193,6 +193,21 @@ def test_convert_saves_profiles_and_precision_and_script_keeps_them():
         assert model.profiles == (dml.Profile(N=(1, 32, 32)), dml.Profile(N=64))
         assert model.precision == "float16"
         assert_close(model(noise(2, 4)), np.maximum(noise(2, 4) @ noise(4, 3), 0))
+
+
+@pytest.mark.parametrize(("bits", "activations", "most"), [(8, 1, 0.02), (4, 0, 0.2)])
+@pytest.mark.parametrize("source", ["wide.onnx", "wide.gdsl"])
+def test_convert_quantises_and_reports_the_error_on_files(source, bits, activations, most):
+    save(source, lambda x: {"y": x @ noise(32, 3)}, x=["N", 32])
+    np.save("rows.npy", x := noise(9, 32))
+    settings = "--bits", bits, "--profile", "N=1:9:9", "-o", "small.gdsl"
+    report = figures("convert", source, "rows.npy", *settings)["quantization"]
+    model = dml.load("small.gdsl")
+    error = relative_error(model(x), x @ noise(32, 3))
+    assert report["output_errors"]["y"] == pytest.approx(error, rel=1e-3) and 0 < error < most
+    assert report["activations"] == activations and model.profiles == (dml.Profile(N=(1, 9, 9)),)
+    assert "Quantised 1 weight," in invoke("convert", source, *settings, "--force").stderr
+    assert "add --bits" in invoke("convert", source, "rows.npy", status=2).stderr
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from models import generate
 from models.chat import Chat
 from tests.models import tiny_llama
 from tests.models.tiny_llama import END
+from tests.support import relative_error
 
 
 @pytest.fixture
@@ -43,6 +44,17 @@ def test_the_answer_alone_goes_to_standard_output_and_the_rates_follow(checkpoin
     status, output, messages = run("Hi", "--max-tokens", "6")
     assert text and (status, output) == (0, f"{text}\n")
     assert re.search(r"7 tokens read at [\d.]+ tokens/s, 6 written at [\d.]+ tokens/s", messages)
+
+
+@pytest.mark.parametrize(("bits", "most"), [(8, 0.03), (4, 0.4)])
+def test_bits_quantises_the_matrices(checkpoint, run, bits, most):
+    exact, rounded = (
+        generate.load(checkpoint, "reference", bits=x).create_context()([3, 1, 4])
+        for x in (None, bits)
+    )
+    assert 0 < relative_error(rounded, exact) < most
+    status, _, messages = run("Hi", "--max-tokens", "2", "--bits", str(bits))
+    assert status == 0 and "Quantised" in messages
 
 
 def test_it_stops_at_the_end_of_its_turn(checkpoint, run):

@@ -208,7 +208,8 @@ def tiled(
         checking, skippable = skippable_value(original, floats.tensor)
         yield checking
         contract = replace(contract, values=(input, packed, skippable))
-    yield replace(contract, values=(input, packed, *contract.filters[1:], *parameters))
+    further = (*contract.filters[1:], *parameters)
+    yield replace(contract, values=(input, packed, *further))
     yield from adding
     for output, result in zip(original.outputs, results, strict=True):
         n = axes_over(output.shape)[-1].index

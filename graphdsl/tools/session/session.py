@@ -2,9 +2,11 @@
 
 import os
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 from graphdsl.backends.interface import Affinity
+from graphdsl.builder import saved_from
 from graphdsl.errors import ArgumentError
 from graphdsl.files import as_path
 from graphdsl.graph.arguments import as_array, as_choice, as_dtype, as_integer, as_mapping
@@ -14,13 +16,15 @@ from graphdsl.ir.primitives import Precision
 from graphdsl.onnx.importer import from_onnx
 from graphdsl.runtime.binding_indices import known_shape
 from graphdsl.runtime.device import Device
-from graphdsl.runtime.model import Model, engine_of, load
+from graphdsl.runtime.model import Model, compile_saved, engine_of, load
 from graphdsl.runtime.profiles import Profile
+from graphdsl.tools.quantize.quantizer import quantize
 from graphdsl.tools.session.shape_inference import infer_shapes
 
 _PRECISIONS: dict[str, tuple[Precision, str]] = {
     "FP32": ("float32", "_f32.gdsl"),
     "FP16": ("float16", "_f16.gdsl"),
+    "INT8": ("float32", "_int8_q.gdsl"),
 }
 _AFFINITIES: dict[str, tuple[str, Affinity | None]] = {
     "CPU_HIGH_PERFORMANCE": ("cpu", "performance"),
@@ -48,19 +52,29 @@ class Session:
         values: Mapping[str, Any] | None = None,
         profiles: Sequence[Profile] = (),
         overwrite: bool = False,
+        calibration: Any = None,
     ) -> str:
         """Save `<modelName>.onnx` beside itself as a model for any device, and return its path.
 
-        `precision` is "FP32" or "FP16". `shapes` and `values` are as for `from_onnx`,
-        `profiles` as for `GraphBuilder.build`, and `overwrite` as for `Model.save`.
+        `precision` is "FP32", "FP16" or "INT8". That quantises the weights and, given
+        `calibration` as for `quantize`, the activations. `shapes` and `values` are as for
+        `from_onnx`, `profiles` as for `GraphBuilder.build`, and `overwrite` as for `Model.save`.
         """
-        permitted, ending = _PRECISIONS[_as_upper_choice(precision, _PRECISIONS, "precision")]
+        precision = _as_upper_choice(precision, _PRECISIONS, "precision")
+        if calibration is not None and precision != "INT8":
+            raise ArgumentError(f"calibration is for the precision 'INT8', and not {precision!r}")
+        permitted, ending = _PRECISIONS[precision]
         folder = as_path(modelDirectory, "modelDirectory")
         name = str(as_path(modelName, "modelName")).removesuffix(".onnx")
-        # A saved model holds no code, so the device that compiles nothing will do.
-        builder = from_onnx(folder / f"{name}.onnx", "reference", shapes=shapes, values=values)
-        path = folder / f"{name}{ending}"
-        with builder.build(precision=permitted, profiles=profiles) as model:
+        # A saved model holds no code, so only calibration needs a device that compiles.
+        device = (
+            Device("reference") if calibration is None else Device("cpu", threads=self._threads)
+        )
+        builder = from_onnx(folder / f"{name}.onnx", device, shapes=shapes, values=values)
+        if precision == "INT8":
+            builder = quantize(builder, 8, calibration)
+        path, saved = folder / f"{name}{ending}", replace(saved_from(builder), precision=permitted)
+        with compile_saved(saved, Device("reference"), profiles) as model:
             model.save(path, overwrite=overwrite)
         return str(path)
 

@@ -206,7 +206,19 @@ def test_the_gpu_is_used_or_else_the_error_says_what_to_install(folder):
         assert_close(session.infer({"x": [1] * 6})["y"], (np.ones((2, 3)) @ WEIGHT).ravel(), 1e-2)
 
 
-@pytest.mark.parametrize("precision", ["INT8", "INT8_FP16", "BNN_FP16", "float32", None])
+@pytest.mark.parametrize("calibration", [None, noise(2, 3)])
+def test_int8_quantises_the_weights_and_with_calibration_the_activations(folder, calibration):
+    session = Session()
+    session.load(path := session.convert(folder, "net", "INT8", calibration=calibration))
+    assert Path(path).name == "net_int8_q.gdsl" and session.model.weights["w.codes"].dtype == "int8"
+    assert_close(session.infer({"x": noise(2, 3)})["y"], noise(2, 3) @ WEIGHT, 0.02)
+    far = session.infer({"x": 100 * noise(2, 3)})["y"]
+    assert (np.abs(far).max() < 10) == (calibration is not None)
+    with pytest.raises(dml.ArgumentError, match="calibration is for the precision 'INT8'"):
+        session.convert(folder, "net", "FP16", calibration=noise(2, 3))
+
+
+@pytest.mark.parametrize("precision", ["INT4", "INT8_FP16", "BNN_FP16", "float32", None])
 def test_other_precisions_are_refused_and_write_nothing(folder, precision):
     with pytest.raises(dml.GraphDSLError, match="precision must be one of 'FP32', 'FP16'"):
         Session().convert(folder, "net", precision)

@@ -1,0 +1,93 @@
+"""Declares a network again on another builder, with some of its tensors replaced."""
+
+import inspect
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+
+from graphdsl.builder import GraphBuilder, expression_of, graph_of
+from graphdsl.graph.attributes import from_json
+from graphdsl.graph.operator_graph import Network
+from graphdsl.graph.records import Declaration, Operand, Operator, Source
+from graphdsl.ir.tensor import FLOAT32, Array, Tensor, is_float
+from graphdsl.ops.core.expression import Expression, tensor_of
+from graphdsl.ops.core.recording import Invocation, each_operand, record
+from graphdsl.ops.library import OPERATORS
+from graphdsl.runtime.device import Device
+from graphdsl.runtime.manifest import Saved
+
+
+class NetworkCopy:
+    """Takes the network's declarations in order, and then `finish`.
+
+    A tensor's stand-in may be float32 where it was another float. Readers convert it as they need.
+    """
+
+    def __init__(self, network: Network, builder: GraphBuilder) -> None:
+        self.builder, self._network, self._graph = builder, network, graph_of(builder)
+        self._names = {name for x in network.declarations for name in x.results}
+        self._new: dict[Tensor, Tensor] = {}
+
+    def __getitem__(self, old: Tensor) -> Expression:
+        return expression_of(self.builder, self._new.get(old, old))
+
+    def __setitem__(self, old: Tensor, new: Expression) -> None:
+        self._new[old] = tensor_of(new)
+
+    def beside(self, declaration: Declaration) -> AbstractContextManager[None]:
+        """Within the block, name new operators after this declaration, and give them its scope."""
+        return self._graph.naming(declaration.subject.name, self._names, declaration.subject.scope)
+
+    def unused(self, name: str) -> str:
+        """Return a name like this one that the network does not have."""
+        return self.unused(f"{name}_") if name in self._names else name
+
+    def add_source(self, declaration: Declaration, value: Array | None) -> None:
+        self._graph.add(declaration, value)
+
+    def add_operator(
+        self, declaration: Declaration, given: Mapping[Tensor, Expression], in_float32: bool
+    ) -> None:
+        """Declare an operator again. `given` has others to put in place of some of its operands."""
+        operator = declaration.subject
+        assert isinstance(operator, Operator)
+
+        def operand(old: Operand) -> Operand:
+            value, dtype = old.value, FLOAT32 if in_float32 and is_float(old.dtype) else old.dtype
+            if isinstance(value, Tensor):
+                value = tensor_of(given[value] if value in given else self[value])
+            return Operand(value, dtype)
+
+        arguments = each_operand(declaration.arguments, operand)
+        attributes = {key: from_json(value) for key, value in operator.attributes.items()}
+        if "builder" in inspect.signature(OPERATORS[operator.kind]).parameters:
+            attributes["builder"] = None
+        call = Invocation(
+            *(operator.kind, operator.name, operator.location, arguments, attributes),
+            *(operator.scope, declaration.source_line),
+        )
+        results = record(self._graph, call)[1].results
+        self._new.update(zip(declaration.results.values(), results.values(), strict=True))
+
+    def finish(self) -> None:
+        """Carry over the conditions on sizes, the updates of states and the outputs."""
+        for tensor, requirement in self._network.further_requirements:
+            self._graph.require(tensor_of(self[tensor]), requirement)
+        for state in (x for x in self._network.states if x.is_updated):
+            self.builder.update(state.name, self._in_own_type(state.update))
+        for name, tensor in self._network.outputs.items():
+            self.builder.output(name, self._in_own_type(tensor))
+
+    def _in_own_type(self, old: Tensor) -> Expression:
+        return self[old] if self[old].dtype == old.dtype else self[old].astype(old.dtype)
+
+
+def builder_from(saved: Saved, device: Device | str | None) -> GraphBuilder:
+    """Return a builder with a saved model's network and weights."""
+    copy = NetworkCopy(saved.network, GraphBuilder(device))
+    for declaration in saved.network.declarations:
+        if isinstance(declaration.subject, Source):
+            copy.add_source(declaration, saved.weights.get(declaration.subject))
+        else:
+            copy.add_operator(declaration, {}, in_float32=False)
+    copy.finish()
+    return copy.builder
