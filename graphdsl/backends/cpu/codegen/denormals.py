@@ -79,7 +79,7 @@ def _is(total: Scalar | None, node: Scalar) -> bool:
 def _sums_products(kernel: Kernel) -> bool:
     if isinstance(kernel, ReduceKernel) and kernel.reducer == Total(FLOAT32):
         return _is_call(kernel.operands[0], "multiply")
-    return isinstance(kernel, ContractKernel)
+    return isinstance(kernel, ContractKernel) and kernel.tile.types.sums == FLOAT32
 
 
 def _magnified_by(node: Scalar) -> list[Scalar]:

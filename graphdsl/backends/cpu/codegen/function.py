@@ -105,6 +105,20 @@ class Function:
         target = vector_type(element, value.width)
         return self.emit(element, value.width, f"{operation} {value} to {target}")
 
+    def reinterpret(self, value: Value, element: str) -> Value:
+        """Return a vector of integers as the same bits, cut into integers of another size."""
+        if element == value.element:
+            return value
+        width = value.width * int(value.element[1:]) // int(element[1:])
+        return self.emit(element, width, f"bitcast {value} to {vector_type(element, width)}")
+
+    def fence(self, value: Value) -> Value:
+        """Return `value`, at no cost, as something whose making LLVM cannot see or rearrange."""
+        if value.element == "float":
+            return self.intrinsic("arithmetic.fence", value)
+        floats = self.convert("bitcast", value, "float" if value.element == "i32" else "double")
+        return self.convert("bitcast", self.intrinsic("arithmetic.fence", floats), value.element)
+
     def call(self, name: str, like: Value | None, *arguments: Value) -> Value:
         """Call an external function. Its result has the type of `like`, or is void for None."""
         returns = like.type if like else "void"

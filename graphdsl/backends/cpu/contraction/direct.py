@@ -10,10 +10,11 @@ import contextlib
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from graphdsl.backends.cpu.codegen.function import Cell, Value, integer
+from graphdsl.backends.cpu.codegen.function import Cell, Value, integer, register_type
 from graphdsl.backends.cpu.contraction.epilogue import Epilogue, Pixel, is_short_epilogue
 from graphdsl.backends.cpu.contraction.filters import Filter
 from graphdsl.backends.cpu.contraction.microkernel import FilterPrefetch, Microkernel
+from graphdsl.backends.cpu.contraction.multipliers import as_floats
 from graphdsl.backends.cpu.contraction.quantized import QuantizedBlock
 from graphdsl.backends.cpu.contraction.staging import Strides
 from graphdsl.backends.cpu.contraction.streaming import STREAMED_SUMS, Streaming
@@ -25,7 +26,6 @@ from graphdsl.compiler.plan import ContractKernel
 from graphdsl.ir.index import Index, Variable, ceil_divide, high, minimum, substitute, variables
 from graphdsl.ir.scalar import Load, at, loads
 from graphdsl.ir.shapes import estimate, extents, volume
-from graphdsl.ir.tensor import FLOAT32
 
 _FEW_PLANES, _SHORT_SUM = 4, 192
 
@@ -55,18 +55,19 @@ class Direct(Template):
         self.most_strips = -(-tile.rows * tile.columns // tile.strip)
         # With a short sum, passing it through memory would be a fair share of the work.
         is_short = estimate(*extents(contract.taps), contract.depth) <= _SHORT_SUM
-        is_row = not tile.wraps and tile.run == 1
+        is_row = not tile.wraps and not tile.is_along_depth
         self._finishes_in_registers = is_short and is_row and is_short_epilogue(kernel)
         # Scratch holds the table, one strip's sums, a widened block and the staged input.
         self._sums_at = whole_lines(2 * (tile.rows * tile.columns + tile.strip))
         sums = max(tile.strip, STREAMED_SUMS * tile.streams) * tile.channels
-        self._widened_at = self._sums_at + whole_lines(sums)
-        self._widens = tile.narrow_filter is not None and self.most_strips > 1
+        self._widened_at = self._sums_at + whole_lines(as_floats(sums, tile.types.sums))
+        self._widens = tile.filter_type != self.multiplier.filter and self.most_strips > 1
         self._widens |= tile.quantization is not None
-        block = volume(extents(contract.taps)) * self.depth * tile.channels
+        weights = volume(extents(contract.taps)) * self.depth * tile.channels
+        block = as_floats(weights, self.multiplier.filter)
         self._staged_at = self._widened_at + (whole_lines(block) if self._widens else 0)
         self.scratch_floats = self._staged_at + (
-            0 if self._in_place else rows * columns * self.depth
+            0 if self._in_place else as_floats(rows * columns * self.depth, self.multiplier.input)
         )
 
     def prepare_tile(self) -> None:
@@ -88,7 +89,7 @@ class Direct(Template):
 
     def compute_block(self, epilogue: Epilogue) -> None:
         tile = self.tile
-        microkernel = Microkernel(self.emitter, tile, self.lanes, epilogue.count)
+        microkernel = Microkernel(self.emitter, tile, self.multiplier, epilogue.count)
         filter, ahead = self.block_for_strips()
         finish = self.finisher(microkernel, epilogue)
         with self.each_strip() as strip:
@@ -172,7 +173,7 @@ class Direct(Template):
                 microkernel.store(value, self._sums(pixel), vector)
 
     def _sums(self, pixel: Index) -> Value:
-        return self.scratch(self._sums_at + pixel * self.tile.channels)
+        return self.scratch_of(self.tile.types.sums, self._sums_at, pixel * self.tile.channels)
 
     def inputs(self, strip: Variable) -> list[Value]:
         """Return the address of the first input that each of a strip's pixels reads."""
@@ -180,7 +181,8 @@ class Direct(Template):
         step = self.contract.windows[1].stride * self.strides.column
         starts = [self._span(strip * spans + i) for i in range(spans)]
         offsets = [self.emitter.index(pixel * step) for pixel in range(span)]
-        return [code.offset(start, "float", offset) for start in starts for offset in offsets]
+        element = register_type(self.multiplier.input)
+        return [code.offset(start, element, offset) for start in starts for offset in offsets]
 
     def _span(self, number: Index) -> Value:
         return self.code.load(self.scratch(number, "ptr"), "ptr")
@@ -200,7 +202,7 @@ class Direct(Template):
     def _strides_in_place(self) -> Strides | None:
         """Return the input's strides if the microkernel can read it unstaged, or else None."""
         contract, input = self.contract, self.contract.input
-        is_plain = isinstance(input, Load) and input.tensor.dtype == FLOAT32
+        is_plain = isinstance(input, Load) and input.tensor.dtype == self.multiplier.input
         # A span that passes the end of a row would read outside the tensor.
         is_ragged = contract.pixels[1].extent % self.tile.span != 0
         if not is_plain or is_ragged or self.tile.depth != contract.depth:
@@ -240,9 +242,8 @@ class Direct(Template):
                 pointer = emitter.address(input)
             else:
                 steps = row * down.stride, first * across.stride
-                pointer = self.scratch(
-                    self._staged_at + steps[0] * self.strides.row + steps[1] * self.strides.column
-                )
+                offset = steps[0] * self.strides.row + steps[1] * self.strides.column
+                pointer = self.scratch_of(self.multiplier.input, self._staged_at, offset)
             code.store(pointer, self.scratch(row * self._spans + span, "ptr"))
         # The last strip's spare spans repeat the last, so storing their results does no harm.
         last = self._span(self.rows * self._spans - 1)

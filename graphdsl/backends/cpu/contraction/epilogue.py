@@ -5,13 +5,12 @@ from typing import NamedTuple
 
 from graphdsl.backends.cpu.codegen.accumulator import Accumulator
 from graphdsl.backends.cpu.codegen.emitter import Emitter
-from graphdsl.backends.cpu.codegen.function import Value, integer
+from graphdsl.backends.cpu.codegen.function import Value, integer, register_type
 from graphdsl.compiler.plan import ContractKernel, result, tile_number
 from graphdsl.ir.functions import MATHS
 from graphdsl.ir.index import Index, Variable, as_extent
 from graphdsl.ir.scalar import Call, Guard, Load, Lookup, Scalar, walk
 from graphdsl.ir.shapes import likely_step, unproven
-from graphdsl.ir.tensor import FLOAT32
 
 _SHORT_NODES = 16
 _FEWEST_IN_RUN = 8
@@ -42,7 +41,7 @@ class Epilogue:
         masked: bool,
     ) -> None:
         self._emitter, self._kernel, self.start, self._masked = emitter, kernel, start, masked
-        self.count = count
+        self.count, self._sum = count, result(0, kernel.tile.types.sums)
         if _is_straight_line(kernel) and _has_maths(kernel):
             # LLVM interleaves the parts of a wide vector, which hides the polynomials' latency.
             lanes *= 4
@@ -76,8 +75,9 @@ class Epilogue:
         emitter, kernel, code = self._emitter, self._kernel, self._emitter.code
         for axis, index in zip(kernel.contract.pixels, (pixel.row, pixel.column), strict=True):
             emitter.bind(axis, index)
-        value = code.load(code.offset(pixel.sums, "float", integer(first)), "float", emitter.width)
-        with emitter.knowing({result(0, FLOAT32): value}):
+        element = register_type(self._sum.dtype)
+        value = code.load(code.offset(pixel.sums, element, integer(first)), element, emitter.width)
+        with emitter.knowing({self._sum: value}):
             emitter.store(kernel.stores)
             for side, total in zip(kernel.reductions, totals, strict=True):
                 total.step(side.values, side.where)
@@ -94,7 +94,7 @@ class Epilogue:
             emitter.hoist_loads(kernel.stores, pixels[1])
             for place, values in zip(places, sums, strict=True):
                 value = emitter.code.pick(values[vector], range(emitter.width))
-                with emitter.knowing({result(0, FLOAT32): value}):
+                with emitter.knowing({self._sum: value}):
                     emitter.bind(pixels[1], place)
                     emitter.store(kernel.stores)
 

@@ -6,11 +6,19 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from graphdsl.backends.cpu.codegen.emitter import Emitter
-from graphdsl.backends.cpu.codegen.function import LINE_BYTES, Cell, Value, integer, literal
+from graphdsl.backends.cpu.codegen.function import (
+    LINE_BYTES,
+    Cell,
+    Value,
+    integer,
+    literal,
+    register_type,
+)
 from graphdsl.backends.cpu.codegen.loops import UNBOUNDED
 from graphdsl.backends.cpu.contraction.filters import Filter
+from graphdsl.backends.cpu.contraction.multipliers import Multiplier
+from graphdsl.backends.cpu.contraction.tiling import CpuTile
 from graphdsl.ir.index import Index, Variable, ceil_divide, high, minimum
-from graphdsl.ir.primitives import Tile
 from graphdsl.ir.reducers import PRODUCTS_IN_RUN
 
 _UNROLLED_PRODUCTS = 96
@@ -21,7 +29,7 @@ _UNROLLED_PRODUCTS = 96
 class SumLoops:
     """The loops that a microkernel sums over: rows and columns of taps, and input channels.
 
-    `down`, `across` and `along_depth` are the input's strides along those loops, in floats.
+    `down`, `across` and `along_depth` are the input's strides along those loops, in elements.
     """
 
     taps: tuple[Index, Index]
@@ -58,16 +66,21 @@ class FilterPrefetch:
 class Microkernel:
     """Emits the multiply-adds for a strip of pixels and the first `channels` of a block.
 
-    Vector lanes normally run along output channels. With `tile.run` above 1 they run along K
+    Vector lanes normally run along output channels. If `tile.is_along_depth` they run along K
     instead, and `store` adds them up.
     """
 
-    def __init__(self, emitter: Emitter, tile: Tile, lanes: int, channels: int) -> None:
+    def __init__(
+        self, emitter: Emitter, tile: CpuTile, multiplier: Multiplier, channels: int
+    ) -> None:
+        self._multiplier, lanes = multiplier, multiplier.lanes
         self._emitter, self._code, self._tile, self._lanes = emitter, emitter.code, tile, lanes
-        self.vectors = -(-channels * tile.run // lanes)
+        self._spread = tile.sums_per_pixel // tile.channels
+        self.vectors = -(-channels * self._spread // lanes)
         self._widths = [lanes] * self.vectors
         # Some cores do a 512-bit vector as two halves, and none is slower with only one.
-        if lanes == 16 and 0 < channels % lanes <= 8 and tile.run == 1 and not tile.winograd:
+        is_plain = tile.run == 1 and not tile.winograd and not multiplier.is_exact
+        if lanes == 16 and 0 < channels % lanes <= 8 and is_plain:
             self._widths[-1] = lanes // 2
 
     def multiply(
@@ -86,9 +99,9 @@ class Microkernel:
         """
         sums = self.zeros(len(inputs))
         count = max(min(_UNROLLED_PRODUCTS // (len(inputs) * self.vectors), 4), 1) if unroll else 1
-        kahan = _KahanSum(
-            self._emitter, [cell for cells in sums for cell in cells], loops, self._tile.run
-        )
+        steps = loops.taps[0] * loops.taps[1] * loops.depth // self._tile.run
+        cells = [cell for cells in sums for cell in cells]
+        kahan = _KahanSum(self._emitter, cells, 0 if self._multiplier.is_exact else steps)
         for input_offset, filter_offset in self._steps(loops, count, ahead, kahan):
             self._step(sums, inputs, input_offset, blocks, filter_offset)
         kahan.finish()
@@ -96,7 +109,7 @@ class Microkernel:
 
     def zeros(self, pixels: int) -> list[list[Cell]]:
         """Return the registers for each pixel's sums, which start at 0."""
-        zeros = [literal(0, "float", width) for width in self._widths]
+        zeros = [literal(0, self._multiplier.element, width) for width in self._widths]
         return [[self._code.variable(zero) for zero in zeros] for _ in range(pixels)]
 
     def marked_steps(
@@ -119,21 +132,23 @@ class Microkernel:
         Whichever of the two has fewer vectors is held in registers, and the other streams through
         one. The loads are volatile, as sharing them with another step would spill the sums.
         """
-        code, emitter, lanes = self._code, self._emitter, self._lanes
+        code, emitter, lanes, multiplier = self._code, self._emitter, self._lanes, self._multiplier
         offset, holds_inputs = emitter.index(input_offset), len(inputs) < self.vectors
 
         @functools.cache
         def input(pixel: int) -> Value:
-            place = code.offset(inputs[pixel], "float", offset)
-            value = code.broadcast(code.load(place, "float", self._tile.run, volatile=True), lanes)
+            place = code.offset(inputs[pixel], register_type(multiplier.input), offset)
+            value = code.load(place, multiplier.element, self._spread, volatile=True)
+            value = code.broadcast(value, lanes)
             is_mixed = len(set(self._widths)) > 1  # Or LLVM would broadcast the half again.
-            return code.intrinsic("arithmetic.fence", value) if is_mixed else value
+            return code.fence(value) if is_mixed else value
 
         @functools.cache
         def weights(vector: int) -> Value:
             block, number = divmod(vector, self.vectors // len(blocks))
-            place = blocks[block].after(filter_offset + lanes * number)
-            return place.load(self._widths[vector], volatile=holds_inputs)
+            place = blocks[block].after(filter_offset + lanes * multiplier.run * number)
+            row = place.load(self._widths[vector] * multiplier.run, volatile=holds_inputs)
+            return code.reinterpret(row, multiplier.element)
 
         pairs = list(itertools.product(range(len(inputs)), range(self.vectors)))
         if holds_inputs:
@@ -143,15 +158,15 @@ class Microkernel:
         for pixel, vector in pairs:
             cell, factor = sums[pixel][vector], weights(vector)
             part = code.pick(input(pixel), range(factor.width))
-            cell.set(code.intrinsic("fmuladd", part, factor, cell.get()))
+            cell.set(multiplier.accumulate(code, part, factor, cell.get()))
 
     def store(self, sums: Value, pixel: Value, vector: Index) -> None:
-        """Store one vector of sums at `pixel`, an array with one float for each channel."""
-        code, step = self._code, self._lanes // self._tile.run
-        while self._tile.run > 1 and (half := sums.width // 2) > 0:
+        """Store one vector of sums at `pixel`, an array with one sum for each channel."""
+        code, step = self._code, self._lanes // self._spread
+        while self._spread > 1 and (half := sums.width // 2) > 0:
             halves = (code.pick(sums, range(start, start + half)) for start in (0, half))
-            sums = code.binary("fadd", *halves)
-        code.store(sums, code.offset(pixel, "float", self._emitter.index(vector * step)))
+            sums = code.binary("add" if self._multiplier.is_exact else "fadd", *halves)
+        code.store(sums, code.offset(pixel, sums.element, self._emitter.index(vector * step)))
 
     def _steps(
         self, loops: SumLoops, unroll: int, ahead: FilterPrefetch | None, kahan: "_KahanSum"
@@ -199,12 +214,12 @@ class _KahanSum:
 
     After each run of steps, the sums in registers are added to totals in memory. The rounding error
     of that addition stays in the registers, as the start of the next run. For a sum that is known
-    to be short, none of this is emitted.
+    to be short, or exact, none of this is emitted.
     """
 
-    def __init__(self, emitter: Emitter, sums: Sequence[Cell], loops: SumLoops, run: int) -> None:
+    def __init__(self, emitter: Emitter, sums: Sequence[Cell], steps: Index) -> None:
         self._emitter, self._code, self._sums = emitter, emitter.code, sums
-        self._excess = loops.taps[0] * loops.taps[1] * loops.depth // run - 2 * PRODUCTS_IN_RUN - 1
+        self._excess = steps - 2 * PRODUCTS_IN_RUN - 1
         if high(self._excess) >= 0:
             self._steps = self._code.variable(integer(0))
             with emitter.where((self._excess,)):
@@ -251,4 +266,4 @@ class _KahanSum:
 
     def _read(self, total: Cell) -> Value:
         """Load a total as volatile, so that it stays in memory and takes no register."""
-        return self._code.load(total.pointer, "float", total.like.width, volatile=True)
+        return self._code.load(total.pointer, total.like.element, total.like.width, volatile=True)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from graphdsl.backends.cpu.attention.tiling import attention_tile
+from graphdsl.backends.cpu.contraction.multipliers import Multiplier, byte_types
 from graphdsl.backends.cpu.contraction.tiling import (
     CHUNK_BYTES,
     FILTER_BLOCK_BYTES,
@@ -25,7 +26,7 @@ from graphdsl.ir.primitives import Attention, AttentionTile, Contract, Form, Qua
 from graphdsl.ir.scalar import narrow_type_of
 from graphdsl.ir.shapes import estimate, extents
 from graphdsl.ir.size_limits import is_large
-from graphdsl.ir.tensor import FLOAT32, DType
+from graphdsl.ir.tensor import DType
 
 # A core starts two multiply-adds and two loads in a cycle, and a multiply-add takes four cycles.
 _PORTS, _LATENCY = 2, 4
@@ -62,15 +63,14 @@ class CpuTarget:
         return attention_tile(attention, self.machine)
 
     def byte_types(self, input: DType, filter: DType) -> tuple[DType, DType] | None:
-        return None
+        return byte_types(self.machine, input, filter)
 
     def rank(self, original: Contract, forms: Sequence[Form]) -> list[Option]:
-        if original.types.sums != FLOAT32:
-            return []
+        multiplier = Multiplier(self.machine, original.types)
         scored, narrow = [], _narrow_filter(original)
         for number, problem in enumerate(Problem(form, _is_product(original)) for form in forms):
-            model = _Model(self.machine, original, problem)
-            tiles = offer_tiles(problem, self.machine, original.is_sparse)
+            model = _Model(multiplier, original, problem)
+            tiles = offer_tiles(problem, multiplier, original.is_sparse)
             if narrow is not None:
                 tiles = (replace(tile, narrow_filter=narrow) for tile in tiles)
             if quantization := _quantization(original):
@@ -142,13 +142,14 @@ class _Work:
 class _Model:
     """Estimates the cycles that one form of a contraction takes with a given tile."""
 
-    def __init__(self, machine: Machine, original: Contract, problem: Problem) -> None:
-        self._problem, self._lanes = problem, machine.lanes
+    def __init__(self, multiplier: Multiplier, original: Contract, problem: Problem) -> None:
+        self._problem, self._lanes, machine = problem, multiplier.lanes, multiplier.machine
+        self._multiplier, staged_lanes = multiplier, multiplier.lanes * multiplier.run
         self._cold_rate = _INTEL_COLD_BYTES_PER_CYCLE if machine.is_intel else _COLD_BYTES_PER_CYCLE
-        self._input_vectors = -(-problem.depth // machine.lanes)
+        self._input_vectors = -(-problem.depth // staged_lanes)
         # Taps that were folded into K are gathered one by one, unless they hold whole vectors.
         is_folded = problem.form.is_pointwise and not original.is_pointwise
-        gathers = is_folded and estimate(original.depth) % machine.lanes != 0
+        gathers = is_folded and estimate(original.depth) % staged_lanes != 0
         self._staging = 2 * problem.depth if gathers else _VECTOR_CYCLES * self._input_vectors
 
     def cycles(self, tile: CpuTile) -> float:
@@ -183,8 +184,9 @@ class _Model:
         staging = problem.tiles(tile) * problem.staged(tile.rows, tile.columns) * self._staging
         storing = self._storing(tile)
         is_shared = tile.rows * tile.columns > tile.strip
-        if tile.quantization or (tile.narrow_filter is not None and is_shared):
-            widened = problem.taps * problem.depth * problem.channels / self._lanes
+        if tile.quantization or (tile.filter_type != self._multiplier.filter and is_shared):
+            lanes = self._lanes * self._multiplier.run
+            widened = problem.taps * problem.depth * problem.channels / lanes
             storing += problem.tiles(tile) * widened * _WIDENING_CYCLES
         if tile.skips_zeros:
             vectors = problem.taps * self._input_vectors
@@ -227,7 +229,7 @@ class _Model:
             chunks = 1 if tile.winograd else -(-4 * steps * tile.channels // CHUNK_BYTES)
             return taken * (step + 0.3) + 12 * segments + (products + 10) * chunks + 10
 
-        needed = -(-self._problem.channels * tile.run // self._lanes)
+        needed = -(-self._problem.channels * (tile.sums_per_pixel // tile.channels) // self._lanes)
         full, rest = divmod(needed, self._vectors(tile))
         return self._strips(tile) * (full * strip(self._vectors(tile)) + strip(rest))
 
@@ -240,7 +242,7 @@ class _Model:
 
     def _vectors(self, tile: CpuTile) -> int:
         """Return the number of vectors that hold one pixel's sums."""
-        return tile.channels * tile.run // self._lanes
+        return tile.sums_per_pixel // self._lanes
 
     def _strips(self, tile: CpuTile) -> int:
         """Return the number of strips in one picture, allowing for partial tiles at its edges."""

@@ -72,7 +72,7 @@ class Sparse(Direct):
 
     def compute_block(self, epilogue: Epilogue) -> None:
         code, emitter = self.code, self.emitter
-        microkernel = Microkernel(emitter, self.tile, self.lanes, epilogue.count)
+        microkernel = Microkernel(emitter, self.tile, self.multiplier, epilogue.count)
         filter, ahead = self.block_for_strips()
         finish = self.finisher(microkernel, epilogue)
         with emitter.loop(chunk := Variable("chunk", self._chunks)), self.each_strip() as strip:

@@ -1,12 +1,14 @@
 """Stages a tile's input: applies the prologue, and writes the result to scratch memory."""
 
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from typing import NamedTuple
 
 from graphdsl.backends.cpu.codegen.borders import Interior
 from graphdsl.backends.cpu.codegen.emitter import Emitter
+from graphdsl.backends.cpu.codegen.function import Value, register_type
 from graphdsl.backends.cpu.codegen.loops import nested, vectors
+from graphdsl.backends.cpu.contraction.multipliers import Multiplier, as_elements
 from graphdsl.backends.cpu.contraction.winograd_range import RangeTest
 from graphdsl.ir.index import (
     Index,
@@ -19,15 +21,15 @@ from graphdsl.ir.index import (
     variables,
 )
 from graphdsl.ir.primitives import TiledContract
-from graphdsl.ir.scalar import Guard, Scalar, at, constant, guard
+from graphdsl.ir.scalar import Guard, Scalar, at, cast, constant, guard
 from graphdsl.ir.shapes import Conditions, extents, inside
-from graphdsl.ir.tensor import FLOAT32
+from graphdsl.ir.tensor import is_byte
 
 Pair = tuple[Index, Index]
 
 
 class Strides(NamedTuple):
-    """The distances between rows, columns and channels of an input, in floats."""
+    """The distances between rows, columns and channels of an input, in elements."""
 
     row: Index
     column: Index
@@ -40,7 +42,11 @@ class Stager:
     contract: TiledContract
     corner: Pair
     """The row and the column of the first input that the tile reads."""
-    lanes: int
+    multiplier: Multiplier
+
+    @property
+    def lanes(self) -> int:
+        return self.multiplier.lanes * self.multiplier.run
 
     def pixels(
         self, start: Index, size: Pair, strides: Strides, test: RangeTest | None = None
@@ -56,24 +62,26 @@ class Stager:
         place = self.corner[0] + row, self.corner[1] + column
         within = inside(place, extents(contract.positions)) if test else ()
         prologue = guard(within, at(contract.input, contract.positions, place), 0)
-        value, rows, first, end = _without_padding(prologue, column, contract.k)
+        padding, start = _padding_of(prologue), as_elements(start, self.multiplier.input)
+        value, rows, first, end = _without_padding(prologue, padding, column, contract.k)
+        pad = partial(self._fill, padding)
         with emitter.loop(row):
             begin, length = start + row * strides.row, size[1] * strides.column
             if strides.column != as_extent(contract.depth) and not test:
-                self._clear(begin, length)
+                pad(begin, length)
             else:
-                self._clear(begin, first * strides.column)
-                self._clear(begin + end * strides.column, length - end * strides.column)
+                pad(begin, first * strides.column)
+                pad(begin + end * strides.column, length - end * strides.column)
                 if rows:
-                    self._clear(begin, length, -1 - reduce(minimum, rows))
+                    pad(begin, length, -1 - reduce(minimum, rows))
             with emitter.where(rows), emitter.loop(column, first, end):
                 if test:
                     test.start_pixel()
                 for _ in vectors(emitter, contract.k, self.lanes):
-                    inputs, k = emitter.value(value), emitter.first_lane(contract.k)
+                    inputs, k = self._staged(value), emitter.first_lane(contract.k)
                     if test:
                         test.add(inputs := emitter.code.widen(inputs, test.width), k)
-                    emitter.code.store(inputs, emitter.scratch(begin + column * strides.column + k))
+                    emitter.code.store(inputs, self._address(begin + column * strides.column + k))
                 if test:
                     test.finish_pixel(column)
             if test:
@@ -90,31 +98,52 @@ class Stager:
         place = self.corner[0] + row, self.corner[1] + column
         within = inside(place[1:], extents(contract.positions[1:]))
         value = guard(within, at(contract.input, contract.positions, place), 0)
+        start = as_elements(start, self.multiplier.input)
         offset = start + row * strides.row + vector * lanes + contract.k * strides.k
         outer = [row, *contract.outer, *variables(self.corner[0]), *variables(self.corner[1])]
         interior = Interior([value], (), column, outer, [contract.k])
         with emitter.loop(row), emitter.loop(vector), emitter.lanes(column, vector * lanes, lanes):
             for _ in interior.versions(emitter):
                 for _ in nested(emitter, [contract.k]):
-                    emitter.code.store(emitter.value(value), emitter.scratch(offset))
+                    emitter.code.store(emitter.value(value), self._address(offset))
 
-    def _clear(self, start: Index, count: Index, *where: Index) -> None:
-        if count != 0:
-            with self.emitter.where((count - 1, *where)):
-                self.emitter.code.clear(self.emitter.scratch(start), self.emitter.index(4 * count))
+    def _staged(self, value: Scalar) -> Value:
+        return self.emitter.value(cast(value, self.multiplier.input))
+
+    def _address(self, offset: Index) -> Value:
+        return self.emitter.scratch(offset, register_type(self.multiplier.input))
+
+    def _fill(self, padding: Scalar, start: Index, count: Index, *where: Index) -> None:
+        emitter, itemsize = self.emitter, self.multiplier.input.itemsize
+        if count == 0:
+            return
+        with emitter.where((count - 1, *where)):
+            if padding is constant(0, padding.dtype):
+                emitter.code.clear(self._address(start), emitter.index(itemsize * count))
+                return
+            for _ in vectors(emitter, step := Variable("padding", count), self.lanes):
+                place = self._address(start + emitter.first_lane(step))
+                emitter.code.store(self._staged(padding), place)
+
+
+def _padding_of(prologue: Scalar) -> Scalar:
+    """Return what a prologue is likely to be padded with: 0, or the zero point of bytes."""
+    is_padded = isinstance(prologue, Guard) and not prologue.operands[1].variables
+    has_zero_point = is_padded and is_byte(prologue.dtype)
+    return prologue.operands[1] if has_zero_point else constant(0, prologue.dtype)
 
 
 def _without_padding(
-    value: Scalar, column: Variable, k: Variable
+    value: Scalar, padding: Scalar, column: Variable, k: Variable
 ) -> tuple[Scalar, Conditions, Index, Index]:
-    """Peel the zero padding off a prologue, so that the innermost loop need not test for it.
+    """Peel the padding off a prologue, so that the innermost loop need not test for it.
 
     Return the value inside the padding, the conditions on the row, and the first and end columns.
     """
     rows: list[Index] = []
     first: Index = 0
     end = column.extent
-    while isinstance(value, Guard) and value.operands[1] is constant(0, FLOAT32):
+    while isinstance(value, Guard) and value.operands[1] is padding:
         others = []
         for condition in value.indices:
             step = split_terms(condition)[0].get(column, 0)

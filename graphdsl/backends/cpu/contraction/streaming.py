@@ -57,8 +57,14 @@ class Streaming:
         """Sum each stream's block: all at once if the registers hold them, and else in turn."""
         template, emitter, lanes = self._template, self._template.emitter, self._template.lanes
         needed = len(inputs) * (_STREAMS * self._channels // lanes + 1)
-        together = _STREAMS if needed < template.machine.registers - 1 else 1
-        microkernel = Microkernel(emitter, template.tile, lanes, together * self._channels)
+        together = (
+            _STREAMS
+            if needed + template.multiplier.spare_registers < template.machine.registers - 1
+            else 1
+        )
+        microkernel = Microkernel(
+            emitter, template.tile, template.multiplier, together * self._channels
+        )
         if together == 1:  # The prefetches still follow all three streams, a block ahead.
             following = [self._filter(self._block(i) + 1) for i in range(_STREAMS)]
             ahead = FilterPrefetch(following, _STREAMS)
@@ -103,4 +109,5 @@ class Streaming:
         return stream * ceil_divide(self._blocks, _STREAMS) + self._template.block // _STREAMS
 
     def _sums(self, row: Index, stream: Index) -> Value:
-        return self._template.scratch(self._sums_at + (row * _STREAMS + stream) * self._channels)
+        offset = (row * _STREAMS + stream) * self._channels
+        return self._template.scratch_of(self._template.tile.types.sums, self._sums_at, offset)

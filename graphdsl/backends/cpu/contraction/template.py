@@ -9,11 +9,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
 from graphdsl.backends.cpu.codegen.emitter import Emitter
-from graphdsl.backends.cpu.codegen.function import Value, integer
+from graphdsl.backends.cpu.codegen.function import Value, integer, register_type
 from graphdsl.backends.cpu.codegen.loops import Bands, KernelCode, each_item
 from graphdsl.backends.cpu.contraction.epilogue import Epilogue, block_epilogues
 from graphdsl.backends.cpu.contraction.filters import Filter
 from graphdsl.backends.cpu.contraction.microkernel import SumLoops
+from graphdsl.backends.cpu.contraction.multipliers import Multiplier, as_elements
 from graphdsl.backends.cpu.contraction.prefetching import Prefetcher
 from graphdsl.backends.cpu.contraction.staging import Pair, Stager, Strides
 from graphdsl.backends.cpu.contraction.tiling import CpuTile
@@ -22,6 +23,7 @@ from graphdsl.compiler.plan import ContractKernel, tile_counts
 from graphdsl.ir.index import Index, Variable, as_extent, minimum
 from graphdsl.ir.scalar import Load
 from graphdsl.ir.shapes import estimate, extents, flatten, position, volume
+from graphdsl.ir.tensor import DType
 
 _FILTER_BYTES_PER_CYCLE = 8
 
@@ -34,7 +36,8 @@ class Template(ABC):
     def __init__(self, kernel: ContractKernel, machine: Machine) -> None:
         assert isinstance(kernel.tile, CpuTile)
         self.kernel, self.contract, self.tile = kernel, kernel.contract, kernel.tile
-        self.machine, self.lanes, self.emitter = machine, machine.lanes, Emitter(kernel, machine)
+        self.machine, self.multiplier = machine, Multiplier(machine, self.tile.types)
+        self.lanes, self.emitter = self.multiplier.lanes, Emitter(kernel, machine)
         self.code, self.depth = self.emitter.code, as_extent(self.tile.depth)
         self.scratch = self.emitter.scratch
         contract, tile = self.contract, self.tile
@@ -44,7 +47,7 @@ class Template(ABC):
         self.origin = self.tile_y.index * tile.rows, self.tile_x.index * tile.columns
         down, across = contract.windows
         corner = self.origin[0] * down.stride, self.origin[1] * across.stride
-        self.stage = Stager(self.emitter, contract, corner, self.lanes)
+        self.stage = Stager(self.emitter, contract, corner, self.multiplier)
         self.prefetch = Prefetcher(self.emitter, kernel, self.origin, self.block)
         height, width = extents(contract.pixels)
         self.rows = minimum(tile.rows, height - self.origin[0])
@@ -58,7 +61,11 @@ class Template(ABC):
     def code_for(cls, kernel: ContractKernel, machine: Machine) -> KernelCode:
         template, tile = cls(kernel, machine), kernel.tile
         products = estimate(*extents(kernel.contract.taps), tile.depth) * tile.channels
-        cycles = tile.rows * tile.columns * (products // (2 * machine.lanes) + 4)
+        cycles = (
+            tile.rows
+            * tile.columns
+            * (products // (2 * template.lanes * template.multiplier.run) + 4)
+        )
         scratch = 4 * whole_lines(template.scratch_floats) + 8
         # However few its pixels are, an item reads a block of the filter.
         reading = products * tile.filter_type.itemsize // _FILTER_BYTES_PER_CYCLE + 1
@@ -121,7 +128,13 @@ class Template(ABC):
         number = block.index if isinstance(block, Variable) else block
         offset = first.indices[0] + number * taps * self.depth * self.tile.channels
         address = self.emitter.address(Load(first.tensor, (offset,)))
-        return Filter(self.emitter, self.machine, address, first.tensor.dtype)
+        return Filter(
+            self.emitter, self.machine, address, first.tensor.dtype, self.multiplier.filter
+        )
+
+    def scratch_of(self, dtype: DType, start: Index, offset: Index) -> Value:
+        """Return the address of an element in an array of `dtype` that is at `start` in scratch."""
+        return self.scratch(as_elements(start, dtype) + offset, register_type(dtype))
 
 
 def whole_lines(floats: Index) -> Index:

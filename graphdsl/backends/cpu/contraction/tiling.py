@@ -6,10 +6,10 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from graphdsl.backends.cpu.runtime.machine import Machine
+from graphdsl.backends.cpu.contraction.multipliers import Multiplier
 from graphdsl.compiler.contraction.winograd import PIECE, block_sizes, pieces
 from graphdsl.ir.index import Index, Symbol, ceil_divide, high, low
-from graphdsl.ir.primitives import Form, Tile
+from graphdsl.ir.primitives import FLOAT32_TYPES, Form, Tile
 from graphdsl.ir.reducers import PRODUCTS_IN_RUN
 from graphdsl.ir.shapes import estimate, extents
 from graphdsl.ir.size_limits import is_large
@@ -46,6 +46,16 @@ class CpuTile(Tile):
     def wraps(self) -> bool:
         """Whether a direct tile's strips may pass from the end of one row to the next."""
         return self.span > 1 or (self.rows > 1 and self.columns % self.strip != 0)
+
+    @property
+    def is_along_depth(self) -> bool:
+        """Whether vectors run along K. For bytes, a run is what each lane multiplies at once."""
+        return self.run > 1 and not self.types.are_bytes
+
+    @property
+    def sums_per_pixel(self) -> int:
+        """How many lanes hold the sums of a pixel's block of channels."""
+        return self.channels * (self.run if self.is_along_depth else 1)
 
     @property
     def packing(self) -> str:
@@ -91,15 +101,17 @@ class Problem:
         return estimate(down.span(rows), across.span(columns))
 
 
-def offer_tiles(problem: Problem, machine: Machine, is_sparse: bool) -> Iterator[CpuTile]:
+def offer_tiles(problem: Problem, multiplier: Multiplier, is_sparse: bool) -> Iterator[CpuTile]:
+    """Yield the tiles to rank. Winograd's method and zero skipping are for float32 alone."""
+    machine, is_single = multiplier.machine, multiplier.types == FLOAT32_TYPES
     room = _CACHED_BYTES[machine.registers]
-    for registers in _register_tiles(problem, machine):
-        direct = _direct_tiles(problem, registers, room)
+    for registers in _register_tiles(problem, multiplier):
+        direct = _direct_tiles(problem, registers, multiplier, room)
         winograd = _winograd_tiles(problem, registers, room // max(problem.depth, machine.lanes))
-        for tile in (*direct, *winograd):
-            streams = problem.streams and tile.run == 1
+        for tile in (*direct, *(winograd if is_single else ())):
+            streams = problem.streams and not tile.is_along_depth
             yield replace(tile, streams=True) if streams else tile
-            if is_sparse and _can_skip(problem, tile):
+            if is_sparse and is_single and _can_skip(problem, tile):
                 # If the rows are always few, skipping their zeros saves reading much of the filter.
                 streams &= problem.width > STREAMED_ROWS
                 yield replace(tile, skips_zeros=True, streams=streams)
@@ -130,25 +142,30 @@ class _Registers:
     most_pixels: int
 
 
-def _register_tiles(problem: Problem, machine: Machine) -> Iterator[_Registers]:
-    lanes, depth = machine.lanes, problem.form.depth
+def _register_tiles(problem: Problem, multiplier: Multiplier) -> Iterator[_Registers]:
+    machine, lanes, run = multiplier.machine, multiplier.lanes, multiplier.run
+    depth = problem.form.depth
     # One register holds an input. Given 32, LLVM loads several ahead, and would spill to do so.
     free = machine.registers - (1 if machine.registers == 16 else 3 if machine.is_x86 else 6)
+    free -= multiplier.spare_registers
     needed = -(-problem.channels // lanes)
     for vectors in range(1, min(needed, 4) + 1):
         # Beside the sums, a step holds either the filter's vectors or the pixels' inputs.
         pixels = max(free // vectors - 1, free // (vectors + 1) if vectors >= 4 else 0)
         pixels -= 2 * (vectors == 1)  # LLVM then sums into the inputs' registers, and needs spares.
         if vectors == needed or vectors >= 2:
-            yield _Registers(lanes * vectors, depth, 1, pixels)
-    if (few := problem.channels) <= min(lanes // 2, 4) and problem.depth > lanes // 2:
+            yield _Registers(lanes * vectors, ceil_divide(depth, run) * run, run, pixels)
+    if run == 1 and (few := problem.channels) <= min(lanes // 2, 4) and problem.depth > lanes // 2:
         # Too few output channels to fill a vector: run the vectors along K instead.
         yield _Registers(few, ceil_divide(depth, lanes) * lanes, lanes, free // few - 1)
 
 
-def _direct_tiles(problem: Problem, registers: _Registers, room: int) -> Iterator[CpuTile]:
-    block_bytes = 4 * problem.taps * problem.depth * registers.channels
-    is_static = isinstance(problem.form.depth, int) and registers.run == 1
+def _direct_tiles(
+    problem: Problem, registers: _Registers, multiplier: Multiplier, room: int
+) -> Iterator[CpuTile]:
+    itemsize = multiplier.input.itemsize
+    block_bytes = itemsize * problem.taps * problem.depth * registers.channels
+    is_static = isinstance(problem.form.depth, int) and registers.run == multiplier.run
     split_k = -(-block_bytes // FILTER_BLOCK_BYTES) if is_static else 1
     split_k = min(split_k, max(problem.depth // 64, 1))
     depth = -(-problem.depth // (split_k * 16)) * 16 if split_k > 1 else registers.depth
@@ -158,12 +175,13 @@ def _direct_tiles(problem: Problem, registers: _Registers, room: int) -> Iterato
         if (strip := (min(most // span, _MOST_POINTERS) - fewer) * span) < 1:
             continue
         grids = _pixel_grids(problem, strip, span)
-        cached = [x for x in grids if 4 * problem.staged(*x) * estimate(depth) <= room]
+        cached = [x for x in grids if itemsize * problem.staged(*x) * estimate(depth) <= room]
         for rows, columns in cached or grids[-1:]:
             if problem.staged(rows, columns) > 2 * rows * columns * problem.taps:
                 return  # The windows are so sparse that folding them is better.
             block = registers.channels, depth, registers.run
-            yield (tile := CpuTile(rows, columns, *block, split_k=split_k, strip=strip, span=span))
+            tile = CpuTile(rows, columns, *block, split_k=split_k, strip=strip, span=span)
+            yield replace(tile, types=multiplier.types)
             if problem.items(tile) >= _ENOUGH_ITEMS:
                 break
 

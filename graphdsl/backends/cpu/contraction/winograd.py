@@ -135,7 +135,7 @@ class Winograd(Template):
 
     def compute_block(self, epilogue: Epilogue) -> None:
         emitter, (down, across) = self.emitter, self._patches
-        microkernel = Microkernel(emitter, self.tile, self.lanes, epilogue.count)
+        microkernel = Microkernel(emitter, self.tile, self.multiplier, epilogue.count)
         y, x = Variable("patch.y", self._most[0]), Variable("patch.x", self._most[1])
         if not self._is_by_rows:
             with self._if_any_is_trusted():

@@ -1,7 +1,8 @@
 """Describes the processor that code is generated for."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal
 
 import llvmlite.binding as llvm
 
@@ -15,13 +16,23 @@ class Machine:
     lanes: int
     """How many float32 a vector register holds."""
     registers: int
+    byte_product: Literal["pmaddwd", "vpdpbusd", "sdot"] = "pmaddwd"
+    """The instruction that multiplies bytes. The first stands for any product of 16-bit pairs."""
 
     @classmethod
     def of(cls, triple: str, cpu: str, features: str) -> "Machine":
         listed = features.split(",")
         lanes = 16 if "+avx512f" in listed else 8 if "+avx" in listed else 4
         registers = 32 if lanes == 16 or not triple.startswith("x86") else 16
-        return cls(triple, cpu, features, lanes, registers)
+        machine = cls(triple, cpu, features, lanes, registers)
+        if machine.has("avx512vnni" if lanes == 16 else "avxvnni"):
+            return replace(machine, byte_product="vpdpbusd")
+        return replace(machine, byte_product="sdot") if machine.has("dotprod") else machine
+
+    def has(self, feature: str) -> bool:
+        """Whether it has an extension. Apple lists none, but all its Arm cores have `sdot`."""
+        is_implied = feature == "dotprod" and self.triple.startswith("arm64-apple")
+        return is_implied or f"+{feature}" in self.features.split(",")
 
     @property
     def is_x86(self) -> bool:
@@ -30,12 +41,12 @@ class Machine:
     @property
     def converts_halves(self) -> bool:
         """Whether one instruction widens a vector of float16, and another narrows it."""
-        return self.triple.startswith(("aarch64", "arm64")) or "+f16c" in self.features.split(",")
+        return self.triple.startswith(("aarch64", "arm64")) or self.has("f16c")
 
     @property
     def is_intel(self) -> bool:
         """Whether this is an x86 without SSE4a, which only AMD's have."""
-        return self.is_x86 and "+sse4a" not in self.features.split(",")
+        return self.is_x86 and not self.has("sse4a")
 
 
 @functools.cache
