@@ -77,7 +77,7 @@ def test_an_input_that_is_read_in_place_keeps_its_nan_and_its_last_channels(monk
 @pytest.mark.parametrize("weight", [np.inf, np.nan])
 def test_a_zero_is_not_skipped_once_a_weight_is_not_finite(monkeypatch, winograd, weight):
     force(monkeypatch, lambda tile: tile.skips_zeros and tile.winograd == winograd)
-    x, filter = patchy(1, 24, 12, 12), noise(16, 24, 3, 3)
+    x, filter = patchy(1, 24, 12, 12), noise(64, 24, 3, 3)
     builder = dml.GraphBuilder("cpu")
     input = dml.activation_relu(builder.input("x", x.shape))
     # Whole patches lie in the padding.
@@ -94,7 +94,7 @@ def test_a_zero_is_not_skipped_once_a_weight_is_not_finite(monkeypatch, winograd
 
 
 def test_winograd_gives_the_same_bits_whether_or_not_a_tile_has_enough_to_skip(monkeypatch):
-    x, filter = patchy(1, 40, 20, 20), noise(16, 40, 3, 3)
+    x, filter = patchy(1, 40, 20, 20), noise(64, 40, 3, 3)
     results = []
     for skips in (False, True):
         with monkeypatch.context() as patch:
