@@ -102,17 +102,23 @@ def _without_zero_points(
         )
         return Load(tensor, position(axes))
 
+    def under_window(input: Scalar) -> Scalar:
+        moved = replace(old, values=(input, b.zero))
+        return input_under(moved, position(old.pixels), position(old.taps))
+
     value: Scalar = each_element(sums)
     if a.zero is not _ZERO:
         columns = (*used_by_filter(old, term := cast(b.byte, INT32) - b.zero), old.n)
-        zero = input_under(
-            replace(old, values=(a.zero, b.zero)), position(old.pixels), [0] * len(old.taps)
-        )
+        zero = under_window(a.zero)
         excess = zero * stored("columns", columns, term, *old.taps, old.k)
         value -= stored("excess", columns, excess) if zero.variables <= {*columns} else excess
     if b.zero is not _ZERO:
-        term = cast(input_under(new, position(old.pixels), position(old.taps)), INT32)
-        value -= b.zero * stored("rows", old.axes[:-1], term, *old.taps, old.k)
+        if old.is_pointwise:
+            rows = stored("rows", old.axes[:-1], under_window(cast(a.byte, INT32)), old.k)
+        else:  # Windows overlap, so the channels are summed first, once for each position.
+            depths = stored("depths", (*old.outer, *old.positions), cast(a.byte, INT32), old.k)
+            rows = stored("rows", old.axes[:-1], under_window(depths), *old.taps)
+        value -= b.zero * rows
     return [*before, new, Map(old.operator, old.outputs, (value,))]
 
 
@@ -123,6 +129,8 @@ def _as_quantised(value: Scalar, maps: Mapping[Tensor, Map]) -> _Quantised | Non
         return _Quantised(value.operands[0], _ZERO)
     if is_call(value, "subtract"):
         whole, zero = _as_quantised(value.operands[0], maps), _through_maps(value.operands[1], maps)
+        if is_call(zero, "cast") and is_byte((byte := zero.operands[0]).dtype):
+            zero = constant(byte.value, INT32) if isinstance(byte, Constant) else zero
         return _Quantised(whole.byte, zero) if whole and whole.zero is _ZERO else None
     if isinstance(value, Guard) and value.operands[1] is _ZERO:
         inside = _as_quantised(value.operands[0], maps)

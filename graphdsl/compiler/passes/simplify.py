@@ -9,7 +9,7 @@ from graphdsl.ir.interpreter import compute
 from graphdsl.ir.primitives import Concat, Graph, Loop, Map, Primitive, Update, each_element
 from graphdsl.ir.scalar import Load, Scalar, constant
 from graphdsl.ir.size_limits import interpreter_cost, is_large
-from graphdsl.ir.tensor import Tensor, is_byte
+from graphdsl.ir.tensor import Array, Tensor, is_byte
 
 _MOST_COMPARED_BYTES = 2**16
 
@@ -20,7 +20,9 @@ def fold_constants(graph: Graph) -> Graph:
 
     def literal(load: Load) -> Scalar:
         array = constants.get(load.tensor)
-        return load if array is None or array.size != 1 else constant(array.item(), load.dtype)
+        if array is None or not _is_one_number(array):
+            return load
+        return constant(array.item(0), load.dtype)
 
     @functools.cache
     def patterned(load: Load) -> Scalar:
@@ -47,6 +49,12 @@ def fold_constants(graph: Graph) -> Graph:
         else:
             kept.append(primitive.with_loads(patterned if isinstance(primitive, Map) else literal))
     return replace(graph, primitives=tuple(kept), constants=constants)
+
+
+def _is_one_number(array: Array) -> bool:
+    """Whether a constant has one element, or is a row of equal bytes, as zero points often are."""
+    is_row_of_bytes = array.ndim == 1 and array.size > 1 and is_byte(array.dtype)
+    return array.size == 1 or (is_row_of_bytes and array.min() == array.max())
 
 
 def _dequantises(primitive: Primitive) -> bool:

@@ -1,11 +1,15 @@
 """Zero points are taken out of a product of bytes, whichever signs the target multiplies."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 
 import graphdsl as dml
+from graphdsl.backends.cpu import backend
 from graphdsl.backends.cpu.contraction.ranking import CpuTarget
-from tests.support import build
+from graphdsl.backends.cpu.runtime.machine import host
+from tests.support import build, planned_kernels
 
 
 def extremes(rng, shape, dtype):
@@ -21,13 +25,11 @@ def assert_exact(device, network, *arrays):
 
 
 @pytest.mark.parametrize(
-    ("a_type", "b_type", "multiplied"),
-    [("uint8", "uint8", ("int8", "int8")), ("int8", "uint8", ("uint8", "int8"))],
+    ("a_type", "b_type", "instruction"), [("uint8", "uint8", "sdot"), ("int8", "uint8", "vpdpbusd")]
 )
-def test_zero_points_are_corrected_exactly(monkeypatch, a_type, b_type, multiplied):
-    asked = []
-    types = tuple(map(np.dtype, multiplied))
-    monkeypatch.setattr(CpuTarget, "byte_types", lambda *given: asked.append(given) or types)
+def test_zero_points_are_corrected_exactly(monkeypatch, a_type, b_type, instruction):
+    machine = dataclasses.replace(host(), byte_product=instruction)
+    monkeypatch.setattr(backend, "host", lambda: machine)
     rng = np.random.default_rng(0)
     filter, matrix = extremes(rng, (10, 3, 3, 2), b_type), extremes(rng, (7, 10), b_type)
     zeros = extremes(rng, 10, b_type)
@@ -42,7 +44,15 @@ def test_zero_points_are_corrected_exactly(monkeypatch, a_type, b_type, multipli
 
     shapes = (2, 6, 5, 7), (1,), (5,)
     assert_exact("cpu", network, *(extremes(rng, x, a_type) for x in shapes))
-    assert len(asked) == 3
+
+
+@pytest.mark.parametrize(("zeros", "kernels"), [([0] * 8, 1), ([0] * 7 + [1], 3)])
+def test_a_filter_whose_zero_points_are_0_needs_no_sums_of_the_input(zeros, kernels):
+    builder = dml.GraphBuilder("reference")
+    x, filter = builder.input("x", [1, 4, 9, 9], "uint8"), np.ones((8, 4, 3, 3), "int8")
+    builder.output("y", dml.convolution_integer(x, 3, filter, np.array(zeros, "int8")))
+    target = CpuTarget(dataclasses.replace(host(), byte_product="vpdpbusd"))
+    assert len(planned_kernels(builder, target)) == kernels
 
 
 def test_a_zero_point_for_each_input_channel_stays_in_the_sum():

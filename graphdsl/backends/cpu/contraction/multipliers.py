@@ -6,7 +6,6 @@ every processor gives the same sums.
 """
 
 from dataclasses import dataclass
-from functools import partial, reduce
 
 import numpy as np
 
@@ -73,7 +72,7 @@ class Multiplier:
         """How many registers hold a product on its way into a sum."""
         if self.types.are_bytes:
             # SSE overwrites an operand, and Arm multiplies half of a vector at a time.
-            pairs = 1 if self.lanes > 4 else 3 if self.machine.is_x86 else 6
+            pairs = 1 if self.lanes > 4 else 3 if self.machine.is_x86 else 10
             return pairs if self._widens else 0
         return 0 if not self.is_exact else 1 if self.types.sums.itemsize == 4 else 4
 
@@ -85,30 +84,32 @@ class Multiplier:
         """Return `sums` plus the products. Each lane of `input` and `weights` is a run of K."""
         if not self.is_exact:
             return code.intrinsic("fmuladd", input, weights, sums)
-
-        def plus(products: Value) -> Value:
-            # Unfenced, LLVM would add up several steps' products first, and spill to hold them.
-            return code.fence(code.binary("add", sums, products))
-
         if not self.types.are_bytes:
-            return plus(code.binary("mul", input, weights))
+            return _plus(code, sums, code.binary("mul", input, weights))
         instruction = self.machine.byte_product
         name, feature = _INTRINSICS.get((instruction, sums.width), ("", ""))
         a, b = (code.reinterpret(x, register_type(self.input)) for x in (input, weights))
         if not name or not self.machine.has(feature):
-            return plus(self._dot_products(code, a, b))
+            return self._accumulate_in_turn(code, a, b, sums)
         if instruction == "pmaddwd":
-            return plus(code.call(f"llvm.{name}", sums, a, b))
+            return _plus(code, sums, code.call(f"llvm.{name}", sums, a, b))
         # LLVM takes the bytes of `vpdpbusd` as words in every version, and as bytes only in some.
         operands = (input, weights) if instruction == "vpdpbusd" else (a, b)
         return code.call(f"llvm.{name}", sums, sums, *operands)
 
-    def _dot_products(self, code: Function, a: Value, b: Value) -> Value:
-        """Return what the instruction would add, in plain IR for a machine that lacks it."""
-        pairs = (a, self.input), (b, self.filter)
-        products = code.binary("mul", *(extended(code, x, dtype, INT32) for x, dtype in pairs))
-        terms = [code.pick(products, range(k, a.width, self.run)) for k in range(self.run)]
-        return reduce(partial(code.binary, "add"), terms)
+    def _accumulate_in_turn(self, code: Function, a: Value, b: Value, sums: Value) -> Value:
+        """Add a run's products one by one, in plain IR. On Arm each is a widening multiply-add."""
+        for k in range(self.run):
+            lanes = range(k, a.width, self.run)
+            x = extended(code, code.pick(a, lanes), self.input, INT32)
+            y = extended(code, code.pick(b, lanes), self.filter, INT32)
+            sums = _plus(code, sums, code.binary("mul", x, y))
+        return sums
+
+
+def _plus(code: Function, sums: Value, products: Value) -> Value:
+    """Add integers. Unfenced, LLVM would add up several steps' products first, and spill them."""
+    return code.fence(code.binary("add", sums, products))
 
 
 def extended(code: Function, value: Value, dtype: DType, wide: DType) -> Value:

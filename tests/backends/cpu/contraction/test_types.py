@@ -150,7 +150,7 @@ X86 = "x86_64-unknown-linux-gnu"
         (Machine.of(X86, "alderlake", "+avx,+avx2,+avxvnni"), r"vpdpbusd.*%ymm"),
         (Machine.of(X86, "cascadelake", "+avx512f,+avx512vnni"), r"vpdpbusd.*%zmm"),
         (Machine.of("aarch64-unknown-linux-gnu", "generic", "+neon,+dotprod"), "sdot"),
-        (Machine.of("aarch64-unknown-linux-gnu", "generic", "+neon"), "smull"),
+        (Machine.of("aarch64-unknown-linux-gnu", "generic", "+neon"), "smlal"),
         (Machine.of("arm64-apple-darwin23.0.0", "apple-m1", ""), "sdot"),
     ],
     ids=["sse2", "avx2", "avx512", "avx-vnni", "avx512-vnni", "dotprod", "neon", "apple"],
