@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from graphdsl.compiler.ordering.scans import parallel_scan, serial_scan
 from graphdsl.errors import ArgumentTypeError, ShapeError
 from graphdsl.graph.arguments import as_axis, as_choice, as_member
 from graphdsl.graph.enums import AxisDirection
@@ -25,7 +26,6 @@ from graphdsl.ops.core.lowering import (
 )
 from graphdsl.ops.core.operator import operator
 from graphdsl.ops.core.promotion import total_type
-from graphdsl.ops.core.scans import parallel_scan, serial_scan
 
 _REDUCTIONS = {"none": "", "add": "add", "multiply": "multiply", "max": "maximum", "min": "minimum"}
 

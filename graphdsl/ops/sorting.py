@@ -5,6 +5,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 
 import graphdsl.limits as limits
+from graphdsl.compiler.ordering.permutations import Keys, smallest_places, sorted_places
 from graphdsl.errors import ArgumentTypeError
 from graphdsl.graph.arguments import as_axis, as_dtype, as_member, as_size
 from graphdsl.graph.enums import AxisDirection
@@ -24,7 +25,6 @@ from graphdsl.ops.core.lowering import (
 )
 from graphdsl.ops.core.operator import operator
 from graphdsl.ops.core.outputs import not_a_tensor
-from graphdsl.ops.core.permutations import Keys, smallest_places, sorted_places
 
 T = TypeVar("T")
 

@@ -26,7 +26,7 @@ from graphdsl.ir.tensor import DType, Tensor
 from graphdsl.ops.core.lowering import (
     Indices,
     as_sizes,
-    current,
+    current_lowering,
     expect_to_broadcast,
     map_over,
     read,
@@ -138,7 +138,7 @@ def reinterpret(
     The buffer under a strided input is the one bound to it, and the buffer under a reinterpreted
     tensor is the original.
     """
-    lowering = current.get()
+    lowering = current_lowering()
     buffer, _ = lowering.graph.view_of(input)
     dtype, shape = as_dtype(new_type), as_shape(new_size, "new_size")
     strides = as_strides(new_strides, shape)

@@ -6,11 +6,10 @@ A tensor is defined by a function from an element's indices to its value. This t
     map_over((n, m), x.dtype, lambda at: read(x, (at[1], at[0])))
 
 The function is called once, with symbolic indices. Each primitive is added to the operator that is
-being lowered, which `current` holds.
+being lowered. The functions that passes use too are defined in `graphdsl/ir/building.py`.
 """
 
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,27 +18,22 @@ from graphdsl.graph.arguments import as_shape
 from graphdsl.graph.descriptions import TensorDesc
 from graphdsl.graph.operator_graph import OperatorGraph
 from graphdsl.graph.records import Requirement
-from graphdsl.ir.index import Index, Maximum, Minimum, Shape, Step, Variable, expand, high, product
-from graphdsl.ir.primitives import (
-    Concat,
-    Contract,
-    ContractShape,
-    Loop,
-    Map,
-    Primitive,
-    Reduce,
-    Update,
-    Window,
-    each_element,
-)
+from graphdsl.ir.building import Fragment, current
+from graphdsl.ir.building import Indices as Indices
+from graphdsl.ir.building import look_up as look_up
+from graphdsl.ir.building import map_over as map_over
+from graphdsl.ir.building import reduce_over as reduce_over
+from graphdsl.ir.building import replace_axis as replace_axis
+from graphdsl.ir.building import update as update
+from graphdsl.ir.building import with_axis as with_axis
+from graphdsl.ir.building import without_axis as without_axis
+from graphdsl.ir.index import Index, Maximum, Minimum, Shape, Step, expand, high, product
+from graphdsl.ir.primitives import Concat, Contract, ContractShape, Loop, Window, each_element
 from graphdsl.ir.reducers import Reducer, highest
-from graphdsl.ir.scalar import Load, Lookup, Scalar, call, cast, guard
+from graphdsl.ir.scalar import Load, Scalar, cast, guard
 from graphdsl.ir.shapes import axes_over, describe, position, unproven
-from graphdsl.ir.size_limits import expect_shape_in_limits
 from graphdsl.ir.tensor import INT64, DType, Tensor, computed_as, is_float
 from graphdsl.ops.core.promotion import number_type
-
-Indices = tuple[Index, ...]
 
 
 class BuilderBase:
@@ -51,34 +45,19 @@ class BuilderBase:
     _scope: Any
 
 
-@dataclass
-class Lowering:
+@dataclass(kw_only=True)
+class Lowering(Fragment):
     """The primitives of one operator so far. They join the graph only if it succeeds."""
 
     graph: OperatorGraph
-    name: str
-    primitives: list[Primitive] = field(default_factory=list)
     requirements: list[Requirement] = field(default_factory=list)
     views: dict[Tensor, tuple[Tensor, TensorDesc]] = field(default_factory=dict)
-    tensors: int = 0
-    lookups: int = 0
-
-    def new_tensor(self, shape: Sequence[Index], dtype: DType) -> Tensor:
-        expect_shape_in_limits(shape)
-        self.tensors += 1
-        return Tensor(f"{self.name}.{self.tensors}", tuple(shape), dtype)
 
 
-current: ContextVar[Lowering] = ContextVar("lowering")
-
-
-def map_over(shape: Sequence[Index], dtype: DType, value: Callable[[Indices], Scalar]) -> Tensor:
-    """Return the tensor whose element at the indices `at` is `value(at)`."""
+def current_lowering() -> Lowering:
     lowering = current.get()
-    output = lowering.new_tensor(shape, dtype)
-    body = value(position(axes_over(shape)))
-    lowering.primitives.append(Map(lowering.name, (output,), (body,)))
-    return output
+    assert isinstance(lowering, Lowering)
+    return lowering
 
 
 def map_elements(
@@ -99,28 +78,6 @@ def map_elements(
         dtype if result is None else result,
         lambda at: formula(*(read(operand, at, dtype) for operand in operands)),
     )
-
-
-def reduce_over(
-    shape: Sequence[Index],
-    over: Sequence[Index],
-    reducer: Reducer,
-    *values: Callable[[Indices, Indices], Scalar],
-) -> tuple[Tensor, ...]:
-    """Return the reducer's results, each a tensor of `shape`.
-
-    The element at `at` reduces `value(at, inner)` over all indices `inner` of the shape `over`.
-    These are the row sums of an `(m, n)` matrix:
-
-        (sums,) = reduce_over([m], [n], Total(dtype), lambda at, inner: read(x, at + inner))
-    """
-    lowering = current.get()
-    results = reducer.finish(reducer.start())
-    outputs = tuple(lowering.new_tensor(shape, result.dtype) for result in results)
-    reduced = axes_over(over, "r")
-    bodies = tuple(value(position(axes_over(shape)), position(reduced)) for value in values)
-    lowering.primitives.append(Reduce(lowering.name, outputs, bodies, reduced, reducer))
-    return outputs
 
 
 def reduce_axes(
@@ -180,46 +137,6 @@ def concatenate(parts: Sequence[Tensor], axis: int, shape: Sequence[Index]) -> T
     return output
 
 
-def look_up(
-    position: Scalar, extent: Index, value: Callable[[Index], Scalar], *, checked: bool = False
-) -> Scalar:
-    """Return `value(index)` for an index that comes from data, clamped to `0..extent - 1`.
-
-    If `checked`, an index that needs clamping makes the run fail.
-    """
-    lowering = current.get()
-    lowering.lookups += 1
-    variable = Variable(f"{lowering.name}.place{lowering.lookups}", extent)
-    if position.dtype.name == "uint64":
-        position = call("minimum", position, 2**63 - 1)
-    body = value(variable.index)
-    if checked or variable in body.variables:
-        body = Lookup(variable, cast(position, INT64), body, lowering.name if checked else "")
-    return guard([extent - 1], body, 0)
-
-
-def update(
-    initial: Tensor | tuple[Sequence[Index], DType],
-    parallel: Sequence[Index],
-    over: Sequence[Index],
-    statement: Callable[[Tensor, Indices, Indices], Scalar],
-) -> Tensor:
-    """Return a copy of `initial` after a sequence of writes, as for a scatter or a running sum.
-
-    `statement(output, at, step)` gives an `Assignment` to an element of `output`. It is made for
-    each `step` of the shape `over` in order, and independently for each `at` of the shape
-    `parallel`. If every element is written before it is read, `initial` may be a shape and a type.
-    """
-    lowering = current.get()
-    start = initial if isinstance(initial, Tensor) else None
-    shape, dtype = (initial.shape, initial.dtype) if isinstance(initial, Tensor) else initial
-    output = lowering.new_tensor(shape, dtype)
-    outer, inner = axes_over(parallel), axes_over(over, "r")
-    body = statement(output, position(outer), position(inner))
-    lowering.primitives.append(Update(lowering.name, (output,), (body,), start, outer, inner))
-    return output
-
-
 def loop(
     steps: Index,
     initial: Sequence[Tensor],
@@ -263,20 +180,6 @@ def read(tensor: Tensor, indices: Sequence[Index], dtype: DType | None = None) -
     return value if dtype is None else cast(value, computed_as(dtype))
 
 
-def replace_axis(values: Sequence[Index], axis: int, value: Index) -> Indices:
-    """Return a shape or an element's indices with `value` at `axis`."""
-    return (*values[:axis], value, *values[axis + 1 :])
-
-
-def without_axis(values: Sequence[Index], axis: int) -> Indices:
-    return (*values[:axis], *values[axis + 1 :])
-
-
-def with_axis(values: Sequence[Index], axis: int, value: Index) -> Indices:
-    """Return a shape or an element's indices with `value` inserted at `axis`."""
-    return (*values[:axis], value, *values[axis:])
-
-
 def require(message: str, *conditions: Index) -> None:
     """Raise a `ShapeError` with `message` unless each condition is zero or more.
 
@@ -287,7 +190,7 @@ def require(message: str, *conditions: Index) -> None:
     if any(high(condition) < 0 for condition in open_conditions):
         raise ShapeError(message)
     if open_conditions:
-        current.get().requirements.append(Requirement(open_conditions, message))
+        current_lowering().requirements.append(Requirement(open_conditions, message))
 
 
 def as_sizes(values: Any, what: str) -> Shape:

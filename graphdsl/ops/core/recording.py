@@ -11,7 +11,7 @@ from graphdsl.graph.records import Declaration, Operand, Operator, Requirement, 
 from graphdsl.ir.scalar import cast, number
 from graphdsl.ir.size_limits import expect_indices_to_fit, expect_loops_in_limits
 from graphdsl.ir.tensor import Tensor
-from graphdsl.ops.core.lowering import Lowering, current, map_over, read
+from graphdsl.ops.core.lowering import Lowering, map_over, read
 from graphdsl.ops.core.registry import OPERATORS
 
 
@@ -35,13 +35,10 @@ def record(
 
     Returns what the operator's function returned, and the new declaration.
     """
-    lowering = Lowering(graph, call.name)
-    token = current.set(lowering)
-    try:
+    lowering = Lowering(name=call.name, graph=graph)
+    with lowering.writing():
         tensors = each_operand(call.arguments, _as_tensor)
         result = inspect.unwrap(OPERATORS[call.kind])(**tensors, **call.attributes)
-    finally:
-        current.reset(token)
     for primitive in lowering.primitives:
         expect_loops_in_limits(primitive)
         expect_indices_to_fit(primitive)

@@ -7,18 +7,11 @@ up to and including each term.
 from collections.abc import Callable
 from typing import TypeAlias
 
+from graphdsl.ir.building import Indices, map_over, replace_axis, update, with_axis, without_axis
 from graphdsl.ir.index import Shape, ceil_divide, high, minimum
 from graphdsl.ir.primitives import previous
 from graphdsl.ir.scalar import Assignment, Load, Scalar, call, cast, guard
 from graphdsl.ir.tensor import FLOAT64, Tensor, is_float
-from graphdsl.ops.core.lowering import (
-    Indices,
-    map_over,
-    replace_axis,
-    update,
-    with_axis,
-    without_axis,
-)
 
 Elements: TypeAlias = Callable[[Indices], Scalar]
 

@@ -10,12 +10,12 @@ from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 import graphdsl.limits as limits
+from graphdsl.compiler.ordering.scans import serial_scan
+from graphdsl.ir.building import Indices, look_up, map_over, reduce_over, update
 from graphdsl.ir.index import Index, Shape, ceil_divide, high, low, minimum
 from graphdsl.ir.reducers import Smallest, Total, lowest
 from graphdsl.ir.scalar import Assignment, Load, Scalar, call, cast, constant, guard, number
 from graphdsl.ir.tensor import INT32, INT64, UINT16, UINT32, UINT64, DType, Tensor
-from graphdsl.ops.core.lowering import Indices, look_up, map_over, reduce_over, update
-from graphdsl.ops.core.scans import serial_scan
 
 Rows: TypeAlias = Callable[[Indices, Index], Scalar]
 """Gives an element from the indices of its row, and its place in that row."""

@@ -1,0 +1,1 @@
+"""Parallel scans, sorts and scatters, written with maps, reductions and updates."""
