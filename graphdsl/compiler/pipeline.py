@@ -12,6 +12,7 @@ from graphdsl.compiler.contraction.sparsity import mark_sparse_inputs
 from graphdsl.compiler.contraction.tiling import Tiler, tile_contractions
 from graphdsl.compiler.fingerprint import fingerprint
 from graphdsl.compiler.fusion.fuse import fuse
+from graphdsl.compiler.ordering.scatters import sort_scatters
 from graphdsl.compiler.passes.appends import expose_appends
 from graphdsl.compiler.passes.components import join_plans, split_components
 from graphdsl.compiler.passes.cropping import crop_unread
@@ -66,6 +67,8 @@ def compile_graph(graph: Graph, target: Target, choices: Choices | None = None) 
 
 def _lower(graph: Graph, target: Target, choices: Choices, cache: PlanCache) -> Compiled:
     constants = graph.constants
+    if target.sorts_scatters:
+        graph = _checked(sort_scatters(graph))
     graph = _checked(multiply_as_integers(narrow_before_joining(graph)))
     graph, refusals = fuse_attention(_checked(crop_unread(graph)), target)
     graph = mark_sparse_inputs(_checked(graph))

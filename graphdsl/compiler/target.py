@@ -76,6 +76,10 @@ class Target(Protocol):
         """Whether the fields of a side reduction's partial state are to lie side by side."""
 
     @property
+    def sorts_scatters(self) -> bool:
+        """Whether there are threads enough to pay for the sort that makes a scatter parallel."""
+
+    @property
     def identity(self) -> str:
         """A part of every `Decision.key`, which changes whenever the fastest option might."""
 

@@ -52,12 +52,12 @@ def sorted_places(keys: Keys) -> Rows:
     if high(keys.length) <= _SHORT:
         return _sort_by_counting(keys)
     if low(keys.length) > _SHORT:
-        return _radix_sort(keys)
+        return radix_sort(keys)
 
     # Each method gets a first axis, which is empty in a run whose length suits the other.
     is_long = minimum(keys.length // (_SHORT + 1), 1)
     keys = Keys((is_long, *keys.rows), keys.length, keys.bits, _under_first_axis(keys.at))
-    long = _radix_sort(keys)
+    long = radix_sort(keys)
     short = _sort_by_counting(
         replace(keys, rows=(1 - is_long, *keys.rows[1:]), length=minimum(keys.length, _SHORT))
     )
@@ -135,7 +135,7 @@ def _sort_by_counting(keys: Keys) -> Rows:
     return _permuted(keys.rows, keys.length, INT64, _rows_of(ranks), lambda _, i: number(i, INT64))
 
 
-def _radix_sort(keys: Keys) -> Rows:
+def radix_sort(keys: Keys) -> Rows:
     """Sort by each digit in turn, from the lowest. An item is 32 bits of a key, above its place."""
 
     def by_word(first_bit: int, key: Rows, place: Rows) -> Rows:

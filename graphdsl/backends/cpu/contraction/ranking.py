@@ -53,6 +53,7 @@ class CpuTarget:
     machine: Machine
     stores_half = False
     interleaves_states = False
+    sorts_scatters = False
     fusion_model = None
 
     @cached_property

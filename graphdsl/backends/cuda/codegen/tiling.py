@@ -43,6 +43,7 @@ class CudaTarget:
     card: Card
     precision: Precision
     interleaves_states = True
+    sorts_scatters = True
 
     @property
     def stores_half(self) -> bool:
