@@ -17,6 +17,7 @@ from typing import Protocol
 
 import numpy as np
 
+from graphdsl.backends.cpu.codegen.angles import Shortcut
 from graphdsl.backends.cpu.codegen.expansions import expand
 from graphdsl.backends.cpu.codegen.function import Function, Value, integer, literal, register_type
 from graphdsl.backends.cpu.codegen.instructions import HALF_CONVERSIONS, apply, convert_half
@@ -352,6 +353,8 @@ class Emitter:
         operands = [self.value(operand) for operand in node.operands]
         if (expansion := expand(node)) is None:
             return apply(self.code, node, operands)
+        if isinstance(expansion, Shortcut):
+            return self._shortcut(expansion, lambda: apply(self.code, node, operands))
         if node.function not in HALF_CONVERSIONS or not self._converts_halves:
             return self.value(expansion)
         # The instruction quiets a signalling NaN, and a copy must keep every bit.
@@ -359,6 +362,15 @@ class Emitter:
         result = self.code.variable(converted)
         with self.unless(is_ordered):
             result.set(self.value(expansion))
+        return result.get()
+
+    def _shortcut(self, shortcut: Shortcut, call_library: Callable[[], Value]) -> Value:
+        """Emit the usual formula, and the rare one for a vector in which some lane needs it."""
+        code, usual, is_rare = self.code, self.value(shortcut.usual), self.value(shortcut.is_rare)
+        result = code.variable(usual)
+        with self.unless(code.binary("icmp eq", code.bitmask(is_rare), integer(0))):
+            rare = call_library() if shortcut.rare is None else self.value(shortcut.rare)
+            result.set(code.select(is_rare, rare, usual))
         return result.get()
 
     def _guarded(self, node: Guard) -> Value:

@@ -6,17 +6,21 @@ helper that the process does not have.
 
 from collections.abc import Callable
 
-from graphdsl.backends.cpu.codegen import polynomials
+from graphdsl.backends.cpu.codegen import angles, polynomials
+from graphdsl.backends.cpu.codegen.angles import Shortcut
 from graphdsl.ir.scalar import Call, Scalar, call, cast, from_bits, select, to_bits
 from graphdsl.ir.tensor import FLOAT32, UINT16, UINT32
 
 _SIGN, _INFINITY = 0x8000_0000, 0x7F80_0000
 
 
-def expand(node: Call) -> Scalar | None:
+def expand(node: Call) -> Scalar | Shortcut | None:
     """Return `node` rewritten as plain arithmetic, or None if it has no expansion."""
-    is_double = node.operands[0].dtype.itemsize == 8
-    expansion = (_DOUBLE_EXPANSIONS if is_double else _EXPANSIONS).get(node.function)
+    if node.function == "pow" and node.dtype != FLOAT32:
+        return None
+    if node.function == "remainder" and node.dtype.kind != "f":
+        return None
+    expansion = _EXPANSIONS.get(node.function)
     return expansion(*node.operands) if expansion else None
 
 
@@ -44,10 +48,15 @@ def _to_half_bits(x: Scalar) -> Scalar:
     return cast(call("or", magnitude, sign), UINT16)
 
 
-_EXPANSIONS: dict[str, Callable[..., Scalar]] = {
-    "atan": polynomials.atan,
-    "atan2": polynomials.atan2,
-    "cos": polynomials.cos,
+_EXPANSIONS: dict[str, Callable[..., Scalar | Shortcut]] = {
+    "acos": angles.acos,
+    "acosh": polynomials.acosh,
+    "asin": angles.asin,
+    "asinh": polynomials.asinh,
+    "atan": angles.atan,
+    "atan2": angles.atan2,
+    "atanh": polynomials.atanh,
+    "cos": angles.cos,
     "cosh": polynomials.cosh,
     "erf": polynomials.erf,
     "exp": polynomials.exp,
@@ -55,10 +64,11 @@ _EXPANSIONS: dict[str, Callable[..., Scalar]] = {
     "log": polynomials.log,
     "log1p": polynomials.log1p,
     "pow": polynomials.power,
-    "sin": polynomials.sin,
+    "remainder": angles.remainder,
+    "sin": angles.sin,
     "sinh": polynomials.sinh,
+    "tan": angles.tan,
     "tanh": polynomials.tanh,
     "from_half_bits": _from_half_bits,
     "to_half_bits": _to_half_bits,
 }
-_DOUBLE_EXPANSIONS: dict[str, Callable[..., Scalar]] = {"exp": polynomials.double_exp}
