@@ -17,6 +17,7 @@ from graphdsl.graph.arguments import as_array
 from graphdsl.onnx.importer import from_onnx
 from graphdsl.onnx.importer.folding import NotKnownError
 from graphdsl.onnx.importer.model import run_time_inputs
+from graphdsl.onnx.importer.reading import NIBBLES, as_bytes, is_nibbles
 from graphdsl.onnx.importer.refusals import RefusedModelError
 from graphdsl.runtime.device import Device, as_device
 from graphdsl.runtime.model import Model
@@ -35,6 +36,8 @@ class PreparedModel(BackendRep):
         inputs = run_time_inputs(model.graph)
         self._names = [info.name for info in inputs]
         self._outputs = [info.name for info in model.graph.output]
+        codes = {info.name: info.type.tensor_type.elem_type for info in model.graph.output}
+        self._nibbles = {name: code for name, code in codes.items() if code in NIBBLES}
         self._fixed_values: set[str] = set()
         self._fixed_shapes = {
             info.name
@@ -51,6 +54,9 @@ class PreparedModel(BackendRep):
         while (model := self._attempt(given)) is None:
             pass
         results = model.run({x: y for x, y in given.items() if x not in self._fixed_values})
+        for name, code in self._nibbles.items():
+            array = as_array(results[name], f"the output {name!r}")
+            results[name] = array.astype(onnx.helper.tensor_dtype_to_np_dtype(code))
         outputs = namedtupledict("Outputs", self._outputs)
         return outputs(*(results[name] for name in self._outputs))
 
@@ -62,7 +68,7 @@ class PreparedModel(BackendRep):
             inputs = dict(zip(self._names, listed, strict=True))
         if missing := [name for name in self._names if name not in inputs]:
             raise ArgumentError(f"there is no data for the inputs {missing}")
-        return dict(inputs)
+        return {name: as_bytes(x) if is_nibbles(x) else x for name, x in inputs.items()}
 
     def _attempt(self, given: Mapping[str, Any]) -> Model | None:
         """Compile for these inputs, or note more inputs to fix and return None, for a retry."""
@@ -121,7 +127,10 @@ class GraphDSLBackend(Backend):
             if len(inputs) != len(names):
                 raise ArgumentTypeError(f"the node takes {names}, but got {len(inputs)}")
             inputs = dict(zip(names, inputs, strict=True))
-        arrays = {name: as_array(x, f"the input {name!r}") for name, x in inputs.items()}
+        arrays = {
+            name: x if is_nibbles(x) else as_array(x, f"the input {name!r}")
+            for name, x in inputs.items()
+        }
         declared = [
             helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
             for name, x in arrays.items()

@@ -9,7 +9,7 @@ from onnx import AttributeProto, FunctionProto, NodeProto, SparseTensorProto, Te
 import graphdsl.limits as limits
 from graphdsl.errors import UnsupportedError
 from graphdsl.onnx.importer.functions import domain_of
-from graphdsl.onnx.importer.reading import element_type
+from graphdsl.onnx.importer.reading import holding_type
 
 _INPUTS_TO_A_NODE = 8
 
@@ -38,7 +38,7 @@ class Budget:
         if values is tensor and values.data_location == TensorProto.EXTERNAL:
             return
         elements = abs(math.prod(tensor.dims[: limits.RANK]))
-        size = elements * element_type(values.data_type).itemsize
+        size = elements * holding_type(values.data_type).itemsize
         if self._bytes + size > limits.UNPACKED_BYTES:
             raise UnsupportedError(
                 f"with it, the file's tensors pass the limit of {limits.UNPACKED_BYTES:,} bytes"

@@ -19,6 +19,7 @@ from graphdsl.onnx.importer.node import Node
 from graphdsl.onnx.importer.refusals import BlockedError
 from graphdsl.onnx.importer.registry import converters, declared_schema
 from graphdsl.onnx.importer.translation import Translation
+from graphdsl.ops.core.expression import Expression
 
 REFUSED = object()
 """Stands for the output of a node that could not be converted."""
@@ -122,6 +123,9 @@ class Frame:
         results = result if isinstance(result, tuple) else (result,)
         if missing := [name for name in proto.output[len(results) :] if name]:
             raise UnsupportedError(f"its output {missing[0]!r} is not supported")
+        if values and self.translation.has_nibbles(values[0]) and _keeps_type(schema):
+            for kept in (x for x in results if isinstance(x, Expression)):
+                self.translation.as_nibbles(kept)
         return results
 
     def _expand(self, node: Node) -> tuple[Any, ...]:
@@ -182,6 +186,13 @@ class Frame:
 
     def _refuse(self, subject: str, error: GraphDSLError) -> None:
         self.translation.refuse(" in ".join([subject, *dict.fromkeys(self.callers[::-1])]), error)
+
+
+def _keeps_type(schema: OpSchema | None) -> bool:
+    """Whether all the results of one of ONNX's own operators have its first input's type."""
+    if schema is None or schema.domain or not schema.inputs:
+        return False
+    return all(x.type_str == schema.inputs[0].type_str for x in schema.outputs)
 
 
 def _is_in_later_version(proto: NodeProto) -> bool:

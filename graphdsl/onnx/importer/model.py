@@ -19,10 +19,11 @@ from graphdsl.graph.arguments import as_array, as_declared_shape, as_mapping
 from graphdsl.ir.tensor import Array, DType
 from graphdsl.onnx.importer.frame import REFUSED, Frame
 from graphdsl.onnx.importer.functions import versions
-from graphdsl.onnx.importer.reading import element_type, read_model
+from graphdsl.onnx.importer.reading import NIBBLES, as_bytes, holding_type, is_nibbles, read_model
 from graphdsl.onnx.importer.topological_sort import in_order
 from graphdsl.onnx.importer.translation import Translation
 from graphdsl.onnx.scopes import marked_scope
+from graphdsl.ops import library as dml
 from graphdsl.ops.core.expression import Expression, scope_of, tensor_of
 
 # Exporters write these where they have no name, so two of them need not be one size.
@@ -125,6 +126,8 @@ def _translate(graph: GraphProto, frame: Frame) -> dict[str, Expression]:
     for info in graph.input:
         if isinstance(given := frame.values.get(info.name), Expression):
             translation.batches.note(info, given)
+            if info.type.tensor_type.elem_type in NIBBLES:
+                frame.values[info.name] = translation.as_nibbles(dml.identity(given))
     frame.declare_initializers(graph)
     frame.run(in_order(graph.node, frame.values))
     outputs = {}
@@ -165,13 +168,13 @@ def _checked_ties(given: Any, values: Container[str], model: ModelProto) -> Mapp
 def _default_of(info: ValueInfoProto, graph: GraphProto, translation: Translation) -> Array | None:
     """Return the array that the file gives an input for want of another, if there is one."""
     found = (x for x in graph.initializer if x.name == info.name)
-    return next(map(translation.read, found), None)
+    return next((as_bytes(x) if is_nibbles(x) else x for x in map(translation.read, found)), None)
 
 
 def _input_type(info: ValueInfoProto) -> DType:
     if not info.type.HasField("tensor_type"):
         raise UnsupportedError("only a tensor can be an input or an output")
-    return element_type(info.type.tensor_type.elem_type)
+    return holding_type(info.type.tensor_type.elem_type)
 
 
 def _fixed(info: ValueInfoProto, value: Any, translation: Translation) -> Expression:

@@ -26,6 +26,11 @@ _DTYPES: dict[int, DType] = {
         for name in (f"int{bits}", f"uint{bits}")
     },
 }
+NIBBLES: dict[int, DType] = {
+    TensorProto.INT4: np.dtype("int8"),
+    TensorProto.UINT4: np.dtype("uint8"),
+}
+"""The 4-bit types, each with the type that holds its values in a builder."""
 
 
 def read_model(source: Any) -> tuple[ModelProto, Path | None]:
@@ -55,6 +60,20 @@ def element_type(code: int) -> DType:
     return _DTYPES[code]
 
 
+def holding_type(code: int) -> DType:
+    """Like `element_type`, but a 4-bit type gives the 8-bit one that holds its values."""
+    return NIBBLES[code] if code in NIBBLES else element_type(code)
+
+
+def is_nibbles(array: object) -> bool:
+    """Whether this is an array of `ml_dtypes`' 4-bit integers, as `read_tensor` may give."""
+    return isinstance(array, np.ndarray) and array.dtype.name in ("int4", "uint4")
+
+
+def as_bytes(nibbles: Array) -> Array:
+    return nibbles.astype(nibbles.dtype.name.replace("4", "8"))
+
+
 def read_tensor(tensor: TensorProto | SparseTensorProto, origin: Path | None) -> Array:
     """Return a tensor's values as a dense array. `origin` is the path of the model's file."""
     if len(tensor.dims) > limits.RANK:
@@ -63,7 +82,7 @@ def read_tensor(tensor: TensorProto | SparseTensorProto, origin: Path | None) ->
         raise ShapeError(f"a tensor's sizes {list(tensor.dims)} must not be negative")
     if isinstance(tensor, SparseTensorProto):
         return _densify(tensor, origin)
-    dtype = element_type(tensor.data_type)
+    dtype = holding_type(tensor.data_type)
     try:
         if tensor.data_location != TensorProto.EXTERNAL:
             return onnx.numpy_helper.to_array(tensor)
@@ -97,11 +116,15 @@ def _read_external(tensor: TensorProto, dtype: DType, origin: Path | None) -> Ar
     if not path.is_file():
         raise ValueError(f"its data file {location!r} is not in {folder}")
     count, offset = int(np.prod(tensor.dims, dtype=object)), int(entries.get("offset", 0))
-    size = count * dtype.itemsize
+    size = (count + 1) // 2 if tensor.data_type in NIBBLES else count * dtype.itemsize
     if int(entries.get("length", size)) != size:
         raise ValueError(f"it needs {size} bytes, but its length is given as {entries['length']}")
     if min(offset, size) < 0 or offset + size > path.stat().st_size:
         raise ValueError(f"its data file {location!r} has no {size} bytes at offset {offset}")
+    if tensor.data_type in NIBBLES:
+        data = np.fromfile(path, np.uint8, size, offset=offset).tobytes()
+        inline = TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=data)
+        return onnx.numpy_helper.to_array(inline)
     return np.fromfile(path, dtype.newbyteorder("<"), count, offset=offset).reshape(tensor.dims)
 
 

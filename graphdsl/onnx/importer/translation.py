@@ -1,7 +1,7 @@
 """The state that lasts for the import of one ONNX model."""
 
 import math
-from collections.abc import Container
+from collections.abc import Callable, Container
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +13,11 @@ from graphdsl.ir.tensor import FLOAT64, Array, Tensor, is_float
 from graphdsl.onnx.importer import functions, validation
 from graphdsl.onnx.importer.batches import BatchSizes
 from graphdsl.onnx.importer.budget import Budget, expect_few_nodes, expect_small_expansion
+from graphdsl.onnx.importer.codes import find_codes
 from graphdsl.onnx.importer.folding import ConstantFolder
-from graphdsl.onnx.importer.reading import read_tensor
+from graphdsl.onnx.importer.reading import as_bytes, is_nibbles, read_tensor
 from graphdsl.onnx.importer.refusals import Refusal, RefusedModelError
+from graphdsl.onnx.nibbles import pack_nibbles, unpack_nibbles
 from graphdsl.onnx.scopes import FileScopes
 from graphdsl.ops.core.expression import Expression, tensor_of
 
@@ -24,7 +26,7 @@ class Translation:
     """The builder that is being filled, the weights read so far, and what has been refused.
 
     `origin` locates the model's external data, and `prefix` goes before each of its names.
-    `weight_names` are the initializers that become weights: by default, those that hold floats.
+    `weight_names` are the initializers that become weights: by default, floats and codes.
     """
 
     def __init__(
@@ -49,7 +51,10 @@ class Translation:
         self.weights: dict[str, tuple[Any, Expression]] = {}
         self.fills: set[Tensor] = set()
         """The weights that are a lone 0 or infinity. One that `Where` takes becomes a constant."""
+        self.nibbles: set[Tensor] = set()
+        """The 8-bit tensors that have a 4-bit type in the file."""
         graph = model.graph
+        self._codes = find_codes(graph)
         names = [x.name for x in (*graph.input, *graph.initializer)]
         self.names = {prefix + x for x in names + [y for node in graph.node for y in node.output]}
 
@@ -58,7 +63,15 @@ class Translation:
         return read_tensor(tensor, self.origin)
 
     def constant(self, array: Array) -> Expression:
-        return _typed(self.builder.constant(array))
+        return self._declare(array, self.builder.constant)
+
+    def as_nibbles(self, x: Expression) -> Expression:
+        """Note that `x` has a 4-bit type in the file, and return it."""
+        self.nibbles.add(tensor_of(x))
+        return x
+
+    def has_nibbles(self, value: object) -> bool:
+        return isinstance(value, Expression) and tensor_of(value) in self.nibbles
 
     def initializer(self, name: str, tensor: Any) -> Expression:
         """Declare an initializer: as a weight or as a constant.
@@ -70,16 +83,36 @@ class Translation:
             return expression
         array = self.read(tensor)
         chosen = self._weight_names
-        is_weight = is_float(array.dtype) if chosen is None else name in chosen
+        is_learnt = is_float(array.dtype) or name in self._codes
+        is_weight = is_learnt if chosen is None else name in chosen
         # Two branches may each have a tensor of one name, and only one can be the weight.
         if not is_weight or expression is not None:
             return self.constant(array)
-        weight = self.builder.weight(self.prefix + name, array)
-        self.folder.initializers.add(tensor_of(weight))
-        if chosen is None and array.ndim == 0 and abs(float(array)) in (0, math.inf):
-            self.fills.add(tensor_of(weight))
-        self.weights[name] = tensor, _typed(weight)
+
+        def as_weight(stored: Array) -> Expression:
+            weight = self.builder.weight(self.prefix + name, stored)
+            self.folder.initializers.add(tensor_of(weight))
+            if chosen is None and stored.ndim == 0 and abs(float(stored)) in (0, math.inf):
+                self.fills.add(tensor_of(weight))
+            return weight
+
+        self.weights[name] = tensor, self._declare(array, as_weight, self._codes.get(name))
         return self.weights[name][1]
+
+    def _declare(
+        self, array: Array, store: Callable[[Array], Expression], axis: int | None = None
+    ) -> Expression:
+        """Declare an array with `store`. 4-bit numbers are stored in pairs along any `axis`."""
+        if not is_nibbles(array):
+            return _typed(store(array))
+        if axis is None or array.ndim <= axis or array.size == 0:
+            return self.as_nibbles(store(as_bytes(array)))
+        # A signed number is stored plus 8, which is the form that the compiler recognises.
+        numbers = as_bytes(array)
+        is_signed = numbers.dtype.kind == "i"
+        pairs = store(pack_nibbles(numbers + 8 if is_signed else numbers, axis))
+        codes = unpack_nibbles(pairs, axis, array.shape[axis])
+        return self.as_nibbles(codes.astype("int8") - 8 if is_signed else codes)
 
     def refuse(self, subject: str, error: GraphDSLError) -> None:
         self.refusals.append(Refusal(subject, error))

@@ -10,6 +10,7 @@ from graphdsl.ir.shapes import describe
 from graphdsl.ir.tensor import is_float
 from graphdsl.onnx.importer.folding import NotKnownError
 from graphdsl.onnx.importer.node import Node
+from graphdsl.onnx.importer.reading import is_nibbles
 from graphdsl.onnx.importer.registry import converter
 from graphdsl.ops import library as dml
 from graphdsl.ops.core.expression import Expression
@@ -31,7 +32,8 @@ def constant_of_shape(node: Node) -> Expression:
     value = node.get("value", np.zeros(1, np.float32))
     if value.size != 1:
         raise ArgumentError(f"its value must be one number, but has {value.size}")
-    return dml.broadcast_to(node.constant(value.reshape(())), node.sizes(0))
+    filled = dml.broadcast_to(node.constant(value.reshape(())), node.sizes(0))
+    return node.translation.as_nibbles(filled) if is_nibbles(value) else filled
 
 
 @converter("Shape")

@@ -2,9 +2,12 @@
 
 from typing import Any
 
+import numpy as np
+
 from graphdsl.ir.tensor import is_float
 from graphdsl.onnx.importer.converters.windows import window_options
 from graphdsl.onnx.importer.node import Node
+from graphdsl.onnx.importer.reading import NIBBLES, holding_type
 from graphdsl.onnx.importer.registry import converter, microsoft
 from graphdsl.ops import library as dml
 from graphdsl.ops.core.expression import Expression
@@ -14,11 +17,16 @@ from graphdsl.ops.core.expression import Expression
 @microsoft("QuantizeLinear", "x y_scale y_zero_point?", axis=1)
 def quantize_linear(node: Node) -> Expression:
     x, scale, zero_point = node.input(0), node.input(1), node.optional(2)
-    dtype = node.dtype("output_dtype", "uint8" if zero_point is None else zero_point.dtype)
+    code, default = node["output_dtype"], "uint8" if zero_point is None else zero_point.dtype
+    dtype = holding_type(code) if code else np.dtype(default)
     if node["precision"] or (is_float(scale.dtype) and x.dtype != scale.dtype):
         precision = node.dtype("precision", scale.dtype)
         x, scale = x.astype(precision), scale.astype(precision)
-    return dml.quantize_linear(x, scale, zero_point, dtype, **_layout(node))
+    codes = dml.quantize_linear(x, scale, zero_point, dtype, **_layout(node))
+    if code in NIBBLES or node.translation.has_nibbles(zero_point):
+        least = -8 if dtype.kind == "i" else 0
+        return node.translation.as_nibbles(dml.clip(codes, least, least + 15))
+    return codes
 
 
 @converter("DequantizeLinear")

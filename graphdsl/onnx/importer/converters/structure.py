@@ -6,8 +6,10 @@ from graphdsl.errors import ShapeError
 from graphdsl.graph.arguments import as_axes, as_axis
 from graphdsl.ir.index import Index, ceil_divide, high, low, maximum, minimum, product
 from graphdsl.ir.shapes import describe
+from graphdsl.ir.tensor import DType, is_float
 from graphdsl.onnx.importer.folding import NotKnownError
 from graphdsl.onnx.importer.node import Node
+from graphdsl.onnx.importer.reading import NIBBLES, holding_type
 from graphdsl.onnx.importer.registry import converter
 from graphdsl.ops import library as dml
 from graphdsl.ops.core.expression import Expression
@@ -35,8 +37,23 @@ def dropout(node: Node) -> tuple[Expression, Expression | None]:
 
 @converter("Cast")
 def cast(node: Node) -> Expression:
-    x, dtype = node.input(0), node.dtype("to")
-    return x if x.dtype == dtype else x.astype(dtype)
+    return _cast(node, holding_type(node["to"] or 0), node["to"] in NIBBLES)
+
+
+@converter("CastLike")
+def cast_like(node: Node) -> Expression:
+    return _cast(node, node.input(1).dtype, node.translation.has_nibbles(node.input(1)))
+
+
+def _cast(node: Node, dtype: DType, to_nibbles: bool) -> Expression:
+    x = node.input(0)
+    if not to_nibbles:
+        return x if x.dtype == dtype and not node.translation.has_nibbles(x) else x.astype(dtype)
+    whole, least = x.astype("int32"), -8 if dtype.kind == "i" else 0
+    kept = ((whole - least) & 15) + least
+    # An integer wraps round. A float that does not fit is undefined, and ONNX's reference gives 0.
+    kept = dml.where(kept == whole, kept, 0) if is_float(x.dtype) else kept
+    return node.translation.as_nibbles(kept.astype(dtype))
 
 
 @converter("Transpose")

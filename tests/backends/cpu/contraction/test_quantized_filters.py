@@ -7,6 +7,7 @@ from ml_dtypes import bfloat16
 import graphdsl as dml
 from graphdsl.runtime.model import engine_of
 from tests.backends.cpu.contraction.test_contraction import WIDTHS, cpu, force  # noqa: F401
+from tests.runtime.test_weights import resident
 from tests.support import assert_close, in_turn, noise
 
 
@@ -119,9 +120,9 @@ def test_a_tied_table_is_kept_once(device):
     builder = dml.GraphBuilder(device)
     table, w = quantized(builder, "w", (256, 128), "uint4", 32, 8)
     rows = dml.take(table, builder.input("tokens", [2], "int64"))
-    stored = builder.weights["w"].eval()
+    stored = builder.weights["w"].eval().copy()
     model = builder.build(outputs=[rows @ table.T])
+    del builder, table, rows
+    assert ("w" in resident(model)) == (device != "cpu")
     assert_close(model([5, 255]), w[[5, 255]] @ w.T, 1e-6)
     np.testing.assert_array_equal(model.weights["w"], stored)
-    if device == "cpu":
-        assert model.weights["w"] is not model.weights["w"]  # Each is rebuilt from the packing.
