@@ -24,6 +24,7 @@ _PHASE_OF_FUNCTION = {
     "fetch": "fetch",
     "input": "prologue",
     "apply_prologue": "prologue",
+    "widen": "prologue",
     "TensorMicrokernel": "multiply",
     "multiply": "multiply",
     "write_sums": "epilogue",

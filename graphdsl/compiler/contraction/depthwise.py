@@ -18,6 +18,7 @@ from itertools import product
 
 from graphdsl.compiler.contraction.forms import folded_operands, used_by_filter, with_two_windows
 from graphdsl.compiler.contraction.neighbours import Neighbours
+from graphdsl.compiler.contraction.quantized_filters import quantization_of
 from graphdsl.compiler.contraction.tiling import (
     Ranking,
     Tiler,
@@ -160,6 +161,8 @@ class _Planner:
         picks_pixel = all(variables(x) <= {*form.outer, *form.positions} for x in pixel)
         if not is_shared or not picks_pixel or not variables(channel) <= {form.n}:
             raise _CannotFuse("a channel of its input is not one column of a single filter")
+        if quantization_of(producer):
+            raise _CannotFuse(f"the weights of {producer.operator} would not stay narrow")
         ranking = self._rank(depthwise, producer)
         _require_gain(ranking, apart)
 

@@ -3,9 +3,9 @@
 A code is a byte, or half of one: `byte & 15` or `byte >> 4`. The steps of K are cut into groups
 that share a scale and a zero point. For one block of channels, and each tap, the arrays are:
 
-    codes    [K / 8, N, 4]   of 4 bits: each channel's word holds eight steps, the first lowest
-             [K, N, 1]       of 8 bits
-    scales   [K / group, N]  and likewise the zero points, unless they are one known number
+    codes    [K / 8, N, 4]      of 4 bits: each channel's word holds eight steps, the first lowest
+             [K / run, N, run]  of 8 bits, for the tile's `run`
+    scales   [K / group, N]     and likewise the zero points, unless they are one known number
 
 Two neighbours along K that share a byte in the weight share it here too. Packing then only moves
 bytes, so `passes/unpacking.py` can undo it, and the weight itself need not be kept.
@@ -91,12 +91,13 @@ def packed_arrays(
     format, outer = tile.quantization, used_by_filter(form, filter)
     assert format is not None
     blocks = *extents(outer), ceil_divide(form.n.extent, tile.channels), *extents(form.taps)
+    depth = tile.depth_blocks(form.depth) * tile.depth
 
     def packed(
         name: str, dtype: DType, part: Callable[[_Factors], Scalar], steps: int, length: int = 1
     ) -> tuple[Map, Load]:
         """Pack `length` elements for each channel and each run of `steps` steps."""
-        shape = (*blocks, ceil_divide(tile.depth, steps), tile.channels, length)
+        shape = (*blocks, ceil_divide(depth, steps), tile.channels, length)
         tensor = Tensor(f"{original.outputs[0].name}.{name}", shape, dtype)
         *group, block, row, column, run, channel, place = position(axes_over(shape))
         k, n = run * steps + place * (steps // length), block * tile.channels + channel
@@ -109,7 +110,7 @@ def packed_arrays(
     if format.bits == 4:
         yield packed("filter", _UINT8, partial(_two_codes, form.k), 8, 4)
     else:
-        yield packed("filter", format.codes, lambda x: x.code, 1)
+        yield packed("filter", format.codes, lambda x: x.code, tile.run, tile.run)
     yield packed("scales", format.scales, lambda x: x.scale, format.group)
     if (zeros := format.zeros) is not None:
         is_wide = zeros == FLOAT32

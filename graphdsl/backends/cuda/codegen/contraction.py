@@ -10,11 +10,12 @@ from graphdsl.backends.cuda.codegen.prologue import describe_prologue
 from graphdsl.backends.cuda.codegen.syntax import type_name
 from graphdsl.compiler.passes.loops import is_denser_along
 from graphdsl.compiler.plan import ContractKernel, tile_counts
-from graphdsl.ir.index import Index, Symbolic, Variable, high, substitute
+from graphdsl.ir.index import Index, Replacements, Symbolic, Variable, high, substitute
 from graphdsl.ir.primitives import TiledContract
 from graphdsl.ir.reducers import PRODUCTS_IN_RUN
 from graphdsl.ir.scalar import loads
 from graphdsl.ir.shapes import estimate, extents, volume
+from graphdsl.ir.tensor import FLOAT32
 
 _MOST_UNROLLED = 768
 """The most tensor-core instructions that the main loop is unrolled into."""
@@ -40,7 +41,8 @@ class Product:
 
     @property
     def skeletons(self) -> list[str]:
-        return ["merge", "tiling", "staging", "epilogue", "contract", f"{self._kind}_microkernel"]
+        pieces = ["merge", "tiling", "staging", "quantized_filter", "epilogue", "contract"]
+        return [*pieces, f"{self._kind}_microkernel"]
 
     @property
     def _kind(self) -> str:
@@ -74,6 +76,7 @@ def describe_product(hooks: Hooks, contract: TiledContract) -> Product:
     _describe_taps(hooks, contract, parts, outer, indices)
     with hooks.function("const FilterOperand* filter()", outer, part) as code:
         code.line(f"return {code.address(contract.filter.substituted(indices | part_indices))};")
+    _describe_quantization(hooks, contract, tile, outer, indices)
     describe_prologue(hooks, contract, tile, outer, indices | parts.widest)
     # A prologue that sums a window holds all its taps at once.
     is_large = tile.sum_registers >= 64 or len(loads(contract.input)) > 8
@@ -113,6 +116,25 @@ def _describe_tiling(
         channel_blocks=channel_blocks,
         depth_blocks=tile.depth_blocks(contract.depth),
     )
+
+
+def _describe_quantization(
+    hooks: Hooks, contract: TiledContract, tile: CudaTile, outer: Variable, indices: Replacements
+) -> None:
+    """Add the hooks for quantized_filter.cuh, which has nothing to do if `CODE_BITS` is 0."""
+    format = tile.quantization
+    hooks.constants(CODE_BITS=format.bits if format else 0)
+    if format is None:
+        return
+    hooks.constants(SCALE_GROUP=format.group, KNOWN_ZERO=format.zero)
+    hooks.constants(STAGED_RUN=tile.packet if tile.uses_tensor_cores else 1)
+    hooks.constants(HAS_ZEROS=format.zeros is not None)
+    hooks.add(f"using Scale = {type_name(format.scales)};")
+    hooks.add(f"using Zero = {type_name(FLOAT32 if format.zeros is None else format.zeros)};")
+    heads = "const Scale* scales()", "const Zero* zeros()"
+    for head, first in zip(heads, contract.filters[1:], strict=False):
+        with hooks.function(head, outer) as code:
+            code.line(f"return {code.address(first.substituted(indices))};")
 
 
 def _describe_unrolling(hooks: Hooks, contract: TiledContract, tile: CudaTile) -> None:

@@ -1,19 +1,23 @@
 """The tiles that contract.cuh can compute, and how each lies in shared memory."""
 
 import itertools
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from graphdsl.backends.cuda.codegen.parts import taps_of_parts
 from graphdsl.ir.index import total
-from graphdsl.ir.primitives import ContractTypes, Form, Precision, Tile
+from graphdsl.ir.primitives import ContractTypes, Form, Precision, Quantization, Tile
 from graphdsl.ir.shapes import estimate, extents
 
 THREADS = 128
 PACKET_BYTES = 16
 _BANKED_PACKETS = 8
 """This many packets span all the banks of shared memory once."""
+_WORD = 8
+"""The steps of K whose codes a thread loads at once, from a quantised filter."""
+_MOST_CODE_REGISTERS = 16
 
 _BLOCKS = (
     # Pixels, channels, warps along the pixels, slices of K.
@@ -183,3 +187,20 @@ def candidates(
                     slices=slices,
                     stages=stages,
                 )
+
+
+def quantized(form: Form, tile: CudaTile, format: Quantization) -> CudaTile | None:
+    """Return the tile with a filter of codes, or None if quantized_filter.cuh cannot load that."""
+    words, rest = divmod(estimate(tile.depth), _WORD)
+    held = -(-estimate(form.windows[0].size) * words * tile.channels // THREADS) * format.bits // 4
+    if rest or held > _MOST_CODE_REGISTERS or (tile.stages, tile.parts) != (2, 1):
+        return None
+    return replace(tile, run=_WORD, narrow_filter=format.codes, quantization=format)
+
+
+def split(form: Form, tile: CudaTile, parts: int) -> CudaTile:
+    """Return the tile with K cut into `parts`. A scale is repeated rather than span two of them."""
+    if format := tile.quantization:
+        share = -(-estimate(tile.depth_blocks(form.depth)) // parts) * estimate(tile.depth)
+        format = replace(format, group=math.gcd(format.group, share))
+    return replace(tile, split_k=parts, quantization=format)

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from graphdsl.backends.cuda.codegen import geometry
 from graphdsl.backends.cuda.codegen.attention_tiling import choose_tile
@@ -21,6 +21,7 @@ from graphdsl.backends.cuda.runtime.rates import (
     products_per_cycle,
 )
 from graphdsl.cache import digest_of_sources
+from graphdsl.compiler.contraction.quantized_filters import quantization_of
 from graphdsl.compiler.costs import products
 from graphdsl.compiler.target import Option
 from graphdsl.ir.primitives import Attention, AttentionTile, Contract, Form, Precision
@@ -33,6 +34,8 @@ _FINISHING_CYCLES = LAUNCH_CYCLES + 6 * LOAD_CYCLES
 """The cost of the kernel that adds the parts of a split K, less its traffic."""
 _REGISTERS = 65536
 _STARTING_INSTRUCTIONS, _LOAD_INSTRUCTIONS, _EPILOGUE_INSTRUCTIONS = 150, 24, 6
+_WIDENING_INSTRUCTIONS = 5
+"""The instructions that turn one code of a quantised filter into an operand."""
 
 _REREADING = 1.1
 """The penalty on a form with its taps folded into K, which reads an input once for each tap."""
@@ -77,7 +80,8 @@ class CudaTarget:
         return sorted(options, key=lambda option: option.cycles)
 
     def keeps_apart(self, siblings: Sequence[Contract], merged: Contract) -> str:
-        return ""
+        widens = quantization_of(merged) is None and any(map(quantization_of, siblings))
+        return "their weights are not quantised alike" * widens
 
     def _operands(self, inputs: Iterable[Tensor]) -> Precision:
         if self.stores_half or all(tensor.dtype == FLOAT16 for tensor in inputs):
@@ -91,7 +95,10 @@ class CudaTarget:
         problem = _Problem.of(original, form)
         # Before sm_80 a copy is not asynchronous, so further stages would only take room.
         most_stages = 4 if self.card.architecture >= 80 else 2
-        for tile in geometry.candidates(form, original.types, operands, most_stages, parts):
+        tiles = geometry.candidates(form, original.types, operands, most_stages, parts)
+        if format := quantization_of(original):
+            tiles = filter(None, (geometry.quantized(form, x, format) for x in tiles))
+        for tile in tiles:
             # Which way the prologue runs is not known until layouts are, so either must fit.
             ways = (geometry.stage(form, tile, along_pixels=x) for x in (False, True))
             staging = max(ways, key=lambda staging: staging.shared_bytes)
@@ -102,7 +109,7 @@ class CudaTarget:
                     problem.depth_blocks(tile) // 8,
                 )
                 if split_k > 1 and parts == 1 and isinstance(form.depth, int):
-                    split = replace(tile, split_k=split_k)
+                    split = geometry.split(form, tile, split_k)
                     # Each part's sums are stored, and loaded again.
                     stored = tile.types.sums.itemsize * split_k * estimate(*form.shape)
                     moved = 2 * stored / self.card.multiprocessors
@@ -127,12 +134,15 @@ class CudaTarget:
         staged = staging.halo_rows * staging.halo_columns * packets
         # Memory moves in sectors, of which a tile's share of a pixel may fill only a part.
         is_split = depth_blocks > 1 and problem.run % (2 * tile.packet) == tile.packet
-        fetched = staged + is_split * staged / tile.packets + taps * packets * tile.channels
+        weights = taps * packets * tile.channels * tile.packet
+        bits = tile.quantization.bits if tile.quantization else 8 * tile.filter_type.itemsize
+        fetched = staged + is_split * staged / tile.packets + weights * bits / (8 * PACKET_BYTES)
         stored = pixels * tile.parts * max(tile.channels / tile.packet, 2)
         traffic = (fetched + stored) * PACKET_BYTES / CACHE_BYTES_PER_CYCLE
         reads = 1 if problem.run % tile.packet == 0 else min(problem.depth, tile.packet)
-        instructions = THREADS * _STARTING_INSTRUCTIONS + staged * reads * _LOAD_INSTRUCTIONS
+        instructions: float = THREADS * _STARTING_INSTRUCTIONS + staged * reads * _LOAD_INSTRUCTIONS
         instructions += THREADS * tile.sums_per_thread * _EPILOGUE_INSTRUCTIONS
+        instructions += weights * _WIDENING_INSTRUCTIONS if tile.quantization else 0
         work = max(arithmetic, reading, traffic) + instructions / INSTRUCTIONS_PER_CYCLE
 
         steps = depth_blocks * problem.window_columns

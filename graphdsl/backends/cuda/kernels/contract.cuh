@@ -42,11 +42,13 @@ INLINE void multiply(const Staging<Hooks>& staging, Microkernel& microkernel) {
   constexpr int COLUMNS = Hooks::WINDOW_COLUMNS, LEAD = Hooks::STAGES - 1;
   const auto depth_blocks = staging.hooks.depth_blocks();
   Step<Hooks> ahead, step;
+  QuantizedFilter<Hooks> codes(staging);
   KahanSum<Microkernel> kahan;
   int steps_in_run = 0;
 #pragma unroll(Hooks::COPIES || LEAD <= COLUMNS ? LEAD : 1)
   for (int stage = 0; stage < LEAD; ++stage) {
     staging.fetch(ahead, stage % COLUMNS, stage % COLUMNS == 0);
+    codes.fetch(ahead, stage % COLUMNS);
     ahead.advance_from(stage % COLUMNS);
   }
   // If the steps above have started on every block of K, the loop needs no code to fetch an input.
@@ -56,12 +58,14 @@ INLINE void multiply(const Staging<Hooks>& staging, Microkernel& microkernel) {
   for (typename Hooks::Index block = 0; block < depth_blocks; ++block) {
 #pragma unroll(Hooks::UNROLLS_COLUMNS ? COLUMNS : 1)
     for (int column = 0; column < COLUMNS; ++column) {
+      codes.widen(step, column);
       wait_for_copies<Hooks::STAGES - 2>();
       if (column == 0) staging.apply_prologue(step);
       // This step's operands have arrived, and no thread still reads the previous step's buffers.
       __syncthreads();
       const int later = column + LEAD % COLUMNS, column_ahead = later < COLUMNS ? later : later - COLUMNS;
       staging.fetch(ahead, column_ahead, has_more_input && column_ahead == 0);
+      codes.fetch(ahead, column_ahead);
       ahead.advance_from(column_ahead);
       const int shift = Tiling<Hooks>::column_offset(column * Hooks::DILATION_ACROSS);
       microkernel.add_taps(step.input() + shift, step.filter(), staging.taps, column);

@@ -194,7 +194,8 @@ struct Staging {
     if (step.depth_block < hooks.depth_blocks()) {
 #pragma unroll
       for (int part = 0; part < Hooks::PARTS; ++part) {
-        if (taps[part].has_column(column)) fetch_filter(step, part, column - taps[part].first_column);
+        const bool is_copied = Hooks::CODE_BITS == 0 && taps[part].has_column(column);
+        if (is_copied) fetch_filter(step, part, column - taps[part].first_column);
       }
       if (fetches_input) {
         if constexpr (!Hooks::COPIES) gather_input(step);
