@@ -192,6 +192,38 @@ class Case:
     def _deep(self) -> int:
         return self._dice.choice([4096, 11_003, 12_288, 20_001])
 
+    def integer_convolution(self) -> list[dml.Expression]:
+        """Of bytes of either sign, with a zero point that is an input and some that are not."""
+        dice, window = self._dice, self._pair(1, 1, 2, 3, 3, 5)
+        keywords, least = self._geometry(window, is_dense=dice.random() < 0.4)
+        (depth, channels), groups = self._pair(*_CHANNELS), dice.choice([1, 1, 1, 2, 3])
+        input_type, filter_type = dice.choices(_INTEGERS[:2], k=2)
+        sizes = self._size("N", 0, 2), self._size("H", least[0], 20), self._size("W", least[1], 58)
+        x = self._input([*sizes, depth * groups], input_type).transpose(0, 3, 1, 2)
+        filter = self._data([channels * groups, depth, *window], filter_type)
+        zeros = dice.choice([None, self._data([channels * groups], filter_type)])
+        zero = dice.choice([None, self._input([1], input_type)])
+        y = dml.convolution_integer(x, zero, filter, zeros, group_count=groups, **keywords)
+        return [dice.choice([y, y[:, ::-1, :, ::2]]), dml.reduce_sum(y, [2, 3])]
+
+    def typed_product(self) -> list[dml.Expression]:
+        """Of any integers or of float64, with a right side that is a constant or an input."""
+        dice, dtype = self._dice, self._dice.choice([*_INTEGERS, *_INTEGERS[:2], "float64"])
+        depth = self._size("K", 0, 70) if dice.random() < 0.8 else self._deep()
+        rows, columns = self._size("M", 0, dice.choice([4, 40])), self._size("C", 0, 300)
+        left = self._input([rows, depth], dtype)
+        is_known = isinstance(depth, int) and isinstance(columns, int)
+        right = (
+            self._data([depth, columns], dtype)
+            if is_known
+            else self._input([depth, columns], dtype)
+        )
+        if np.dtype(dtype).itemsize > 1 or dice.random() < 0.3:
+            return [left @ right]
+        return [
+            dml.matmul_integer(left, self._input([rows], dtype), right, self._input([1], dtype))
+        ]
+
     def sliding_window(self) -> list[dml.Expression]:
         window, channels = self._pair(1, 2, 3, 3, 5), self._dice.choice(_CHANNELS)
         keywords, least = self._geometry(window, is_dense=self._dice.random() < 0.4)
@@ -283,4 +315,6 @@ KINDS: list[Callable[[Case], list[dml.Expression]]] = [
     Case.chain,
     Case.rows,
     Case.attention,
+    Case.integer_convolution,
+    Case.typed_product,
 ]

@@ -12,7 +12,7 @@ import subprocess
 import sys
 import traceback
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, get_args
 from unittest import mock
 
 import numpy as np
@@ -20,13 +20,14 @@ import numpy as np
 import graphdsl as dml
 from graphdsl.backends.cpu import backend
 from graphdsl.backends.cpu.contraction.ranking import CpuTarget
-from graphdsl.backends.cpu.runtime.machine import host
+from graphdsl.backends.cpu.runtime.machine import ByteProduct, host
 from graphdsl.compiler.target import Option
 from graphdsl.ir.tensor import Array
 from stress.guard_pages import SIDES, guard_pages
 from stress.kernel_cases import Case
 
 _WIDTHS = [(4, 16), (4, 32), (8, 16), (16, 32)]
+_BYTE_PRODUCTS = get_args(ByteProduct)
 _TOLERANCE = 1e-4
 _RANK = CpuTarget.rank
 
@@ -37,8 +38,9 @@ def check(seed: int) -> int:
     feeds = Case(builder, seed).feeds()
     reference = builder.build()
     expected = [reference.run(feed) for feed in feeds]
-    lanes, registers = random.Random(f"width {seed}").choice(_WIDTHS)
-    machine = dataclasses.replace(host(), lanes=lanes, registers=registers)
+    dice = random.Random(f"width {seed}")
+    (lanes, registers), product = dice.choice(_WIDTHS), dice.choice(_BYTE_PRODUCTS)
+    machine = dataclasses.replace(host(), lanes=lanes, registers=registers, byte_product=product)
     for side in SIDES:
         with (
             guard_pages(side),

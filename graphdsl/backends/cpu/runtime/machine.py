@@ -6,6 +6,9 @@ from typing import Literal
 
 import llvmlite.binding as llvm
 
+ByteProduct = Literal["pmaddwd", "vpdpbusd", "sdot"]
+"""The instruction that multiplies bytes. The first stands for any product of 16-bit pairs."""
+
 
 @dataclass(frozen=True)
 class Machine:
@@ -16,8 +19,7 @@ class Machine:
     lanes: int
     """How many float32 a vector register holds."""
     registers: int
-    byte_product: Literal["pmaddwd", "vpdpbusd", "sdot"] = "pmaddwd"
-    """The instruction that multiplies bytes. The first stands for any product of 16-bit pairs."""
+    byte_product: ByteProduct = "pmaddwd"
 
     @classmethod
     def of(cls, triple: str, cpu: str, features: str) -> "Machine":
