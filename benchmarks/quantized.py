@@ -78,7 +78,7 @@ def _dynamic_minilm() -> bytes:
     return hub.fetch("Xenova/all-MiniLM-L6-v2", file, "Leave it out of --networks.").read_bytes()
 
 
-def _case(name: str, form: str) -> Case:
+def case_for(name: str, form: str) -> Case:
     original = ORIGINALS[name]
     file = _dynamic_minilm if form == "dynamic" else functools.partial(_quantized, name, form)
     case = replace(original, title=f"{original.title}, {form}", target=1.0, published=file)
@@ -108,7 +108,7 @@ def main(argv: Sequence[str] | None) -> None:
 def _chosen(options: Namespace) -> Iterator[tuple[Case, Case, int]]:
     for name in options.networks:
         for form, threads in itertools.product(FORMS[name], options.threads):
-            yield ORIGINALS[name], _case(name, form), threads
+            yield ORIGINALS[name], case_for(name, form), threads
 
 
 def _first(model: dml.Model, inputs: Inputs) -> Array:
