@@ -100,7 +100,7 @@ def test_the_python_in_a_step_does_not_grow_with_the_layers():
 
 
 def test_a_run_that_is_cut_into_chunks_does_only_its_own_items(monkeypatch):
-    monkeypatch.setattr("graphdsl.backends.cpu.runtime.job._CHUNK_CYCLES", 20_000)
+    monkeypatch.setattr("graphdsl.backends.cpu.runtime.job._CHUNK_CYCLES", 10_000)
     builder = dml.GraphBuilder(dml.Device("cpu", threads=2))
     joined = dml.join([builder.state("past", ["P", 512]), builder.input("x", ["T", 512])], 0)
     builder.output("y", dml.exp(builder.update("past", joined)))

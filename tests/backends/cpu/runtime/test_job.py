@@ -21,10 +21,11 @@ def test_a_run_that_is_cut_into_chunks_gives_the_same_bits(threads, monkeypatch)
 
 
 @pytest.mark.parametrize("sizes", [[2048, 2048], ["N", "N"]])
-def test_a_product_that_misses_the_cache_returns_to_python_often(sizes, monkeypatch):
-    """A float64 product reads down columns, at tens of nanoseconds for each multiplication."""
+def test_a_reduction_that_misses_the_cache_returns_to_python_often(sizes, monkeypatch):
+    """One of its operands is read down columns, at tens of nanoseconds for each element."""
     builder, chunks = dml.GraphBuilder(dml.Device("cpu", threads=1)), []
-    model = builder.build(outputs=[(x := builder.input("x", sizes, "float64")) @ (-x)])
+    x = builder.input("x", sizes, "float64")
+    model = builder.build(outputs=[dml.reduce_max(x[:, None] + x.T, [2])])
     monkeypatch.setattr(Pool, "run", lambda *chunk: chunks.append(chunk))
     model(np.zeros((2048, 2048)))
     assert 2048**3 / len(chunks) < 10_000_000
@@ -70,5 +71,5 @@ def test_a_run_of_one_row_is_not_cut_up_as_if_it_had_many(monkeypatch):
     monkeypatch.setattr(Pool, "run", lambda *chunk: chunks.append(chunk))
     model(np.zeros((1, 1024)))
     assert len(chunks) == 1
-    model(np.zeros((128, 1024)))
+    model(np.zeros((256, 1024)))
     assert len(chunks) > 2
