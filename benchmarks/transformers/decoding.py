@@ -3,7 +3,7 @@
 import functools
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,10 +14,11 @@ from benchmarks.cpu.peers import import_peer
 from benchmarks.timing import Timer, check, in_new_process, rotate, time_call
 from benchmarks.transformers import llama_cpp
 from benchmarks.transformers.work import Footprint, Outcome, Rival
-from models import generate
+from models import generate, llama
 from models.checkpoint import Checkpoint
 
 _OVER_PYTORCH, _OVER_LLAMA_CPP = 2.0, 1.0
+_OVER_SIXTEEN_BITS, _OVER_Q4_0 = 2.0, 0.8
 _MEMORY_RATIO = 1.2
 
 Step = Callable[[int], Any]
@@ -32,13 +33,26 @@ class Decoding:
     """The tokens that are in the cache when a turn starts."""
     steps: int = 32
     """The tokens that are timed in a turn. They are given, so that no engine has to choose."""
+    bits: int | None = None
+    """With 4, the weights are quantised, and the first rival is graphdsl on the original ones."""
 
     def time(self, threads: int, rounds: int) -> Outcome:
         checkpoint = Checkpoint.find(self.repository)
         prompt, (first, *later) = self._tokens(checkpoint)
-        ours = _ours(checkpoint, threads, prompt)
-        pytorch = _pytorch(checkpoint, threads, prompt)
-        error = check(self.title, ours()(first), pytorch["PyTorch float32"]()(first), "PyTorch")
+        ours = _restarting(_load(checkpoint, threads, self.bits), prompt)
+        bench = functools.partial(llama_cpp.fastest, checkpoint, threads, self.depth, self.steps)
+        if self.bits:
+            expected = _restarting(_dequantized(checkpoint, threads, self.bits), prompt)()(first)
+            error = check(self.title, ours()(first), expected, "its weights as floats")
+            others = {"graphdsl unquantised": _restarting(_load(checkpoint, threads), prompt)}
+            targets = _OVER_SIXTEEN_BITS, _OVER_Q4_0
+            bench = functools.partial(bench, llama_cpp.FOUR_BITS)
+        else:
+            others, targets = (
+                _pytorch(checkpoint, threads, prompt),
+                (_OVER_PYTORCH, _OVER_LLAMA_CPP),
+            )
+            error = check(self.title, ours()(first), others["PyTorch float32"]()(first), "PyTorch")
 
         def timer(restart: Callable[[], Step]) -> Timer:
             def turn() -> float:
@@ -47,11 +61,9 @@ class Decoding:
 
             return turn
 
-        rivals = [({name: timer(x) for name, x in pytorch.items()}, _OVER_PYTORCH)]
+        rivals = [({name: timer(x) for name, x in others.items()}, targets[0])]
         if llama_cpp.is_installed():
-            rivals.append(
-                (llama_cpp.fastest(checkpoint, threads, self.depth, self.steps), _OVER_LLAMA_CPP)
-            )
+            rivals.append((bench(), targets[1]))
         else:
             print(llama_cpp.ABSENT, file=sys.stderr)
         peers = {name: x for timers, _ in rivals for name, x in timers.items()}
@@ -62,24 +74,8 @@ class Decoding:
         )
 
     def profile(self, threads: int) -> dml.CostData:
-        model = generate.load(Checkpoint.find(self.repository), dml.Device("cpu", threads=threads))
+        model = _load(Checkpoint.find(self.repository), threads, self.bits)
         return dml.CostModel().profile_measure(model, sizes={"T": 1, "P": self.depth})
-
-    def weigh(self, threads: int) -> Footprint:
-        # The fresh process then finds its files and its kernels in the caches.
-        generate.load(checkpoint := Checkpoint.find(self.repository), "cpu").close()
-        return in_new_process(self._footprint, checkpoint, threads)
-
-    def _footprint(self, checkpoint: Checkpoint, threads: int) -> Footprint:
-        before = resident_after_imports()
-        prompt, later = self._tokens(checkpoint)
-        context = _having_read(checkpoint, threads, prompt)
-        for token in later:
-            context([token])
-        growth = resident("VmHWM") - before
-        weights = sum(path.stat().st_size for path in checkpoint.weight_files())
-        data = weights + sum(x.nbytes for x in context.state.values())
-        return Footprint(growth, data, _MEMORY_RATIO * data)
 
     def _tokens(self, checkpoint: Checkpoint) -> tuple[list[int], list[int]]:
         """The prompt, and the tokens of a turn. The first of those warms up, and is not timed."""
@@ -89,15 +85,58 @@ class Decoding:
         return tokens[: self.depth], tokens[self.depth :]
 
 
-def _having_read(checkpoint: Checkpoint, threads: int, prompt: Sequence[int]) -> dml.Context:
-    context = generate.load(checkpoint, dml.Device("cpu", threads=threads)).create_context()
-    next(generate.generate(context, prompt))
+class WeighedDecoding(Decoding):
+    """Decoding on a checkpoint's own weights, which also has a target for memory."""
+
+    def weigh(self, threads: int) -> Footprint:
+        # The fresh process then finds its files and its kernels in the caches.
+        generate.load(checkpoint := Checkpoint.find(self.repository), "cpu").close()
+        return in_new_process(self._footprint, checkpoint, threads)
+
+    def _footprint(self, checkpoint: Checkpoint, threads: int) -> Footprint:
+        before = resident_after_imports()
+        prompt, later = self._tokens(checkpoint)
+        context = _having_read(_load(checkpoint, threads), prompt)
+        for token in later:
+            context([token])
+        growth = resident("VmHWM") - before
+        weights = sum(path.stat().st_size for path in checkpoint.weight_files())
+        data = weights + sum(x.nbytes for x in context.state.values())
+        return Footprint(growth, data, _MEMORY_RATIO * data)
+
+
+def _load(checkpoint: Checkpoint, threads: int, bits: int | None = None) -> dml.Model:
+    return generate.load(checkpoint, dml.Device("cpu", threads=threads), bits=bits)
+
+
+def _dequantized(checkpoint: Checkpoint, threads: int, bits: int) -> dml.Model:
+    """A float32 model of the numbers that the 4-bit codes stand for, which NumPy works out."""
+    builder = dml.GraphBuilder(dml.Device("cpu", threads=threads))
+    llama.declare(builder, replace(checkpoint.config(), dtype="float32"))
+    stored = generate.load(checkpoint, "reference", bits=bits).weights
+
+    def floats(name: str, shape: Sequence[Any]) -> Any:
+        if name in stored:
+            return stored[name]
+        codes, scales = stored[f"{name}.codes"], stored[f"{name}.scales"].astype(np.float32)
+        if codes.dtype == np.int8:
+            return codes * scales[:, None]
+        numbers = np.stack([codes & 15, codes >> 4], -1).reshape(shape) - np.float32(8)
+        return numbers * scales.repeat(32, 1)[:, : shape[1]]
+
+    model = builder.build()
+    model.bind({name: floats(name, x.shape) for name, x in builder.weights.items()})
+    return model
+
+
+def _having_read(model: dml.Model, prompt: Sequence[int]) -> dml.Context:
+    next(generate.generate(context := model.create_context(), prompt))
     return context
 
 
-def _ours(checkpoint: Checkpoint, threads: int, prompt: Sequence[int]) -> Callable[[], Step]:
+def _restarting(model: dml.Model, prompt: Sequence[int]) -> Callable[[], Step]:
     """A function that goes back to the end of the prompt."""
-    context = _having_read(checkpoint, threads, prompt)
+    context = _having_read(model, prompt)
     cache = dict(context.state)
 
     def restart() -> Step:
@@ -135,6 +174,8 @@ def _pytorch(
 
 
 DECODINGS = {
-    f"decode_{depth}": Decoding(f"SmolLM2, a token after {depth:,}", generate.SMOLLM2, depth)
+    f"decode_{depth}": WeighedDecoding(f"SmolLM2, a token after {depth:,}", generate.SMOLLM2, depth)
     for depth in (128, 1024)
+} | {
+    "decode_4_bits": Decoding("SmolLM2 in 4 bits, a token after 128", generate.SMOLLM2, 128, bits=4)
 }

@@ -1,4 +1,4 @@
-"""llama.cpp on a checkpoint's own weights, in 16 bits, as its `llama-bench` times it.
+"""llama.cpp on a checkpoint's own weights, in 16 bits or 4, as its `llama-bench` times it.
 
 The build that is first on PATH is used. On x86-64, conda-forge's uses nothing beyond SSE3, so one
 that is compiled for the machine is a much stronger rival.
@@ -11,6 +11,7 @@ import json
 import shutil
 import subprocess
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -27,14 +28,18 @@ from models.checkpoint import Checkpoint
 ABSENT = "llama.cpp is left out: llama-bench is not on PATH. conda-forge has it, as llama.cpp."
 
 _TYPES = {"F16": np.float16, "BF16": ml_dtypes.bfloat16}
+FOUR_BITS = ["Q4_0"]
+"""Every matrix takes this type, as ours do. `llama-quantize` gives the embeddings more bits."""
 
 
 def is_installed() -> bool:
     return shutil.which("llama-bench") is not None
 
 
-def fastest(checkpoint: Checkpoint, threads: int, depth: int, steps: int) -> dict[str, Timer]:
-    """The best of its types and forms of attention, by its title.
+def fastest(
+    checkpoint: Checkpoint, threads: int, depth: int, steps: int, kinds: Iterable[str] = _TYPES
+) -> dict[str, Timer]:
+    """The best of these types and forms of attention, by its title.
 
     Each turn is a new process that reads the whole prompt, so the others drop out after one heat.
     """
@@ -42,7 +47,7 @@ def fastest(checkpoint: Checkpoint, threads: int, depth: int, steps: int) -> dic
         f"llama.cpp {kind}{' with flash attention' * flash}": functools.partial(
             _bench, _converted(checkpoint, kind), threads, depth, steps, flash
         )
-        for kind, flash in itertools.product(_TYPES, (False, True))
+        for kind, flash in itertools.product(kinds, (False, True))
     }
     winner = min(runs, key=lambda title: min(runs[title](3)))
     # Like the other engines, it has run at this depth before the run that counts.
@@ -94,6 +99,7 @@ def _write(checkpoint: Checkpoint, kind: str, path: Path) -> None:
     writer.add_vocab_size(config.vocab_size)
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
+    code = gguf.GGMLQuantizationType[kind]
     for file in checkpoint.weight_files():
         for name, array in as_state_dict(file).items():
             if name.endswith(("q_proj.weight", "k_proj.weight")):
@@ -101,9 +107,14 @@ def _write(checkpoint: Checkpoint, kind: str, path: Path) -> None:
             renamed = names.get_name(name, try_suffixes=[".weight"])
             if array.ndim == 1:  # It takes a normalisation's gains only in float32.
                 writer.add_tensor(renamed, array.astype(np.float32))
+            elif kind in _TYPES:
+                writer.add_tensor(
+                    renamed, array.astype(_TYPES[kind]).view(np.uint16), raw_dtype=code
+                )
             else:
-                bits = array.astype(_TYPES[kind]).view(np.uint16)
-                writer.add_tensor(renamed, bits, raw_dtype=gguf.GGMLQuantizationType[kind])
+                writer.add_tensor(
+                    renamed, gguf.quantize(array.astype(np.float32), code), raw_dtype=code
+                )
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

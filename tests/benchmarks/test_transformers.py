@@ -76,7 +76,9 @@ def test_long_attention_counts_its_inputs_and_its_output(measure):
 
 @pytest.fixture
 def tiny_decoding(tmp_path):
-    return decoding.Decoding("Tiny", str(tiny_llama.write(tmp_path).folder), depth=9, steps=2)
+    return decoding.WeighedDecoding(
+        "Tiny", str(tiny_llama.write(tmp_path).folder), depth=9, steps=2
+    )
 
 
 @pytest.mark.needs("transformers")
@@ -97,6 +99,15 @@ def test_llama_cpp_runs_the_converted_weights(measure, tiny_decoding, tmp_path, 
     monkeypatch.setattr(llama_cpp, "cache_folder", lambda: tmp_path)
     _, row = measure("speed", tiny_decoding)
     assert list(row["milliseconds"])[1].startswith("llama.cpp") and row["ratio"] > 0
+
+
+def test_quantised_decoding_is_checked_and_timed_beside_the_original(
+    measure, tiny_decoding, monkeypatch
+):
+    monkeypatch.setattr(llama_cpp, "is_installed", lambda: False)
+    (row,) = measure("speed", decoding.Decoding("Tiny", tiny_decoding.repository, 9, 2, bits=4))
+    assert row["error"] < 1e-5
+    assert list(row["milliseconds"]) == ["graphdsl", "graphdsl unquantised"]
 
 
 def test_decoding_is_profiled(measure, tiny_decoding):

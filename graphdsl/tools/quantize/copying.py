@@ -55,6 +55,9 @@ class NetworkCopy:
             value, dtype = old.value, FLOAT32 if in_float32 and is_float(old.dtype) else old.dtype
             if isinstance(value, Tensor):
                 value = tensor_of(given[value] if value in given else self[value])
+                dtype = (
+                    value.dtype if operator.kind == "cast" else dtype
+                )  # It need not round twice.
             return Operand(value, dtype)
 
         arguments = each_operand(declaration.arguments, operand)

@@ -208,6 +208,13 @@ def test_a_table_takes_4_bits_only_if_a_product_reads_it_too():
     assert_close(copy.build()([9, 2]), (w[[9, 2]] + v[[9, 2]]) @ w.T)
 
 
+def test_the_rows_of_a_16_bit_table_are_not_rounded_on_their_way_to_float32():
+    builder = dml.GraphBuilder("cpu")
+    rows = dml.take(builder.weight("w", V, "bfloat16"), builder.input("tokens", [2], "int64"))
+    builder.output("y", rows.astype("float32"))
+    assert_close((copy := quantize(builder)).build()([9, 2]), decoded(copy, "w", 1)[[9, 2]])
+
+
 def test_a_state_is_kept_and_carries_on_through_the_calibration_runs():
     builder = dml.GraphBuilder("cpu")
     total = builder.update("sum", builder.state("sum", [96]) + builder.input("x", [96]))

@@ -13,6 +13,7 @@ from functools import partial
 from graphdsl.backends.cpu.codegen.function import Cell, Value, integer, register_type
 from graphdsl.backends.cpu.contraction.epilogue import Epilogue, Pixel, is_short_epilogue
 from graphdsl.backends.cpu.contraction.filters import Filter
+from graphdsl.backends.cpu.contraction.fixed_point import FixedPointRow
 from graphdsl.backends.cpu.contraction.microkernel import FilterPrefetch, Microkernel
 from graphdsl.backends.cpu.contraction.multipliers import as_floats
 from graphdsl.backends.cpu.contraction.quantized import QuantizedBlock
@@ -23,7 +24,16 @@ from graphdsl.backends.cpu.contraction.tiling import STREAMED_ROWS
 from graphdsl.backends.cpu.runtime.machine import Machine
 from graphdsl.compiler.passes.loops import is_denser_along
 from graphdsl.compiler.plan import ContractKernel
-from graphdsl.ir.index import Index, Variable, ceil_divide, high, minimum, substitute, variables
+from graphdsl.ir.index import (
+    Index,
+    Variable,
+    ceil_divide,
+    high,
+    low,
+    minimum,
+    substitute,
+    variables,
+)
 from graphdsl.ir.scalar import Load, at, loads
 from graphdsl.ir.shapes import estimate, extents, volume
 
@@ -69,6 +79,11 @@ class Direct(Template):
         self.scratch_floats = self._staged_at + (
             0 if self._in_place else as_floats(rows * columns * self.depth, self.multiplier.input)
         )
+        self._fixed = None
+        has_one_row = tile.streams and low(self.columns) <= 1
+        if has_one_row and self.strides.k == 1 and FixedPointRow.suits(self):
+            self._fixed = FixedPointRow(self, start := whole_lines(self.scratch_floats))
+            self.scratch_floats = start + self._fixed.scratch_floats
 
     def prepare_tile(self) -> None:
         self._list_spans()
@@ -76,13 +91,17 @@ class Direct(Template):
             down, across = self.contract.windows
             stage = self.stage.planes if self._is_planar else self.stage.pixels
             stage(self._staged_at, (down.span(self.rows), across.span(self.columns)), self.strides)
+        if self._fixed:
+            with self.emitter.where((1 - self.columns,)):
+                self._fixed.convert(self._span(0))
 
     def compute_item(self) -> None:
         if not self.tile.streams:
             super().compute_item()
             return
         with self.emitter.where((STREAMED_ROWS - self.columns,)):
-            Streaming(self, self._sums_at).compute_item(self._span, self.sum_loops(self.strides))
+            streaming = Streaming(self, self._sums_at, self._fixed)
+            streaming.compute_item(self._span, self.sum_loops(self.strides))
         if high(self.columns) > STREAMED_ROWS:
             with self.emitter.where((self.columns - STREAMED_ROWS - 1,)):
                 super().compute_item()

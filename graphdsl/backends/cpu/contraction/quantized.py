@@ -3,22 +3,26 @@
 `compiler/contraction/quantized_filters.py` has the layout. Many rows share a block that is
 dequantised into scratch. A few rows multiply the codes as they are read, and scale each group's
 sums. Either way the zero point is subtracted from each code, which is exact. Correcting the sums
-for it afterwards would save an instruction, but would turn an infinite input into NaN.
+for it afterwards would save an instruction, but would turn an infinite input into NaN. One row
+may instead multiply 4-bit codes as integers (`fixed_point.py`).
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from graphdsl.backends.cpu.codegen.function import LINE_BYTES, Value, integer, literal
+from graphdsl.backends.cpu.codegen.function import LINE_BYTES, Cell, Value, integer, literal
 from graphdsl.backends.cpu.contraction.filters import Filter
+from graphdsl.backends.cpu.contraction.fixed_point import FixedPointRow
 from graphdsl.backends.cpu.contraction.microkernel import FilterPrefetch
 from graphdsl.backends.cpu.contraction.template import Template
 from graphdsl.ir.index import Index, Variable
 from graphdsl.ir.scalar import Load
 from graphdsl.ir.shapes import estimate, extents
-from graphdsl.ir.tensor import FLOAT32
+from graphdsl.ir.tensor import FLOAT32, INT32
 
 _WORD = 8
 """The 4-bit codes in a lane, and the steps in the body of a loop."""
@@ -31,7 +35,7 @@ class _Group(NamedTuple):
     """Steps that share their scales and zero points."""
 
     tap: Index
-    number: Index
+    first: Index
     steps: int
 
 
@@ -67,7 +71,7 @@ class QuantizedBlock:
         code, emitter = self._code, self._emitter
         code.comment("Dequantise the block of the filter once, for all the strips")
         copy = Filter(emitter, self._template.machine, emitter.scratch(scratch), FLOAT32)
-        for group in self._each_group():
+        for group in self._each_group(self._format.group):
             scales = self._of_group(self._scales, group)
             for k, _, weights in self._each_step(group):
                 row = copy.after((group.tap * self._depth + k) * self._channels)
@@ -76,49 +80,98 @@ class QuantizedBlock:
                     code.store(value, row.after(vector * self._lanes).address)
         return copy
 
-    def multiply(self, inputs: Sequence[Value], stride: Index) -> list[list[Value]]:
-        """Return the sums for the rows at `inputs`, whose elements are `stride` apart."""
-        code, zero = self._code, literal(0, "float", self._lanes)
-        sets = 2 if len(inputs) * len(self._vectors) < _LEAST_SUMS else 1
+    def multiply(
+        self, inputs: Sequence[Value], stride: Index, fixed: FixedPointRow | None = None
+    ) -> list[list[Value]]:
+        """Return the sums for the rows at `inputs`, whose elements are `stride` apart.
+
+        `fixed` is the only row in fixed point, if it has been converted.
+        """
+        code, emitter, zero = self._code, self._emitter, literal(0, "float", self._lanes)
         totals = [[code.variable(zero) for _ in self._vectors] for _ in inputs]
-        for group in self._each_group():
-            sums = [[[code.variable(zero) for _ in range(sets)] for _ in x] for x in totals]
-            for k, step, weights in self._each_step(group, prefetches=True):
-                offset = self._emitter.index(k * stride)
-                numbers = (code.load(code.offset(x, "float", offset), "float") for x in inputs)
-                factors = [code.broadcast(x, self._lanes) for x in numbers]
-                for vector, weight in enumerate(weights):
-                    for factor, row in zip(factors, sums, strict=True):
-                        cell = row[vector][step % sets]
-                        cell.set(code.intrinsic("fmuladd", factor, weight, cell.get()))
-            for vector, scale in enumerate(self._of_group(self._scales, group)):
-                for row, kept in zip(sums, totals, strict=True):
-                    part, *others = (x.get() for x in row[vector])
-                    part = code.binary("fadd", part, *others) if others else part
-                    # A volatile total stays in memory, and leaves the registers to the sums.
-                    total = code.load(kept[vector].pointer, "float", self._lanes, volatile=True)
-                    kept[vector].set(code.intrinsic("fmuladd", part, scale, total))
+        for group in self._each_group(fixed.span if fixed else self._format.group):
+            if not fixed or group.steps < fixed.span:
+                self._add_floats(group, inputs, stride, totals)
+                continue
+            needs_floats = fixed.needs_floats(group.first // fixed.span)
+            with emitter.unless(needs_floats):
+                self._add_integers(group, fixed, totals[0])
+            with emitter.unless(code.binary("xor", needs_floats, literal(True, "i1"))):
+                self._add_floats(group, inputs, stride, totals)
         return [[cell.get() for cell in row] for row in totals]
 
-    def _each_group(self) -> Iterator[_Group]:
-        whole, rest = divmod(self._depth, self._format.group)
+    def _add_floats(
+        self, group: _Group, inputs: Sequence[Value], stride: Index, totals: list[list[Cell]]
+    ) -> None:
+        code, zero = self._code, literal(0, "float", self._lanes)
+        sets = 2 if len(inputs) * len(self._vectors) < _LEAST_SUMS else 1
+        sums = [[[code.variable(zero) for _ in range(sets)] for _ in x] for x in totals]
+        for k, step, weights in self._each_step(group, prefetches=True):
+            offset = self._emitter.index(k * stride)
+            numbers = (code.load(code.offset(x, "float", offset), "float") for x in inputs)
+            factors = [code.broadcast(x, self._lanes) for x in numbers]
+            for vector, weight in enumerate(weights):
+                for factor, row in zip(factors, sums, strict=True):
+                    cell = row[vector][step % sets]
+                    cell.set(code.intrinsic("fmuladd", factor, weight, cell.get()))
+        for vector, scale in enumerate(self._of_group(self._scales, group)):
+            for row, kept in zip(sums, totals, strict=True):
+                part, *others = (x.get() for x in row[vector])
+                part = code.binary("fadd", part, *others) if others else part
+                self._add_scaled(part, scale, kept[vector])
+
+    def _add_integers(self, group: _Group, fixed: FixedPointRow, totals: list[Cell]) -> None:
+        """Take as many vectors at a time as leave registers for the sums of their digits."""
+        code, lanes, together = self._code, self._lanes, self._template.machine.registers // 8
+
+        def words(vectors: range, word: int) -> list[Value]:
+            codes = self._word(group, word, prefetches=vectors.start == 0)
+            return [code.load(codes.after(4 * lanes * x).address, "i32", lanes) for x in vectors]
+
+        for vectors in (self._vectors[x : x + together] for x in self._vectors[::together]):
+            zeros: Sequence[Value | None] = [None] * len(vectors)
+            if self._zeros:
+                zeros = self._of_group(replace(self._zeros[0], wide=INT32), group, vectors)
+            parts = fixed.multiply(group.first // fixed.span, partial(words, vectors), zeros)
+            scales = self._of_group(self._scales, group, vectors)
+            for vector, part, scale in zip(vectors, parts, scales, strict=True):
+                self._add_scaled(part, scale, totals[vector])
+
+    def _add_scaled(self, part: Value, scale: Value, total: Cell) -> None:
+        # A volatile total stays in memory, and leaves the registers to the sums.
+        before = self._code.load(total.pointer, "float", self._lanes, volatile=True)
+        total.set(self._code.intrinsic("fmuladd", part, scale, before))
+
+    def _each_group(self, steps: int) -> Iterator[_Group]:
+        """Loop over K, taking `steps` at a time. That divides the length of the format's groups."""
+        whole, rest = divmod(self._depth, steps)
         with self._emitter.loop(tap := Variable("tap", self._taps)):
             if whole:
                 with self._emitter.loop(number := Variable("k.group", whole)):
-                    yield _Group(tap, number, self._format.group)
+                    yield _Group(tap, number * steps, steps)
             if rest:
-                yield _Group(tap, whole, rest)
+                yield _Group(tap, whole * steps, rest)
 
-    def _of_group(self, array: Filter, group: _Group) -> list[Value]:
+    def _of_group(self, array: Filter, group: _Group, vectors: range | None = None) -> list[Value]:
         """Load a group's scales or zero points."""
-        row = array.after((group.tap * self._groups + group.number) * self._channels)
-        return [row.after(x * self._lanes).load(self._lanes) for x in self._vectors]
+        number = group.tap * self._groups + group.first // self._format.group
+        row = array.after(number * self._channels)
+        return [row.after(x * self._lanes).load(self._lanes) for x in vectors or self._vectors]
+
+    def _word(self, group: _Group, word: Index, prefetches: bool) -> Filter:
+        """Return the place of the codes for eight of a group's steps."""
+        code, bits = self._code, self._format.bits
+        before = group.tap * self._tap_bytes + (group.first // _WORD + word) * bits
+        codes = self._codes.after(before * self._channels)
+        for line in range(0, bits * self._channels * prefetches, LINE_BYTES):
+            code.prefetch(code.offset(codes.address, "i8", integer(_PREFETCH_BYTES + line)))
+        return codes
 
     def _each_step(
         self, group: _Group, prefetches: bool = False
     ) -> Iterator[tuple[Index, int, Iterator[Value]]]:
         """Loop over a group, yielding k, its place in a word, and its codes less the zero point."""
-        code, bits, first = self._code, self._format.bits, group.number * self._format.group
+        code, bits, first = self._code, self._format.bits, group.first
         zeros = self._of_group(self._zeros[0], group) if self._zeros else None
 
         def centred(numbers: Iterator[Value]) -> Iterator[Value]:
@@ -126,10 +179,7 @@ class QuantizedBlock:
                 yield code.binary("fsub", number, zeros[vector]) if zeros else number
 
         def steps(word: Index, count: int) -> Iterator[tuple[Index, int, Iterator[Value]]]:
-            before = group.tap * self._tap_bytes + (first // _WORD + word) * bits
-            codes = self._codes.after(before * self._channels)
-            for line in range(0, bits * self._channels * prefetches, LINE_BYTES):
-                code.prefetch(code.offset(codes.address, "i8", integer(_PREFETCH_BYTES + line)))
+            codes = self._word(group, word, prefetches)
             numbers = self._nibbles(codes) if bits == 4 else self._bytes(codes)
             for step, each in zip(range(count), numbers, strict=False):
                 yield first + word * _WORD + step, step, centred(each)
@@ -162,7 +212,7 @@ class QuantizedBlock:
             lowered = (code.binary("lshr", x, literal(half, "i32", lanes)) for x in words)
             # The fence stops LLVM from distributing each mask over the OR.
             filled = [
-                self._fenced(code.binary("or", x, literal(-(2**16), "i32", lanes))) for x in lowered
+                code.fence(code.binary("or", x, literal(-(2**16), "i32", lanes))) for x in lowered
             ]
             for shift in range(0, 16, 4):
                 power = np.float32(2 ** (23 - shift))
@@ -172,8 +222,3 @@ class QuantizedBlock:
                 yield (
                     code.binary("fsub", code.convert("bitcast", x, "float"), offset) for x in picked
                 )
-
-    def _fenced(self, bits: Value) -> Value:
-        code = self._code
-        floats = code.intrinsic("arithmetic.fence", code.convert("bitcast", bits, "float"))
-        return code.convert("bitcast", floats, "i32")

@@ -19,6 +19,7 @@ from collections.abc import Callable
 from graphdsl.backends.cpu.codegen.function import Value
 from graphdsl.backends.cpu.contraction.epilogue import Pixel
 from graphdsl.backends.cpu.contraction.filters import Filter
+from graphdsl.backends.cpu.contraction.fixed_point import FixedPointRow
 from graphdsl.backends.cpu.contraction.microkernel import FilterPrefetch, Microkernel, SumLoops
 from graphdsl.backends.cpu.contraction.quantized import QuantizedBlock
 from graphdsl.backends.cpu.contraction.template import Template
@@ -32,10 +33,13 @@ STREAMED_SUMS = STREAMED_ROWS * _STREAMS
 
 
 class Streaming:
-    """Emits the path within `template`, with its sums in scratch from `sums_at` on."""
+    """Emits the path within `template`, with its sums in scratch from `sums_at` on.
 
-    def __init__(self, template: Template, sums_at: Index) -> None:
-        self._template, self._sums_at = template, sums_at
+    `fixed` is where the template has put a single row in fixed point, if it does that.
+    """
+
+    def __init__(self, template: Template, sums_at: Index, fixed: FixedPointRow | None) -> None:
+        self._template, self._sums_at, self._fixed = template, sums_at, fixed
         self._channels, self._blocks = template.tile.channels, template.block.extent
 
     def compute_item(self, input: Callable[[int], Value], loops: SumLoops) -> None:
@@ -85,7 +89,8 @@ class Streaming:
         stream = Variable("stream", _STREAMS)
         with emitter.loop(stream), emitter.where((self._blocks - 1 - self._block(stream),)):
             block = QuantizedBlock(template, self._block(stream))
-            for row, sums in enumerate(block.multiply(inputs, loops.along_depth)):
+            fixed = self._fixed if len(inputs) == 1 else None
+            for row, sums in enumerate(block.multiply(inputs, loops.along_depth, fixed)):
                 for vector, value in enumerate(sums):
                     place = emitter.index(vector * template.lanes)
                     template.code.store(
