@@ -28,7 +28,8 @@ _WORD = 8
 """The 4-bit codes in a lane, and the steps in the body of a loop."""
 _LEAST_SUMS = 6
 """With fewer independent sums than this, multiply-adds wait for one another."""
-_PREFETCH_BYTES = 2048
+_PREFETCH_BYTES = 8192
+"""A span of 32 steps asks for its lines in one burst, so a nearer prefetch would come too late."""
 
 
 class _Group(NamedTuple):
