@@ -11,6 +11,7 @@ from graphdsl.compiler.plan import (
     AttentionKernel,
     ContractKernel,
     Kernel,
+    LoopKernel,
     MapKernel,
     ReduceKernel,
     UpdateKernel,
@@ -114,6 +115,9 @@ def flops(kernel: Kernel) -> Index:
             return products(contract) + 2 * k.extent * inputs
         case ContractKernel():
             return products(kernel.contract)
+        case LoopKernel():
+            repeats = kernel.counter.count * product(extents(kernel.axes))
+            return repeats * total(map(flops, kernel.body))
         case _:
             assert_never(kernel)
 
@@ -156,6 +160,9 @@ def _attention_flops(attention: Attention, nominal: int, sizes: Sizes) -> float:
 
 def bytes_moved(kernel: Kernel, sizes: Sizes) -> int:
     """Return a kernel's memory traffic, assuming that each element it touches moves once."""
+    if isinstance(kernel, LoopKernel):  # That is once in each kernel of each step.
+        each_step = sum(bytes_moved(x, sizes) for x in kernel.body)
+        return evaluate(kernel.counter.count, sizes) * each_step
     touched = dict.fromkeys(kernel.buffers, 0)
     lookups = {x.variable: x for x in walk(*kernel.values()) if isinstance(x, Lookup)}
 

@@ -1,5 +1,6 @@
 """The compiler's entry point: its passes, in order."""
 
+from collections.abc import Set
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -30,10 +31,16 @@ from graphdsl.compiler.passes.simplify import (
 )
 from graphdsl.compiler.passes.stages import split_stages
 from graphdsl.compiler.passes.unpacking import Unpacking, find_unpackings, gather_from_packed
+from graphdsl.compiler.persistent_loops import (
+    choose_persistent_loops,
+    count_sliced_axes,
+    gather_persistent_loops,
+)
 from graphdsl.compiler.plan import Plan
 from graphdsl.compiler.plan_cache import PlanCache
 from graphdsl.compiler.target import Choices, Decision, Target
 from graphdsl.compiler.verify import verify_plan
+from graphdsl.ir.index import Step
 from graphdsl.ir.primitives import Graph
 from graphdsl.ir.tensor import Array
 from graphdsl.ir.verify import verify
@@ -74,6 +81,7 @@ def _lower(graph: Graph, target: Target, choices: Choices, cache: PlanCache) -> 
     graph = mark_sparse_inputs(_checked(graph))
     graph = _checked(inline_dequantization(keep_weights_narrow(graph)))
     graph = _checked(multiply_bytes(graph, target))
+    graph, persistent, launched = choose_persistent_loops(graph, target.fusion_model)
     tiler = Tiler(graph, target, choices, cache)
     if model := target.fusion_model:
         graph = _checked(tile_depthwise(graph, tiler, model))
@@ -82,13 +90,14 @@ def _lower(graph: Graph, target: Target, choices: Choices, cache: PlanCache) -> 
     graph = _checked(gather_from_packed(graph))
     # Constants are bound by place, so a pass that drops or reorders them must leave no trace.
     binding, running = split_stages(replace(graph, constants=constants))
-    plan = _plan(claim_destinations(expose_appends(running), reads_outputs=False), target)
+    claimed = claim_destinations(expose_appends(running), reads_outputs=False)
+    plan = _plan(claimed, target, persistent)
     parts = split_components(binding)
     plans = [cache.get(x, "binding", partial(_binding_plan, x), by_name=False) for x in parts]
     places = {tensor: place for place, tensor in enumerate(binding.weights + binding.outputs)}
     return Compiled(
         binding=join_plans(binding, parts, plans),
-        running=_with_refusals(plan, refusals + tiler.missed_fusions),
+        running=_with_refusals(plan, refusals + launched + tiler.missed_fusions),
         weight_sources=tuple(places[weight] for weight in running.weights),
         unpackings=tuple(find_unpackings(graph.weights, binding, running)),
         decisions=tuple(tiler.decisions),
@@ -107,10 +116,11 @@ def _binding_plan(graph: Graph) -> Plan:
     return _plan(claim_destinations(graph, reads_outputs=True), None)
 
 
-def _plan(graph: Graph, target: Target | None) -> Plan:
+def _plan(graph: Graph, target: Target | None, persistent: Set[Step] = frozenset()) -> Plan:
     """Return a graph's kernels, with the storage that `target` prefers if one is given."""
-    plan = choose_layouts(fuse(_checked(graph)), half=bool(target and target.stores_half))
-    plan = copy_operands_as_half(plan)
+    fused = fuse(_checked(graph))
+    plan = copy_operands_as_half(choose_layouts(fused, half=bool(target and target.stores_half)))
+    plan = gather_persistent_loops(plan, count_sliced_axes(fused, persistent))
     plan = order_loops(interleave_states(plan) if target and target.interleaves_states else plan)
     verify_plan(plan)
     return replace(plan, fingerprints=tuple(map(fingerprint, plan.kernels)))

@@ -259,7 +259,42 @@ class AttentionKernel(BaseKernel):
         yield self.attention.tile.rows
 
 
-Kernel: TypeAlias = MapKernel | ReduceKernel | UpdateKernel | ContractKernel | AttentionKernel
+@dataclass(frozen=True, eq=False)
+class LoopKernel(BaseKernel):
+    """A persistent kernel: at each point of `axes`, runs all of `body` for each step of a loop.
+
+    Different points never touch an element that the loop writes. The kernels of the body use `axes`
+    and `counter` beside their own variables.
+    """
+
+    counter: Step
+    body: tuple[MapKernel | ReduceKernel, ...]
+
+    kind = "loop"
+
+    def targets(self) -> list[Load]:
+        return [target for kernel in self.body for target in kernel.targets()]
+
+    def values(self) -> list[Scalar]:
+        return [value for kernel in self.body for value in kernel.values()]
+
+    def loops(self) -> tuple[Variable, ...]:
+        return (*self.axes, *(axis for kernel in self.body for axis in kernel.loops()))
+
+    def indices(self) -> Iterator[Index]:
+        yield self.counter.count
+        for kernel in self.body:
+            yield from kernel.indices()
+
+    @cached_property
+    def symbols(self) -> tuple[Symbol, ...]:
+        found = symbols_in([*self.indices(), *extents(self.loops())]) - {self.counter}
+        return tuple(sorted(found, key=lambda symbol: symbol.name))
+
+
+Kernel: TypeAlias = (
+    MapKernel | ReduceKernel | UpdateKernel | ContractKernel | AttentionKernel | LoopKernel
+)
 
 
 def tile_counts(contract: TiledContract) -> tuple[Index, Index, Index]:

@@ -47,7 +47,7 @@ class Decision:
 
 
 class FusionModel(Protocol):
-    """The costs, in the unit of `Option.cycles`, by which neighbouring contractions are fused.
+    """The costs, in the unit of `Option.cycles`, by which contractions and loops are fused.
 
     A `depthwise` form has the groups as its N, and a depth of 1.
     """
@@ -60,6 +60,12 @@ class FusionModel(Protocol):
 
     def rank_consumer(self, consumer: Contract, forms: Sequence[Form], taps: int) -> list[Option]:
         """Rank the tiles of a contraction whose prologue sums a depthwise window of `taps`."""
+
+    def keeps_launches(self, slices: int, terms: int, dtype: DType) -> str:
+        """Return why a loop is not to be one persistent kernel, or "".
+
+        At each step, each of its independent `slices` sums so many `terms`, with a weight for each.
+        """
 
 
 class Target(Protocol):

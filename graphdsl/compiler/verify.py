@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from graphdsl.compiler.plan import ContractKernel, Plan, UpdateKernel, tile_number
+from graphdsl.compiler.plan import ContractKernel, LoopKernel, Plan, UpdateKernel, tile_number
 from graphdsl.ir.index import Step, variables
 from graphdsl.ir.scalar import InnerProduct, Lookup, walk
 from graphdsl.ir.tensor import Tensor
@@ -23,7 +23,7 @@ def verify_plan(plan: Plan) -> None:
         bound |= {node.k for node in walk(*kernel.values()) if isinstance(node, InnerProduct)}
         if kernel.step:
             ready.update(looped.pop(kernel.step, ()))
-        if isinstance(kernel, UpdateKernel):  # Its steps read what earlier ones wrote.
+        if isinstance(kernel, UpdateKernel | LoopKernel):  # A step reads what earlier ones wrote.
             ready.update(kernel.writes)
         name = kernel.operators
         assert all(variables(x) <= bound for x in kernel.indices()), f"{name}: an unbound variable"

@@ -11,6 +11,7 @@ from graphdsl.compiler.plan import (
     AttentionKernel,
     ContractKernel,
     Kernel,
+    LoopKernel,
     MapKernel,
     Plan,
     ReduceKernel,
@@ -88,5 +89,11 @@ def _tiling(kernel: Kernel, sizes: Sizes) -> str:
             return f"{kernel.reducer} of {over} values, in vectors along {vectors}"
         case MapKernel() | UpdateKernel():
             return f"vectors along rows of {kernel.axes[-1].extent}"
+        case LoopKernel(body=body):
+            slices = " x ".join(abbreviated(axis.extent) for axis in kernel.axes)
+            blocks = f"{slices} blocks that each take" if slices else "1 block that takes"
+            steps = f"{abbreviated(kernel.counter.count)} steps of {counted(len(body), 'stage')}"
+            stages = "".join(f"\n    {x.kind}: {_tiling(x, sizes)}" for x in body)
+            return f"persistent, with {blocks} {steps}{stages}"
         case _:
             assert_never(kernel)

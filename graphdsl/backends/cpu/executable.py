@@ -21,6 +21,7 @@ from graphdsl.compiler.plan import (
     AttentionKernel,
     ContractKernel,
     Kernel,
+    LoopKernel,
     MapKernel,
     Plan,
     ReduceKernel,
@@ -45,6 +46,8 @@ def generate(kernel: Kernel, machine: Machine) -> KernelCode:
             return template.code_for(kernel, machine)
         case AttentionKernel():
             return attention_code(kernel, machine)
+        case LoopKernel():
+            raise AssertionError("only a target with a fusion model is given a persistent kernel")
         case _:
             assert_never(kernel)
 

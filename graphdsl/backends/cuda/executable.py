@@ -6,6 +6,7 @@ from graphdsl.backends.cuda.codegen.attention import attention_code
 from graphdsl.backends.cuda.codegen.contraction import contract_code
 from graphdsl.backends.cuda.codegen.depthwise import depthwise_code
 from graphdsl.backends.cuda.codegen.hooks import Indirect, KernelCode
+from graphdsl.backends.cuda.codegen.loop import loop_code
 from graphdsl.backends.cuda.codegen.map_reduce import map_code, reduce_code, update_code
 from graphdsl.backends.cuda.runtime.driver import Card, Driver
 from graphdsl.backends.index_flags import count_flags
@@ -13,6 +14,7 @@ from graphdsl.compiler.plan import (
     AttentionKernel,
     ContractKernel,
     Kernel,
+    LoopKernel,
     MapKernel,
     Plan,
     ReduceKernel,
@@ -38,6 +40,8 @@ def generate(kernel: Kernel, indirect: Indirect, card: Card) -> KernelCode:
             return contract_code(kernel, indirect)
         case AttentionKernel():
             return attention_code(kernel, indirect)
+        case LoopKernel():
+            return loop_code(kernel, indirect, card)
         case _:
             assert_never(kernel)
 

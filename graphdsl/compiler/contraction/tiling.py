@@ -113,7 +113,7 @@ def tile_contractions(graph: Graph, tiler: Tiler) -> Graph:
             chosen = tiler.choose(primitive.operator, ranking)
             primitives.extend(tiled(primitive, candidates[chosen.form], chosen.tile))
         else:
-            primitives.extend(_as_reduction(primitive))
+            primitives.extend(as_reduction(primitive))
     return replace(graph, primitives=tuple(primitives))
 
 
@@ -146,7 +146,7 @@ def suits_fusion(contract: Contract) -> bool:
     return contract.types.sums == FLOAT32 and suits_tiles(contract)
 
 
-def _as_reduction(contract: Contract) -> Iterator[Primitive]:
+def as_reduction(contract: Contract) -> Iterator[Primitive]:
     """Yield a map that reorders the filter, and a `Reduce` that sums the products."""
     reordering, value = products_of(contract)
     yield reordering

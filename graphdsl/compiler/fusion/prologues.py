@@ -14,6 +14,7 @@ from graphdsl.compiler.plan import (
     AttentionKernel,
     ContractKernel,
     Kernel,
+    LoopKernel,
     MapKernel,
     ReduceKernel,
     Store,
@@ -101,7 +102,7 @@ class _Inliner:
                 self._note(kernel, epilogue, _Cost(estimate(*extents(kernel.axes))))
                 repeated = [*kernel.operands, *(store.value for store in kernel.broadcast_stores)]
                 self._note(kernel, repeated, _Cost(estimate(*extents(kernel.loops()))))
-            case MapKernel() | UpdateKernel():
+            case MapKernel() | UpdateKernel() | LoopKernel():
                 self._note(kernel, kernel.values(), _Cost(estimate(*extents(kernel.loops()))))
             case _:
                 assert_never(kernel)

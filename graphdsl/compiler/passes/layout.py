@@ -17,6 +17,7 @@ from graphdsl.compiler.plan import (
     AttentionKernel,
     ContractKernel,
     Kernel,
+    LoopKernel,
     MapKernel,
     Plan,
     ReduceKernel,
@@ -140,7 +141,7 @@ class _Layouts:
                 return attention.n, set(kernel.writes) - set(attention.outputs)
             case ReduceKernel():
                 operands = list(kernel.operands)
-            case MapKernel() | UpdateKernel():
+            case MapKernel() | UpdateKernel() | LoopKernel():
                 operands = kernel.values()
             case _:
                 assert_never(kernel)

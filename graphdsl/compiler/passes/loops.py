@@ -10,6 +10,7 @@ from graphdsl.compiler.plan import (
     BaseKernel,
     ContractKernel,
     Kernel,
+    LoopKernel,
     MapKernel,
     Plan,
     ReduceKernel,
@@ -41,6 +42,9 @@ def _ordered(kernel: Kernel) -> Kernel:
             return _ordered_reduction(kernel)
         case ContractKernel() | AttentionKernel():
             return kernel
+        case LoopKernel():
+            body: Any = tuple(map(_ordered, kernel.body))
+            return replace(kernel, body=body)
         case _:
             assert_never(kernel)
 

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from graphdsl.backends.interface import KernelInfo
 from graphdsl.compiler.costs import by_operator, bytes_moved, declared_flops, other_operations
 from graphdsl.compiler.passes.arena import byte_size, place_buffers
-from graphdsl.compiler.plan import Kernel, Plan
+from graphdsl.compiler.plan import Kernel, LoopKernel, Plan
 from graphdsl.graph.operator_graph import Network
 from graphdsl.ir.evaluation import Sizes, evaluate
 from graphdsl.ir.index import product
@@ -112,4 +112,7 @@ def memory_groups(
 
 
 def _iterations(kernel: Kernel, sizes: Sizes) -> int:
+    if isinstance(kernel, LoopKernel):
+        repeats = evaluate(kernel.counter.count * product(extents(kernel.axes)), sizes)
+        return repeats * sum(_iterations(x, sizes) for x in kernel.body if x.anchor)
     return evaluate(product(extents(kernel.loops())), sizes)

@@ -13,8 +13,8 @@ from tests.support import assert_close, build, noise, with_arena
 
 
 @operator
-def recur(inputs: Tensor, first: Tensor, matrix: Tensor) -> Tensor:
-    """`h = tanh(h @ matrix + input) + c`, where `c` is the sum of the earlier `h`."""
+def recur(inputs: Tensor, first: Tensor, matrix: Tensor, shift: int = 0) -> Tensor:
+    """`h = tanh(h @ matrix + input) + c`, where `c` sums the earlier `h`, `shift` rows on."""
 
     def body(step, states):
         h, c = states
@@ -30,7 +30,10 @@ def recur(inputs: Tensor, first: Tensor, matrix: Tensor) -> Tensor:
         def following(at):
             return call("tanh", read(product, at) + read(inputs, (step, *at))) + read(c, at) / 8
 
-        total = map_over(h.shape, h.dtype, lambda at: read(c, at) + read(h, at))
+        def summed(at):
+            return read(c, at) + read(h, ((at[0] + shift) % h.shape[0], at[1]))
+
+        total = map_over(h.shape, h.dtype, summed)
         return map_over(h.shape, h.dtype, following), total
 
     return loop(inputs.shape[0], [first, first], body)[0]
@@ -44,10 +47,11 @@ def registered(monkeypatch):
     monkeypatch.setitem(OPERATORS, "recur", recur)
 
 
-def by_hand(inputs, first, matrix):
+def by_hand(inputs, first, matrix, shift=0):
     history, c = [first.astype(np.float64)], first
     for row in inputs:
-        history, c = [*history, np.tanh(history[-1] @ matrix + row) + c / 8], c + history[-1]
+        history.append(np.tanh(history[-1] @ matrix + row) + c / 8)
+        c = c + np.roll(history[-2], -shift, 0)
     return np.stack(history)
 
 
@@ -63,15 +67,19 @@ def test_loops_take_any_number_of_rounds_and_follow_one_another(device):
         assert_close(model(x), by_hand(by_hand(x @ matrix, first, matrix), first, matrix))
 
 
-def test_only_what_depends_on_the_round_is_repeated(compiling_device):
+def test_only_what_depends_on_the_round_is_repeated():
     def network(x):
         return recur(x @ noise(9, 9), noise(3, 9), noise(9, 9))
 
-    paragraphs = build(compiling_device, network, [5, 3, 9]).explain().split("\n\n")
-    assert ["repeats 5 times" in x for x in paragraphs if "  cost" in x] == [
-        False,
-        True,
-        True,
-        True,
-        False,
-    ]
+    paragraphs = build("cpu", network, [5, 3, 9]).explain().split("\n\n")
+    repeats = ["repeats 5 times" in x for x in paragraphs if "  cost" in x]
+    assert repeats == [False, True, True, True, False]
+
+
+@pytest.mark.parametrize(("shift", "blocks"), [(0, 3), (1, 1)])
+def test_a_persistent_kernel_gives_blocks_only_to_independent_rows(cuda_device, shift, blocks):
+    x, first, matrix = noise(5, 3, 9), noise(3, 9), noise(9, 9) / 4
+    model = build(cuda_device, lambda x: recur(x @ matrix, first, matrix, shift), x)
+    assert [x.name for x in model.kernels] == ["contract_0", "loop_1", "map_2"]
+    assert f"persistent, with {blocks} block" in model.explain()
+    assert_close(model(x), by_hand(x @ matrix, first, matrix, shift))

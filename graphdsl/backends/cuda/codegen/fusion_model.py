@@ -1,5 +1,7 @@
 """Estimates the cycles of a depthwise convolution on a GPU: as a reduction, tiled, and fused.
 
+It also says which loops are small enough for one persistent kernel.
+
 As in the model of a contraction, the blocks that share a multiprocessor add up their work but
 overlap their waits. The counts of instructions are rounded from NVRTC's machine code.
 """
@@ -30,16 +32,22 @@ from graphdsl.backends.cuda.runtime.rates import (
     LAUNCH_CYCLES,
     LOAD_CYCLES,
     SHARED_BYTES_PER_CYCLE,
+    products_per_cycle,
 )
 from graphdsl.compiler.target import Option, Target
-from graphdsl.ir.primitives import Contract, Form, Tile
+from graphdsl.ir.primitives import Contract, ContractTypes, Form, Tile
 from graphdsl.ir.shapes import estimate, extents, volume
+from graphdsl.ir.tensor import DType
 
 _HALO_PIXELS = (32, 64, 128, 256, 512)
 _MOST_RESIDENT, _RESIDENT_WITH_PROLOGUE = 4, 2
 """The blocks that a multiprocessor has registers for."""
 _STARTING_INSTRUCTIONS, _ADDRESS_INSTRUCTIONS, _EPILOGUE_INSTRUCTIONS = 60, 12, 4
 """A thread's instructions: once, for each guarded access to memory, and for each result."""
+_STEP_CYCLES = 4 * LAUNCH_CYCLES + LOAD_CYCLES
+"""About what the launches of one step of a loop take, with their waits for memory."""
+_STREAMED_BYTES_PER_CYCLE = 2 * CACHE_BYTES_PER_CYCLE
+"""What a multiprocessor reads from the L2 cache, when few others are reading."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +78,14 @@ class CudaFusionModel:
             for x in self.target.rank(consumer, forms)
         )
         return sorted(options, key=lambda option: option.cycles)
+
+    def keeps_launches(self, slices: int, terms: int, dtype: DType) -> str:
+        """Each block reads every weight of its slice at each step, and shares none of them."""
+        peak = products_per_cycle(self.card, "float32", ContractTypes(dtype, dtype, dtype))
+        most = int(_STEP_CYCLES * min(peak, _STREAMED_BYTES_PER_CYCLE / dtype.itemsize))
+        each = -(-slices // self.card.multiprocessors) * terms
+        reason = f"a multiprocessor would read {each:,} weights at each step"
+        return f"{reason}, and launches are quicker above {most:,}" * (each > most)
 
     @property
     def _itemsize(self) -> int:

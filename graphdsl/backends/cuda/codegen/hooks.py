@@ -15,7 +15,7 @@ from typing import TypeAlias
 from graphdsl.backends.cuda.codegen.printer import Printer
 from graphdsl.backends.cuda.codegen.syntax import type_name
 from graphdsl.backends.cuda.runtime.driver import KernelText
-from graphdsl.compiler.plan import Kernel
+from graphdsl.compiler.plan import Kernel, LoopKernel
 from graphdsl.ir import index as ix
 from graphdsl.ir.index import Index, Symbol, Symbolic, Variable, as_extent
 from graphdsl.ir.scalar import Scalar
@@ -52,6 +52,7 @@ class Hooks:
             {symbol: f"size{number}" for number, symbol in enumerate(kernel.symbols)}
         )
         self._lines: list[str] = []
+        self._subclasses: list[str] = []
         self._largest = max(map(ix.high, [*(x.shape[0] for x in kernel.buffers), *kernel.symbols]))
 
     def add(self, line: str) -> None:
@@ -74,6 +75,21 @@ class Hooks:
         outside, self._lines = self._lines, []
         yield
         self._lines = [*outside, "", f"struct {name} {{", *(f"  {x}" for x in self._lines), "};"]
+
+    @contextlib.contextmanager
+    def subclass(self, name: str) -> Iterator[None]:
+        """Add a struct derived from `Hooks`, with the members added in the `with` block."""
+        outside, self._lines = self._lines, []
+        yield
+        members = (f"  {line}".rstrip() for line in self._lines)
+        self._subclasses += [f"struct {name} : Hooks {{", *members, "};\n"]
+        self._lines = outside
+
+    def counters(self, **counters: Symbolic) -> None:
+        """Add a member for each counter, which the skeleton sets and every hook may use."""
+        for name, counter in counters.items():
+            self._names[counter] = name
+            self.add(f"Index {name} = 0;")
 
     def predicate(
         self, name: str, conditions: Conditions, *parameters: Variable, tag: str = ""
@@ -127,11 +143,12 @@ class Hooks:
         for buffer in kernel.buffers:
             name = self._names[buffer]
             pointer = f"{'const ' * (buffer in self._read_only)}{type_name(buffer.dtype)}*"
-            members.append(f"{pointer} __restrict__ {name};")
+            # In a loop, threads read one another's stores, which `__restrict__` would deny.
+            is_shared = isinstance(kernel, LoopKernel) and buffer not in self._read_only
+            member = f"{pointer} {'' if is_shared else '__restrict__ '}{name}"
+            members.append(f"{member};")
             moves = buffer in self._indirect
-            parameters.append(
-                f"{pointer} const* {name}" if moves else f"{pointer} __restrict__ {name}"
-            )
+            parameters.append(f"{pointer} const* {name}" if moves else member)
             arguments.append(f"*{name}" if moves else name)
         for symbol in kernel.symbols:
             name, moves = self._names[symbol], symbol in self._indirect
@@ -158,6 +175,7 @@ class Hooks:
             "struct Hooks {",
             *(f"  {line}".rstrip() for line in body),
             "};\n",
+            *self._subclasses,
             f'extern "C" __global__ void __launch_bounds__({bounds}) {entry}(',
             ",\n".join(f"    {parameter}" for parameter in parameters) + ") {",
             *statements,

@@ -1,5 +1,6 @@
 """Generates the hooks for map.cuh and reduce.cuh, which compute maps, updates and reductions."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from graphdsl.backends.cuda.codegen.hooks import (
@@ -15,7 +16,7 @@ from graphdsl.backends.cuda.codegen.states import States, first_field
 from graphdsl.backends.cuda.codegen.syntax import type_name
 from graphdsl.backends.cuda.runtime.driver import Card
 from graphdsl.compiler.plan import MapKernel, ReduceKernel, UpdateKernel, result
-from graphdsl.ir.index import Variable, ceil_divide, high
+from graphdsl.ir.index import Index, Variable, ceil_divide, high
 from graphdsl.ir.primitives import previous
 from graphdsl.ir.reducers import VALUES_IN_RUN, Merge, Partial, WeightedExponentials
 from graphdsl.ir.shapes import estimate, unproven
@@ -30,19 +31,25 @@ LARGEST_WINDOW = 25
 
 
 def map_code(kernel: MapKernel, indirect: Indirect) -> KernelCode:
-    """Return a map's code, with a thread for each vector.
+    hooks = Hooks(kernel, indirect)
+    blocks = describe_map(hooks, kernel, _THREADS, widest_vector(kernel.writes))
+    return hooks.code("map", ["map"], "run_map", blocks, _THREADS, 0)
+
+
+def describe_map(hooks: Hooks, kernel: MapKernel, threads: int, most: int) -> Index:
+    """Add a map's hooks, with a thread for each vector of up to `most` lanes. Return its blocks.
 
     A map with a single loop uses full vectors whatever its length, and one more thread for the
     rest.
     """
-    most, last = widest_vector(kernel.writes), kernel.axes[-1]
+    last = kernel.axes[-1]
     width = (
         most if len(kernel.axes) == 1 and estimate(last.extent) > most else vector_width(last, most)
     )
     item, indices = linearize("item", kernel.axes, width)
     has_rest = vector_width(last, most) < width
     items = ceil_divide(last.extent, width) if has_rest else item.extent
-    hooks, number = Hooks(kernel, indirect), Variable("item", items)
+    number = Variable("item", items)
     hooks.sizes(items=items)
     with hooks.function("void compute()", number, width=width) as code:
         with code.where(unproven([item.extent - 1 - number] * has_rest)):
@@ -52,7 +59,7 @@ def map_code(kernel: MapKernel, indirect: Indirect) -> KernelCode:
             rest = kernel.rewritten(indices={last: item.extent * width + code.lane})
             within = (last.extent - 1 - item.extent * width - code.lane, number - item.extent)
             code.store([replace(x, where=x.where + within) for x in rest.stores])
-    return hooks.code("map", ["map"], "run_map", ceil_divide(items, _THREADS), _THREADS, 0)
+    return ceil_divide(items, threads)
 
 
 def update_code(kernel: UpdateKernel, indirect: Indirect) -> KernelCode:
@@ -70,11 +77,24 @@ def update_code(kernel: UpdateKernel, indirect: Indirect) -> KernelCode:
 
 
 def reduce_code(kernel: ReduceKernel, indirect: Indirect, card: Card) -> KernelCode:
+    hooks = Hooks(kernel, indirect)
+    blocks, shared = describe_reduce(hooks, kernel, card, _THREADS, team_size)
+    return hooks.code("reduce", ["merge", "reduce"], "run_reduce", blocks, _THREADS, shared)
+
+
+def describe_reduce(
+    hooks: Hooks,
+    kernel: ReduceKernel,
+    card: Card,
+    threads: int,
+    choose_team: Callable[[int, int, bool, Card], int],
+) -> tuple[Index, int]:
+    """Add a reduction's hooks, and return its blocks and the shared bytes of each."""
     along = kernel.along_reduction
     width = vector_width(
         (kernel.over if along else kernel.axes)[-1], widest_vector(kernel.writes + kernel.reads)
     )
-    while not along and _THREADS * width * 8 * len(kernel.reducer.start()) >= card.shared_bytes:
+    while not along and threads * width * 8 * len(kernel.reducer.start()) >= card.shared_bytes:
         width //= 2
     is_merge = isinstance(kernel.reducer, Merge)
     if is_merge and first_field(kernel.operands) is not None:  # Each state is a vector already.
@@ -83,19 +103,18 @@ def reduce_code(kernel: ReduceKernel, indirect: Indirect, card: Card) -> KernelC
     item, kept = linearize("item", kernel.axes, results)
     step, reduced = linearize("step", kernel.over, width if along else 1)
     steps = estimate(step.extent)
-    team = team_size(estimate(item.extent), steps, along, card)
+    team = choose_team(estimate(item.extent), steps, along, card)
     if merges_keys := isinstance(kernel.reducer, WeightedExponentials):
         # It has work only on a long cache, which need not be the likely one.
         steps = int(min(high(step.extent), _PARTS_AT_ONCE))
     # A merge has little to read and its successor waits for it, so it spreads over every
     # multiprocessor even if that leaves a thread a single step.
-    while (is_merge or merges_keys) and team < min(_THREADS, steps):
-        if estimate(item.extent) * team >= card.multiprocessors * _THREADS:
+    while (is_merge or merges_keys) and team < min(threads, steps):
+        if estimate(item.extent) * team >= card.multiprocessors * threads:
             break
         team *= 2
     moved = kernel.rewritten(indices=kept | reduced)
 
-    hooks = Hooks(kernel, indirect)
     hooks.constants(
         WIDTH=width, TEAM=team, ALONG_REDUCTION=along, BROADCASTS=bool(kernel.broadcast_stores)
     )
@@ -137,9 +156,9 @@ def reduce_code(kernel: ReduceKernel, indirect: Indirect, card: Card) -> KernelC
         with hooks.function("void broadcast(const State* states)", item, step, width=width) as code:
             finish(code)
             code.store(moved.broadcast_stores)
-    shared = states.shared_bytes(_THREADS, results) if team > 1 else 0
-    blocks = ceil_divide(item.extent, _THREADS // team)
-    return hooks.code("reduce", ["merge", "reduce"], "run_reduce", blocks, _THREADS, shared)
+    # Neighbours within a warp merge in registers.
+    shared = states.shared_bytes(threads, results) if team > (32 if along else 1) else 0
+    return ceil_divide(item.extent, threads // team), shared
 
 
 def team_size(items: int, steps: int, along_reduction: bool, card: Card) -> int:

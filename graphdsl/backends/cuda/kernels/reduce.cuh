@@ -55,7 +55,7 @@ INLINE typename Hooks::State accumulate_short(const Hooks& hooks, Index item, In
 }
 
 template <class Hooks>
-INLINE void run_reduce(const Hooks& hooks) {
+INLINE void run_reduce(const Hooks& hooks, typename Hooks::Index block = blockIdx.x) {
   using Index = typename Hooks::Index;
   using State = typename Hooks::State;
   constexpr int TEAM = Hooks::TEAM, TEAMS = Hooks::THREADS / TEAM;
@@ -64,7 +64,7 @@ INLINE void run_reduce(const Hooks& hooks) {
   constexpr int RESULTS = Hooks::ALONG_REDUCTION ? 1 : Hooks::WIDTH;
   const int thread = threadIdx.x, member = thread / SPACING % TEAM;
   const int team = Hooks::ALONG_REDUCTION ? thread / TEAM : thread % TEAMS;
-  const Index item = Index(blockIdx.x) * TEAMS + team;
+  const Index item = block * TEAMS + team;
   const bool has_item = item < hooks.items();
 
   State results[RESULTS];
