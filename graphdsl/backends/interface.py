@@ -143,6 +143,8 @@ class Rates:
     """How many threads the peak rates are for."""
     waking_seconds: float = 0
     """A run that would take one thread less than this is not shared."""
+    stage_seconds: float = 0
+    """The wait for memory and for a barrier in each stage of each step of a persistent kernel."""
 
 
 Release = Callable[[int, Callable[[], Array]], None]

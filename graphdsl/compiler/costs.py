@@ -158,6 +158,13 @@ def _attention_flops(attention: Attention, nominal: int, sizes: Sizes) -> float:
     return nominal * seen * (1 + softmax / (attention.depth + estimate(attention.n.extent)))
 
 
+def serial_stages(kernel: Kernel, sizes: Sizes) -> int:
+    """Return how many stages a persistent kernel runs one after another, or 0 for any other."""
+    if not isinstance(kernel, LoopKernel):
+        return 0
+    return evaluate(kernel.counter.count, sizes) * len(kernel.body)
+
+
 def bytes_moved(kernel: Kernel, sizes: Sizes) -> int:
     """Return a kernel's memory traffic, assuming that each element it touches moves once."""
     if isinstance(kernel, LoopKernel):  # That is once in each kernel of each step.

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from graphdsl.backends.interface import Probe, Rates
 from graphdsl.builder import GraphBuilder
-from graphdsl.compiler.costs import bytes_moved, executed_flops, varying_tensors
+from graphdsl.compiler.costs import bytes_moved, executed_flops, serial_stages, varying_tensors
 from graphdsl.compiler.plan import Plan
 from graphdsl.display.markup import counted
 from graphdsl.graph.arguments import as_bool, as_choice, as_integer, as_list
@@ -87,6 +87,7 @@ class CostModel:
                 executed_flops(kernel, compiled_sizes) / rates.flops_per_second,
                 bytes_moved(kernel, compiled_sizes) / rates.bytes_per_second,
             )
+            + serial_stages(kernel, compiled_sizes) * rates.stage_seconds
             for kernel in plan.kernels
         ]
         alone = rates.threads * sum(x * launches[number] for number, x in enumerate(seconds))

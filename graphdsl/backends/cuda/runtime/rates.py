@@ -39,4 +39,5 @@ def products_per_cycle(
 def nominal_rates(driver: Driver, precision: Precision) -> Rates:
     card, (cycles, traffic) = driver.card, driver.speeds()
     flops = 2 * products_per_cycle(card, precision) * card.multiprocessors * cycles
-    return Rates(flops, traffic, _LAUNCH_SECONDS, "nominal, not measured")
+    stage = (LOAD_CYCLES + BARRIER_CYCLES) / cycles
+    return Rates(flops, traffic, _LAUNCH_SECONDS, "nominal, not measured", stage_seconds=stage)

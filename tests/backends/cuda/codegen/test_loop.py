@@ -94,19 +94,26 @@ def test_a_layer_that_keeps_its_launches_is_right(cuda_device, monkeypatch, laun
     assert len(launches) > 2 * 9
 
 
+def test_the_estimate_counts_the_wait_of_every_step(cuda_device):
+    model = declare(cuda_device, "lstm", 20).build()
+    short, long = (dml.CostModel().estimate(model, T=x, B=1) for x in (1000, 2000))
+    # Each of the thousand further steps has three stages, of a fraction of a microsecond.
+    assert 0.5 < long.get_whole_time_ms() - short.get_whole_time_ms() < 3
+
+
 @SLOW
 def test_a_wild_index_that_the_loop_reads_is_reported(cuda_device):
-    def network(device):
-        builder = dml.GraphBuilder(device)
-        x, speaker = builder.input("x", ["T", 2, 5]), builder.input("speaker", [1, 2], "int64")
-        first = dml.take(noise(7, 12), speaker, 0, name="speakers")
-        layer = dml.gru(x, noise(1, 36, 5), noise(1, 36, 12) / 4, hidden_init=first)
-        return builder.build(outputs=list(layer))
-
-    model, x = network(cuda_device), noise(4, 2, 5)
-    compare(model, network("reference"), x, np.int64([[6, 0]]))
+    builder = dml.GraphBuilder(cuda_device)
+    x, speaker = builder.input("x", [1, 1, 5]), builder.input("speaker", [1], "int64")
+    bias = dml.take(noise(7, 72), speaker, 0, name="speakers")
+    builder.output("y", dml.gru(x, noise(1, 36, 5), noise(1, 36, 12), bias).sequence)
+    assert [x.checked for x in planned_kernels(builder, TARGETS["cuda"]) if x.kind == "loop"] == [
+        ("speakers",)
+    ]
+    model, x = builder.build(), noise(1, 1, 5)
+    assert_close(model(x, [6]), model.to("reference")(x, [6]))
     with pytest.raises(dml.IndexRangeError, match="speakers"):
-        model(x, np.int64([[6, 7]]))
+        model(x, [7])
 
 
 @pytest.mark.slow
