@@ -75,11 +75,20 @@ def test_any_size_and_type_that_fits(cuda_device, kind, units, dtype, precision,
     compare(model, builders[1].build(), noise(5, 2, 5, dtype=dtype), tolerance=tolerance)
 
 
-@pytest.mark.parametrize(("units", "batch"), [(512, 1), (128, 4096)])
-def test_a_layer_keeps_its_launches_where_one_block_would_be_slower(units, batch):
-    builder = declare("reference", "lstm", units, ("T", batch, 5))
-    kernels = planned_kernels(builder, TARGETS["cuda"])
-    assert [x.kind for x in kernels if x.step] == ["contract", "map", "map"]
+@pytest.mark.parametrize(
+    ("kind", "batch", "most"),
+    [
+        *(("lstm", 66, 257), ("gru", 66, 297), ("rnn", 66, 515)),
+        *(("lstm", 132, 182), ("gru", 132, 210), ("rnn", 132, 364)),
+    ],
+)
+def test_a_layer_keeps_its_launches_beyond_the_documented_size(kind, batch, most):
+    for units in (most, most + 1):
+        kernels = planned_kernels(
+            declare("reference", kind, units, ("T", batch, 5)), TARGETS["cuda"]
+        )
+        assert any(x.kind == "loop" for x in kernels) == (units == most)
+        assert any(x.kind == "contract" and x.step for x in kernels) == (units > most)
 
 
 @SLOW

@@ -91,6 +91,21 @@ def test_padding_holds_a_zero_point_that_is_given_at_run_time(cuda_device, a, b,
     assert f"{a} x {b}" in model.explain()
 
 
+@SLOW
+@pytest.mark.parametrize(("a", "b"), [("uint8", "int8"), ("int8", "uint8")])
+def test_a_grouped_convolution_requantises_in_its_epilogue(cuda_device, a, b):
+    def network(x):
+        operands = x.transpose(0, 3, 1, 2), np.float32(2**-4), np.array(3, a)
+        filter = extremes(b, 48, 16, 3, 3), np.float32(2**-6), np.array(0, b)
+        rest = extremes("int16", 48).astype(np.int32), np.float32(4), np.array(9, a)
+        options = {"strides": [2, 1], "dilations": [1, 2], "start_padding": [1, 2]}
+        return dml.quantized_linear_convolution(*operands, *filter, *rest, group_count=2, **options)
+
+    model = compare(cuda_device, network, extremes(a, 2, 11, 13, 32), shape=["N", "H", "W", 32])
+    assert [x.name for x in model.kernels] == ["contract_0"]
+    assert f"{a} x {b}" in model.explain()
+
+
 @pytest.mark.parametrize("is_split", deferred(SLOW, [False, True], keep=[True]))
 def test_sums_of_bytes_wrap_and_do_not_saturate(cuda_device, monkeypatch, is_split):
     force(monkeypatch, lambda options: next(x for x in options if (x.tile.split_k > 1) == is_split))
