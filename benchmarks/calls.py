@@ -117,7 +117,7 @@ def _on_gpu(model: dml.Model, x: Array) -> tuple[Ways, Task]:
 
 def _graph_of(context: Any) -> Any:
     """The `cupy.cuda.Graph` that a context has captured, so that both sides run one kernel."""
-    ((runner,),) = context._runners.idle
+    ((runner,),) = context._runners.idle.values()
     (job,) = runner._jobs.values()
     return job.graph.value[0]
 

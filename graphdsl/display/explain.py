@@ -1,6 +1,7 @@
 """Writes the text of `model.explain()`."""
 
-from collections.abc import Iterator, Sequence
+import textwrap
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import assert_never
 
@@ -18,21 +19,70 @@ from graphdsl.compiler.plan import (
     UpdateKernel,
 )
 from graphdsl.display.markup import amount, counted
+from graphdsl.graph.schedule import Actions, Cut, Schedule, Stage
 from graphdsl.ir.carry import Capacity, Carry
+from graphdsl.ir.control import Branch, Measure, Repeat
 from graphdsl.ir.evaluation import Sizes, evaluate
-from graphdsl.ir.index import variables
+from graphdsl.ir.index import Symbol, variables
 from graphdsl.ir.shapes import abbreviated
 from graphdsl.ir.tensor import Tensor
 
 
-def explain(program: Program, heading: str, sizes: Sizes, states: Sequence[Tensor]) -> str:
+def explain(
+    schedule: Schedule, programs: Mapping[Stage, Program], sizes: Sizes, states: Sequence[Tensor]
+) -> str:
+    """Describe the program of each stage, after an outline of the stages if there are several."""
+    if not schedule.prelude:
+        return _explain_program(programs[schedule.last], sizes, states)
+    numbers = {stage: number for number, stage in enumerate(programs)}
+    parts = ["\n".join(_outline((*schedule.prelude, schedule.last), numbers))]
+    for stage, program in programs.items():
+        own = {
+            x: size
+            for x, size in sizes.items()
+            if Symbol(str(x)) in stage.symbols or isinstance(x, Capacity)
+        }
+        text = _explain_program(program, own, states if stage is schedule.last else ())
+        parts.append(f"Stage {numbers[stage]}\n{textwrap.indent(text, '  ')}")
+    return "\n\n".join(parts)
+
+
+def _outline(actions: Actions, numbers: Mapping[Stage, int]) -> Iterator[str]:
+    """Yield a line for each stage and for what the host does between them, indented as code."""
+
+    def part(title: str, inner: Actions) -> Iterator[str]:
+        lines = [f"  {x}" for x in _outline(inner, numbers)]
+        yield from [title, *lines] if lines else [f"{title} nothing to compute"]
+
+    for action in actions:
+        match action:
+            case Stage(is_formula=False):
+                operators = dict.fromkeys(x.operator for x in action.graph.primitives if x.operator)
+                yield f"stage {numbers[action]}: {counted(len(operators), 'operator')}"
+            case Cut(control=Measure(symbols=[size])):
+                yield f"{size} = the size from {action.operator}"
+            case Cut(control=Branch()):
+                yield from part(f"if {action.operator}:", action.parts[0])
+                yield from part("else:", action.parts[1])
+            case Cut(control=Repeat(count=count, conditions=conditions)):
+                bounds = [f"{count} times"] * (count is not None) + [
+                    "while its condition holds"
+                ] * bool(conditions)
+                yield from (
+                    part(f"before the first round of {action.operator}:", action.parts[0])
+                    if action.parts[0]
+                    else ()
+                )
+                yield from part(f"repeat {action.operator} {' or '.join(bounds)}:", action.parts[1])
+
+
+def _explain_program(program: Program, sizes: Sizes, states: Sequence[Tensor]) -> str:
     compiled = program.compiled
     if compiled is None:
-        return "\n".join([heading, *(f"  {x.name}: {x.source}" for x in program.kernels)])
+        return "\n".join(f"  {x.name}: {x.source}" for x in program.kernels)
     plan = compiled.running
     work = sum(evaluate(flops(plan.kernels[number]), sizes) for number, _ in plan.launches(sizes))
     lines = [
-        heading,
         f"{counted(len(plan.kernels), 'kernel')} a run, {amount(work, 'FLOP')}; "
         f"an arena of {amount(place_buffers(plan, sizes).size, 'B')}; "
         f"{counted(len(compiled.binding.kernels), 'kernel')} when weights are bound",

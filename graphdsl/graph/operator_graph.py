@@ -1,5 +1,6 @@
 """The graph of sources and operators that one builder has recorded."""
 
+import itertools
 from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from copy import copy
@@ -7,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from graphdsl.errors import ArgumentError
+from graphdsl.errors import ArgumentError, ShapeError
 from graphdsl.graph.arguments import as_dtype
 from graphdsl.graph.descriptions import TensorDesc, packed_strides, storage_size
 from graphdsl.graph.records import (
@@ -20,10 +21,11 @@ from graphdsl.graph.records import (
     name_prefix,
 )
 from graphdsl.graph.states import State, expect_initial_fits, update_name
-from graphdsl.ir.index import as_extent, total
+from graphdsl.ir.forking import cached_property
+from graphdsl.ir.index import Symbol, as_extent, total
 from graphdsl.ir.primitives import Graph, Map
 from graphdsl.ir.scalar import Load
-from graphdsl.ir.shapes import axes_over, position
+from graphdsl.ir.shapes import axes_over, position, symbols_in
 from graphdsl.ir.size_limits import expect_shape_in_limits
 from graphdsl.ir.tensor import Array, Tensor
 from graphdsl.limits import SCOPE_DEPTH
@@ -58,6 +60,15 @@ class Network:
         own = [requirement for x in self.declarations for requirement in x.requirements]
         own += [state.requirement() for state in self.states]
         return own + [requirement for _, requirement in self.further_requirements]
+
+    def requirements_of(self, declaration: Declaration) -> list[Requirement]:
+        further = (self._further.get(x, ()) for x in declaration.results.values())
+        return [*declaration.requirements, *itertools.chain(*further)]
+
+    @cached_property
+    def _further(self) -> Mapping[Tensor, list[Requirement]]:
+        groups = itertools.groupby(self.further_requirements, lambda x: x[0])
+        return {tensor: [x for _, x in group] for tensor, group in groups}
 
     @property
     def results(self) -> dict[str, Tensor]:
@@ -94,6 +105,9 @@ class OperatorGraph:
         self._weight_values: dict[Tensor, Array] = {}
         """Not in the sources, which a model shares, so that the model need not keep them."""
         self._updates: dict[Source, Tensor] = {}
+        self._symbols: set[Symbol] = set()
+        self._definers: dict[Symbol, Declaration] = {}
+        """For each size from data, the operator that finds it."""
         self._naming = _Naming()
 
     @property
@@ -106,6 +120,10 @@ class OperatorGraph:
         return self._naming.prefix + name
 
     def add(self, declaration: Declaration, weight_value: Array | None = None) -> None:
+        if isinstance(declaration.subject, Source):
+            self._expect_no_size_from_data(declaration.symbols, repr(declaration.subject.name))
+        self._symbols.update(declaration.symbols, declaration.defined_sizes)
+        self._definers |= dict.fromkeys(declaration.defined_sizes, declaration)
         earlier = self._current.get(declaration.subject.name)
         if earlier and isinstance(earlier.subject, Source):  # No build can use it again.
             self._weight_values.pop(earlier.subject.buffer, None)
@@ -129,6 +147,18 @@ class OperatorGraph:
             number += 1
             name = f"{base}_{number}"
         return name
+
+    def new_size(self, name: str | None, taken: Container[Symbol]) -> Symbol:
+        """Return an unused symbol for a size from data: the one of this name, or else like `u3`."""
+        names = (f"u{x}" for x in itertools.count(len(self._definers))) if name is None else [name]
+        for symbol in map(Symbol, names):
+            if symbol.name.isidentifier() and symbol not in self._symbols and symbol not in taken:
+                return symbol
+        raise ArgumentError(f"{name!r} cannot name a new size")
+
+    def definer_of(self, symbol: Symbol) -> Declaration | None:
+        """Return the operator that finds a size from data, or None for any other symbol."""
+        return self._definers.get(symbol)
 
     def scoped(self, inner: ScopePath, is_prefix: bool) -> AbstractContextManager[None]:
         """Within the block, declare in a scope inside the current one, which may prefix names."""
@@ -163,6 +193,10 @@ class OperatorGraph:
 
     def require(self, tensor: Tensor, requirement: Requirement) -> None:
         """Add a condition on sizes, which any model that needs `tensor` checks when it runs."""
+        # One on a size from data that is found later belongs to the operator that finds that.
+        owners = [self._declaration_of[tensor], *self._finding(symbols_in(requirement.conditions))]
+        if (latest := self.in_order(owners)[-1]) is not owners[0]:
+            tensor = next(iter(latest.results.values()))
         self._further[tensor] = (*self._further.get(tensor, ()), requirement)
 
     def update(self, name: str, tensor: Tensor) -> None:
@@ -172,6 +206,7 @@ class OperatorGraph:
             known = f"the states are {names}" if names else "declare it with builder.state"
             raise ArgumentError(f"there is no state {name!r} to update; {known}")
         State(source, tensor).requirement()
+        self._expect_no_size_from_data(symbols_in(tensor.shape), f"the state {name!r}")
         self._updates[source] = tensor
 
     def find_state(self, name: str) -> Source | None:
@@ -283,15 +318,34 @@ class OperatorGraph:
         finally:
             self._naming = before
 
+    def _finding(self, symbols: Iterable[Symbol]) -> list[Declaration]:
+        return [self._definers[x] for x in symbols if x in self._definers]
+
+    def _expect_no_size_from_data(self, symbols: Iterable[Symbol], what: str) -> None:
+        for definer in self.in_order(self._finding(symbols)):
+            raise ShapeError(
+                f"the sizes of {what} must be known when a run starts, but one is found by "
+                f"{definer.subject}"
+            )
+
+    def _needed_by(self, declaration: Declaration) -> list[Declaration]:
+        """Return what gives a declaration its operands, and its sizes from data."""
+        needed = [self._declaration_of[x] for x in declaration.operands]
+        if self._definers:
+            further = (x for y in declaration.results.values() for x in self._further.get(y, ()))
+            checked = symbols_in(x for each in further for x in each.conditions)
+            needed += self._finding(declaration.symbols | checked)
+        return needed
+
     def _is_current(self, declaration: Declaration) -> bool:
         return self._current[declaration.subject.name] is declaration
 
     def _ancestors(self, outputs: Mapping[str, Tensor]) -> set[Declaration]:
         found: set[Declaration] = set()
         for output, tensor in outputs.items():
-            pending = [tensor]
+            pending = [self._declaration_of[tensor]]
             while pending:
-                declaration = self._declaration_of[pending.pop()]
+                declaration = pending.pop()
                 if not self._is_current(declaration):
                     name = declaration.subject.name
                     raise ArgumentError(
@@ -301,7 +355,7 @@ class OperatorGraph:
                     )
                 if declaration not in found:
                     found.add(declaration)
-                    pending.extend(declaration.operands)
+                    pending += self._needed_by(declaration)
         return found
 
 

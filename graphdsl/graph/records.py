@@ -5,9 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from graphdsl.graph.descriptions import TensorDesc
-from graphdsl.ir.index import Index
+from graphdsl.ir.control import Control, Repeat
+from graphdsl.ir.forking import cached_property
+from graphdsl.ir.index import Index, Symbol
 from graphdsl.ir.primitives import Primitive
-from graphdsl.ir.shapes import Conditions
+from graphdsl.ir.shapes import Conditions, symbols_in
 from graphdsl.ir.tensor import Array, DType, Tensor
 
 Role = Literal["input", "state", "weight", "constant"]
@@ -35,6 +37,8 @@ class Operator:
     location: str
     """The user's file and line."""
     scope: ScopePath = ()
+    sizes: tuple[str, ...] = ()
+    """The names of the sizes from data that it defines."""
 
     def __str__(self) -> str:
         return f"{self.kind} {self.name!r} ({self.location})"
@@ -90,6 +94,19 @@ class Declaration:
     """For a result that is a strided view: the buffer under it, and how it lies there."""
     source_line: str = ""
     """The text of the user's line, for the interactive view. It is not saved with a model."""
+    controls: tuple[Control, ...] = ()
+
+    @property
+    def defined_sizes(self) -> list[Symbol]:
+        return [symbol for control in self.controls for symbol in control.symbols]
+
+    @cached_property
+    def symbols(self) -> frozenset[Symbol]:
+        """Every symbol that its primitives, its results or its requirements have."""
+        sizes = [size for tensor in self.results.values() for size in tensor.shape]
+        sizes += [x for requirement in self.requirements for x in requirement.conditions]
+        sizes += [x.count or 0 for x in self.controls if isinstance(x, Repeat)]
+        return symbols_in(sizes).union(*(x.symbols for x in self.primitives))
 
     @property
     def passed(self) -> list[tuple[str, Tensor | Index]]:

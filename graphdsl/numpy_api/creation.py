@@ -14,19 +14,11 @@ from graphdsl.graph.arguments import as_array, as_dtype, as_integer, as_number, 
 from graphdsl.ir.index import Symbolic, ceil_divide, maximum
 from graphdsl.ir.tensor import FLOAT32, INT64, DType, is_float
 from graphdsl.numpy_api.dispatch import implements
-from graphdsl.numpy_api.operands import (
-    as_floats,
-    as_operand,
-    as_type,
-    builder_for,
-    counting,
-    filled,
-    listed,
-)
+from graphdsl.numpy_api.operands import as_floats, as_operand, as_type, counting, filled, listed
 from graphdsl.numpy_api.views import expand_dims, moveaxis
 from graphdsl.ops import library as ops
 from graphdsl.ops.core.expression import Expression
-from graphdsl.ops.tracing import as_expression
+from graphdsl.ops.tracing import as_expression, builder_for
 
 
 def _real_type(dtype: Any) -> DType:

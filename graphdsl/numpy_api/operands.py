@@ -13,11 +13,10 @@ from graphdsl.ir.shapes import unproven
 from graphdsl.ir.tensor import FLOAT64, INT64, DType, computed_as, is_float
 from graphdsl.ops import library as ops
 from graphdsl.ops.core.expression import Expression, scope_of, tensor_of
-from graphdsl.ops.core.lowering import BuilderBase
 from graphdsl.ops.core.operator import is_stored_double, users_line
 from graphdsl.ops.core.outputs import expect_not_outputs
 from graphdsl.ops.core.promotion import common_type, float_beside, float_type, size_type
-from graphdsl.ops.tracing import as_expression
+from graphdsl.ops.tracing import as_expression, builder_for
 
 
 def as_operand(value: Any, beside: Sequence[Expression]) -> Expression:
@@ -114,13 +113,6 @@ def window(x: Expression, axis: int, offset: Index, size: Index) -> Expression:
     """Return `size` elements along `axis`, which must be there: it is not clipped like a slice."""
     offsets = [offset if other == axis else 0 for other in range(x.ndim)]
     return ops.slice(x, offsets, [*x.shape[:axis], size, *x.shape[axis + 1 :]], [1] * x.ndim)
-
-
-def builder_for(like: Expression) -> BuilderBase:
-    """Return what an operator with no operand needs, to add to the graph of `like`."""
-    builder = BuilderBase()
-    builder._scope = scope_of(like)
-    return builder
 
 
 def filled(like: Expression, shape: Any, dtype: Any, value: Any) -> Expression:

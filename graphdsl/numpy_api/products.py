@@ -15,7 +15,6 @@ from graphdsl.numpy_api.operands import (
     as_floats,
     as_type,
     axes_of,
-    builder_for,
     joint_type,
     keeping_bools,
     listed,
@@ -24,6 +23,7 @@ from graphdsl.numpy_api.operands import (
 from graphdsl.numpy_api.views import expand_dims, moveaxis, with_leading_ones
 from graphdsl.ops import library as ops
 from graphdsl.ops.core.expression import Expression
+from graphdsl.ops.tracing import builder_for
 
 _LETTERS = string.ascii_uppercase + string.ascii_lowercase
 """The letter for each of the numbers by which `einsum` also labels axes."""

@@ -22,7 +22,6 @@ from graphdsl.numpy_api.operands import (
     as_operand,
     as_type,
     axes_of,
-    builder_for,
     filled,
     joint_type,
     listed,
@@ -32,6 +31,7 @@ from graphdsl.numpy_api.operands import (
 from graphdsl.ops import library as ops
 from graphdsl.ops.core.expression import Expression
 from graphdsl.ops.core.lowering import broadcasts
+from graphdsl.ops.tracing import builder_for
 
 
 @implements("shape")

@@ -65,6 +65,9 @@ from graphdsl.ops.arithmetic import true_divide as true_divide
 from graphdsl.ops.arithmetic import value_scale_2d as value_scale_2d
 from graphdsl.ops.arithmetic import where as where
 from graphdsl.ops.attention import attention as attention
+from graphdsl.ops.control import cond as cond
+from graphdsl.ops.control import scan as scan
+from graphdsl.ops.control import while_loop as while_loop
 from graphdsl.ops.convolution import convolution as convolution
 from graphdsl.ops.core.expression import Expression as Expression
 from graphdsl.ops.einsum import einsum as einsum
@@ -174,6 +177,7 @@ from graphdsl.ops.resampling import up_sample_2d as up_sample_2d
 from graphdsl.ops.sampling import grid_sample as grid_sample
 from graphdsl.ops.sampling import roi_align as roi_align
 from graphdsl.ops.sizes import shape_of as shape_of
+from graphdsl.ops.sizes import size_from as size_from
 from graphdsl.ops.slicing import join as join
 from graphdsl.ops.slicing import lower_triangle as lower_triangle
 from graphdsl.ops.slicing import padding as padding
@@ -209,7 +213,7 @@ __all__ = [
     'TensorDataType', 'TensorDesc', 'TensorFlags', 'TensorPolicy', 'TopKOutputs',
     'abs', 'acos', 'acosh', 'activation_celu', 'activation_elu', 'activation_gelu', 'activation_hard_max', 'activation_hard_sigmoid', 'activation_hard_swish', 'activation_identity', 'activation_leaky_relu', 'activation_linear', 'activation_log_soft_max', 'activation_mish', 'activation_parameterized_relu', 'activation_parametric_softplus', 'activation_relu', 'activation_scaled_elu', 'activation_scaled_tanh', 'activation_shrink', 'activation_sigmoid', 'activation_soft_max', 'activation_softplus', 'activation_softsign', 'activation_swish', 'activation_tanh', 'activation_thresholded_relu', 'add', 'argmax', 'argmin', 'argsort', 'asin', 'asinh', 'atan', 'atan2', 'atan_yx', 'atanh', 'attention', 'average_pooling',
     'batch_normalization', 'bit_and', 'bit_count', 'bit_not', 'bit_or', 'bit_shift_left', 'bit_shift_right', 'bit_xor', 'broadcast_to',
-    'cast', 'ceil', 'clip', 'convolution', 'convolution_integer', 'cos', 'cosh', 'cumulative_product', 'cumulative_summation',
+    'cast', 'ceil', 'clip', 'cond', 'convolution', 'convolution_integer', 'cos', 'cosh', 'cumulative_product', 'cumulative_summation',
     'depth_to_space', 'dequantize_linear', 'diagonal_matrix', 'difference_square', 'divide',
     'einsum', 'elementwise', 'equals', 'erf', 'exp', 'expm1',
     'fill_value_constant', 'fill_value_sequence', 'floor', 'floor_divide', 'fold',
@@ -223,9 +227,9 @@ __all__ = [
     'padding', 'pow',
     'quantize_linear', 'quantized_linear_convolution', 'quantized_linear_matmul',
     'recip', 'reciprocal', 'reduce', 'reduce_l1', 'reduce_l2', 'reduce_log_sum', 'reduce_log_sum_exp', 'reduce_max', 'reduce_mean', 'reduce_min', 'reduce_product', 'reduce_sum', 'reduce_sum_square', 'reinterpret', 'resample', 'reshape', 'reverse_subsequences', 'rms_normalization', 'rnn', 'roi_align', 'round',
-    'scatter_elements', 'scatter_nd', 'shape_of', 'sign', 'sin', 'sinh', 'slice', 'sort', 'space_to_depth', 'split', 'sqrt', 'subtract',
+    'scan', 'scatter_elements', 'scatter_nd', 'shape_of', 'sign', 'sin', 'sinh', 'size_from', 'slice', 'sort', 'space_to_depth', 'split', 'sqrt', 'subtract',
     'take', 'tan', 'tanh', 'threshold', 'tile', 'top_k', 'transpose', 'true_divide',
     'up_sample_2d', 'upper_triangle',
     'value_scale_2d',
-    'where',
+    'where', 'while_loop',
 ]

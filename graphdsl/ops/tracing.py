@@ -16,7 +16,7 @@ from graphdsl.ir.shapes import position
 from graphdsl.ir.tensor import DType
 from graphdsl.ops.arithmetic import where
 from graphdsl.ops.core.expression import Expression, scope_of
-from graphdsl.ops.core.lowering import read
+from graphdsl.ops.core.lowering import BuilderBase, read
 from graphdsl.ops.core.outputs import expect_not_outputs
 from graphdsl.ops.core.promotion import operand_type
 from graphdsl.ops.core.registry import public
@@ -87,6 +87,13 @@ def as_expression(
     )
     scope.graph.add(source)
     return scope.expression(source.results[name])
+
+
+def builder_for(like: Expression) -> BuilderBase:
+    """Return what an operator with no operand needs, to add to the graph of `like`."""
+    builder = BuilderBase()
+    builder._scope = scope_of(like)
+    return builder
 
 
 def _is_elementwise(step: Operator, graph: OperatorGraph) -> bool:

@@ -64,7 +64,7 @@ class Context:
     @property
     def kernels(self) -> tuple[KernelInfo, ...]:
         """The kernels of one run, as compiled for this context's profile."""
-        return tuple(map(ShownKernel.of, self._engine.programs[self._profile].kernels))
+        return tuple(map(ShownKernel.of, self._engine.kernels(self._profile)))
 
     def __call__(self, *inputs: Any, out: Any = None, stream: Any = None) -> Any:
         """Run on inputs given by position, and return the output or a tuple of several."""

@@ -6,20 +6,21 @@ import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from graphdsl.backends.interface import Call, Probe, Program, Runner
+from graphdsl.backends.interface import Call, KernelInfo, Probe, Program
 from graphdsl.compiler.target import Choices, Decision
 from graphdsl.errors import ArgumentError, ArgumentTypeError
 from graphdsl.garbage import collecting_rarely
 from graphdsl.graph.arguments import as_mapping
 from graphdsl.graph.operator_graph import Network
 from graphdsl.graph.records import Source
+from graphdsl.graph.schedule import Stage, each_action, schedule_of
 from graphdsl.ir.evaluation import Sizes
 from graphdsl.ir.forking import freed_by_fork
-from graphdsl.ir.primitives import Precision
+from graphdsl.ir.primitives import Graph, Precision
 from graphdsl.ir.shapes import estimate
 from graphdsl.ir.size_limits import expect_graph_in_limits
 from graphdsl.ir.specialization import specialize
@@ -28,7 +29,9 @@ from graphdsl.limits import reporting_exhaustion
 from graphdsl.runtime.arrays import allocate, as_destination, as_input, by_position
 from graphdsl.runtime.device import Device, backend_of, is_debugging
 from graphdsl.runtime.manifest import Tuning
+from graphdsl.runtime.prelude import Prelude
 from graphdsl.runtime.profiles import Ranges, nearest, resolve
+from graphdsl.runtime.runners import Runners
 from graphdsl.runtime.signature import Signature
 from graphdsl.runtime.state_dict import listed
 from graphdsl.runtime.state_layout import StateLayout
@@ -36,42 +39,22 @@ from graphdsl.runtime.state_store import StateStore
 from graphdsl.runtime.weights import ListedWeights, Weights
 
 _CACHED_SHAPES = 64
-_MOST_IDLE_RUNNERS = 8
 
 
-class Runners:
-    """The pool of runners of a model or a context. A context's pool serves `only` one profile."""
+class CompiledStage(NamedTuple):
+    """A stage, its graph for one profile, and the program that was compiled from that."""
 
-    def __init__(self, profiles: int, only: int | None) -> None:
-        self.idle: list[list[Runner]] = [[] for _ in range(profiles)]
-        """The runners that are not in use, by profile."""
-        self.only = only
-        self.shapes: Sequence[tuple[int, ...]] = ()
-        """The input shapes of the last run."""
-        self.state: StateStore | None = None
-        self._all: weakref.WeakSet[Runner] = weakref.WeakSet()
-        self._lock = freed_by_fork(threading.Lock())
+    stage: Stage
+    graph: Graph
+    program: Program
 
-    def add(self, runner: Runner) -> Runner:
-        with self._lock:
-            self._all.add(runner)
-        return runner
-
-    def synchronize(self) -> None:
-        """Wait for every runner, including those that other threads are using."""
-        with self._lock:
-            runners = list(self._all)
-        for runner in runners:
-            runner.synchronize()
-
-    def clear(self) -> None:
-        for runners in self.idle:
-            runners.clear()
-        self.state = None
+    @property
+    def decisions(self) -> Sequence[Decision]:
+        return self.program.compiled.decisions if self.program.compiled else ()
 
 
 class Engine:
-    """A network compiled to one program for each profile, with its current weights."""
+    """A network compiled to one program for each profile and stage, with its current weights."""
 
     @reporting_exhaustion("build the model")
     @collecting_rarely()
@@ -85,28 +68,31 @@ class Engine:
         tuning: Tuning | None = None,
     ) -> None:
         self.network, self.device, self.precision = network, device, precision
-        self.signature = signature = Signature(network, fixed or {})
+        self.schedule = schedule = schedule_of(network)
+        self.signature = signature = Signature(network, schedule, fixed or {})
         signature.check(signature.fixed)
         expect_graph_in_limits(network.graph, signature.fixed)
         self.declared_profiles = resolve(profiles, network, signature)
         self.profiles = self.declared_profiles or (Ranges({}),)
         backend = backend_of(device)
-        self.layout = StateLayout(network, signature, self.profiles)
-        graph = replace(network.graph, carries=self.layout.carries)
-        self.graphs = [
-            specialize(graph, {**signature.fixed, **x.replacements}) for x in self.profiles
-        ]
+        self.layout = StateLayout(network, schedule.last.graph, signature, self.profiles)
         others = dict(tuning or {})
         own = others.pop(backend.description, {})
         # Keys name the hardware, so choices saved for the same CPU with other threads apply too.
         choices = {key: name for group in (*others.values(), own) for key, name in group.items()}
-        self.programs = self._compile(choices)
+        self.stages = self._compile(choices)
+        """For each profile, the stages that run on the device, in order."""
+        self.programs = [stages[-1].program for stages in self.stages]
+        """Each profile's last stage, which is most often its only one."""
+        self._preludes = [
+            Prelude(schedule, x, signature.fixed) for x in self.profiles if schedule.prelude
+        ]
         taken = {x.key: x.chosen.name for x in self.decisions() if own.get(x.key) == x.chosen.name}
         self.tuning: Tuning = {**others, backend.description: taken} if taken else others
         """The tuned choices by device, less those of this device that did not apply."""
         self.lock = freed_by_fork(threading.RLock())
         self.arrays = Weights({})
-        self._prepared: Sequence[Any] | None = None
+        self._prepared: Mapping[Program, Any] | None = None
         self._closed = False
         self._runners: weakref.WeakSet[Runners] = weakref.WeakSet()
         self._is_debugging = is_debugging(device)
@@ -120,21 +106,32 @@ class Engine:
         )
 
     def decisions(self, profile: int | None = None) -> list[Decision]:
-        programs = self.programs if profile is None else [self.programs[profile]]
-        return [x for program in programs if program.compiled for x in program.compiled.decisions]
+        chosen = self.stages if profile is None else [self.stages[profile]]
+        return [x for stages in chosen for stage in stages for x in stage.decisions]
+
+    def kernels(self, profile: int) -> list[KernelInfo]:
+        """Return the kernels of every stage. Those of several are named like `stage_0.map_1`."""
+        stages = self.stages[profile]
+        return [
+            replace(x, name=f"stage_{number}.{x.name}") if self._preludes else x
+            for number, stage in enumerate(stages)
+            for x in stage.program.kernels
+        ]
 
     def opt_sizes(self, profile: int) -> Sizes:
-        """Return the sizes that a profile's kernels are optimised for."""
-        typical: Sizes = {symbol: estimate(symbol) for symbol in self.signature.symbols}
+        """Return the sizes that a profile's kernels are optimised for, with those from data."""
+        symbols = (*self.signature.symbols, *sorted(self.schedule.sizes_from_data, key=str))
+        typical: Sizes = {symbol: estimate(symbol) for symbol in symbols}
         return {**typical, **self.profiles[profile].sizes_at("opt"), **self.signature.fixed}
 
     def choose_sizes(self, given: Mapping[str, int]) -> tuple[int, Sizes]:
         """Return the profile nearest to `given`, and `given` completed with its opt sizes."""
-        sizes = self.signature.named(given)
+        from_data = sorted(self.schedule.sizes_from_data, key=str)
+        sizes = self.signature.named(given, *from_data)
         profile = nearest(self.profiles, sizes)
         self.signature.check({**sizes, **self.signature.fixed})
         opt = self.opt_sizes(profile)
-        return profile, {x: sizes.get(x, opt[x]) for x in self.signature.symbols}
+        return profile, {x: sizes.get(x, opt[x]) for x in (*self.signature.symbols, *from_data)}
 
     def compiled_sizes(self, profile: int, sizes: Sizes) -> Sizes:
         """Return the values of a program's symbols for a run with no context, such as a probe."""
@@ -178,17 +175,27 @@ class Engine:
 
             # A partial update tends to be repeated and needs every weight, so keep them unpacked.
             is_partial = self._prepared and not kept.isdisjoint(needed)
+            programs = [x.program for stages in self.stages for x in stages]
             prepared = backend_of(self.device).prepare(
-                self.programs, ListedWeights(weights, needed), None if is_partial else release
+                programs, ListedWeights(weights, needed), None if is_partial else release
             )
-            self._prepared, self.arrays = prepared, weights.read_all()
+            self._prepared, self.arrays = (
+                dict(zip(programs, prepared, strict=True)),
+                weights.read_all(),
+            )
 
     def create_runners(self, only: int | None = None, *, keeps_state: bool = False) -> Runners:
         """Return a new pool. Declared profiles reserve their memory here, to fail before a run.
 
         Only a pool that `keeps_state` can run a model that has any.
         """
-        runners = Runners(len(self.profiles), only)
+        largest = {
+            x.program: ranges.compiled_sizes(ranges.sizes_at("max"))
+            for number, ranges in enumerate(self.declared_profiles)
+            for x in self.stages[number]
+            if only in (None, number) and self.schedule.sizes_from_data.isdisjoint(x.stage.symbols)
+        }
+        runners = Runners(only, largest)
         if self.network.states:
             if not keeps_state:
                 return runners
@@ -202,9 +209,8 @@ class Engine:
                 storage,
                 lambda: pool.synchronize(),
             )
-        for profile in range(len(self.declared_profiles)):
-            if only in (None, profile):
-                runners.idle[profile].append(runners.add(self._create_runner(profile)))
+        for program in largest:
+            runners.idle[program].append(runners.create(program))
         with self.lock:
             self._runners.add(runners)
         return runners
@@ -251,7 +257,8 @@ class Engine:
         read = [arrays[place] for place in self._read]
         read += self.layout.with_room(arrays[len(self.signature.inputs) :], sizes)
         compiled = self.compiled_sizes(profile, sizes)
-        return self.programs[profile].probe(compiled, prepared[profile], read)
+        program = self.programs[profile]
+        return program.probe(compiled, prepared[program], read)
 
     def close(self) -> None:
         with self.lock:
@@ -263,21 +270,23 @@ class Engine:
         if self._closed:
             raise ArgumentError("the model has been closed")
 
-    def _compile(self, choices: Choices) -> list[Program]:
+    def _compile(self, choices: Choices) -> list[list[CompiledStage]]:
         """Compile the profiles from the largest down, so that its packing of matrices is shared."""
-        backend, programs = backend_of(self.device), dict[int, Program]()
+        backend, last = backend_of(self.device), self.schedule.last
+        actions = each_action(self.schedule.prelude)
+        graphs = {x: x.graph for x in actions if isinstance(x, Stage) and not x.is_formula}
+        graphs[last] = replace(last.graph, carries=self.layout.carries)
+        stages: list[list[CompiledStage]] = [[] for _ in self.profiles]
         volumes = [math.prod(x.sizes_at("opt").values()) for x in self.profiles]
         for profile in sorted(range(len(volumes)), key=lambda x: -volumes[x]):
-            programs[profile] = backend.compile(self.graphs[profile], self.precision, choices)
-            if compiled := programs[profile].compiled:
-                choices = {**choices, **{x.packing: "" for x in compiled.decisions if x.packing}}
-        return [programs[profile] for profile in sorted(programs)]
-
-    def _create_runner(self, profile: int) -> Runner:
-        runner, ranges = self.programs[profile].create_runner(), self.profiles[profile]
-        if self.declared_profiles:
-            runner.reserve(ranges.compiled_sizes(ranges.sizes_at("max")))
-        return runner
+            sizes = {**self.signature.fixed, **self.profiles[profile].replacements}
+            for stage, general in graphs.items():
+                graph = specialize(general, sizes)
+                program = backend.compile(graph, self.precision, choices)
+                stages[profile].append(CompiledStage(stage, graph, program))
+                shared = {x.packing: "" for x in stages[profile][-1].decisions if x.packing}
+                choices = {**choices, **shared}
+        return stages
 
     def _execute(
         self, given: Sequence[Any], out: Any, runners: Runners, stream: Any
@@ -304,6 +313,9 @@ class Engine:
             profile, call, outcome = state.prepare(shapes, runners.only)
         else:
             profile, call = self._solve(tuple(shapes), runners.only)
+        read = inputs if len(self._read) == len(inputs) else [inputs[x] for x in self._read]
+        if self._preludes:
+            call, read = self._run_prelude(profile, call, prepared, read, runners, stream)
 
         buffers = None if out is None else by_position(out, self._output_names)
         outputs: list[Any] = []
@@ -323,22 +335,8 @@ class Engine:
             else:
                 outputs.append(view)
 
-        idle = runners.idle[profile]
-        try:
-            runner = idle.pop()
-        except IndexError:
-            runner = runners.add(self._create_runner(profile))
-        read = inputs if len(self._read) == len(inputs) else [inputs[x] for x in self._read]
-        try:
-            results = runner.run(call, prepared[profile], read, outputs, stream)
-            if self._is_debugging:
-                runner.synchronize()
-        except ArgumentError:
-            # The runner is still usable, and freeing it would wait for the GPU.
-            idle.append(runner)
-            raise
-        if len(idle) < _MOST_IDLE_RUNNERS and not self._closed:
-            idle.append(runner)
+        program, waits = self.programs[profile], self._is_debugging
+        results = runners.run(program, call, prepared[program], read, outputs, stream, waits)
         runners.shapes = shapes
 
         if buffers is not None:
@@ -351,7 +349,33 @@ class Engine:
             state.held = outcome
         return results
 
-    def _refuse_to_run(self) -> Sequence[Any]:
+    def _run_prelude(
+        self,
+        profile: int,
+        call: Call,
+        prepared: Mapping[Program, Any],
+        inputs: Sequence[Any],
+        runners: Runners,
+        stream: Any,
+    ) -> tuple[Call, list[Any]]:
+        """Run the stages before the last, and return that one's call and inputs."""
+        programs, gpu = {x.stage: x.program for x in self.stages[profile]}, self._gpu_array_type
+        values = dict(zip(self.network.graph.inputs, inputs, strict=False))
+        for source in (x.source for x in self.network.states):
+            if runners.state and source.buffer in self.schedule.read_early:
+                values[source.buffer] = runners.state.read_prepared(source.name)
+
+        def launch(stage: Stage, call: Call, inputs: Sequence[Any]) -> Sequence[Any]:
+            pairs, program = zip(stage.graph.outputs, call.outputs, strict=True), programs[stage]
+            outputs = [None if gpu and x not in stage.for_host else allocate(*y) for x, y in pairs]
+            return runners.run(program, call, prepared[program], inputs, outputs, stream, True)
+
+        call, count = self._preludes[profile].run(call, values, launch), len(self.network.states)
+        needed = self.schedule.last.graph.inputs
+        call = replace(call, outputs=call.outputs[:-count]) if count else call
+        return call, [values[x] for x in needed[: len(needed) - count]]
+
+    def _refuse_to_run(self) -> Mapping[Program, Any]:
         self.expect_open()
         used, weights = set(self.network.graph.weights), self.network.weights
         missing = [x.name for x in weights if x.buffer in used and x not in self.arrays]

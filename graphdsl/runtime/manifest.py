@@ -131,9 +131,9 @@ class Replay:
         if "builder" in inspect.signature(OPERATORS[kind]).parameters:
             attributes["builder"] = None
         arguments = each_operand(entry["inputs"], self.operand)
-        call = Invocation(
-            kind, name, str(entry["location"]), arguments, attributes, _restore_scope(entry)
-        )
+        location, scope = str(entry["location"]), _restore_scope(entry)
+        sizes = [as_name(x) for x in entry.get("sizes", ())]
+        call = Invocation(kind, name, location, arguments, attributes, scope, sizes=sizes)
         first = len(self.values)
         self.values += record(self.graph, call)[1].results.values()
         return list(range(first, len(self.values)))
@@ -238,6 +238,7 @@ def _describe_operator(
         "attributes": operator.attributes,
         "location": operator.location,
         **_describe_scope(operator.scope),
+        **({"sizes": operator.sizes} if operator.sizes else {}),
     }
 
 

@@ -117,7 +117,7 @@ class Model(BindingQueries):
     @property
     def kernels(self) -> tuple[KernelInfo, ...]:
         """The kernels of one run, in order. With several profiles, these are the first one's."""
-        return tuple(map(ShownKernel.of, self._engine.programs[0].kernels))
+        return tuple(map(ShownKernel.of, self._engine.kernels(0)))
 
     def explain(self, /, **sizes: int) -> str:
         """Describe each kernel's operators, tile, layout and cost, and why fusions were refused.
@@ -130,9 +130,9 @@ class Model(BindingQueries):
         if engine.declared_profiles:
             heading += f"\nProfile {profile}: {engine.profiles[profile]}"
         states = [state.source.buffer for state in engine.network.states]
-        return explain(
-            engine.programs[profile], heading, engine.compiled_sizes(profile, values), states
-        )
+        programs = {x.stage: x.program for x in engine.stages[profile]}
+        text = explain(engine.schedule, programs, engine.compiled_sizes(profile, values), states)
+        return f"{heading}\n{text}"
 
     def create_context(self, profile: int | None = 0) -> Context:
         """Return a context with its own memory, stream and state. Several may share a profile.

@@ -13,7 +13,8 @@ from graphdsl.ir.index import Index, RangedSymbol, Symbol, Symbolic
 from graphdsl.ir.shapes import symbols_in
 from graphdsl.ir.size_limits import expect_graph_in_limits
 from graphdsl.limits import PROFILES
-from graphdsl.runtime.signature import Signature, describe_sizes
+from graphdsl.runtime.signature import Signature
+from graphdsl.runtime.size_checks import describe_sizes
 
 
 class Profile:

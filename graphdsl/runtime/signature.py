@@ -1,6 +1,6 @@
 """Solves a model's symbols from the shapes of its inputs, and checks the conditions on them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from itertools import zip_longest
 
 from graphdsl.errors import ArgumentError, ShapeError
@@ -8,20 +8,12 @@ from graphdsl.graph.arguments import as_integer
 from graphdsl.graph.descriptions import TensorDesc
 from graphdsl.graph.operator_graph import Network
 from graphdsl.graph.records import Source
-from graphdsl.ir.evaluation import Formulas, Sizes, Solution, evaluate
-from graphdsl.ir.index import (
-    Index,
-    Shape,
-    Step,
-    Symbol,
-    Symbolic,
-    maximum,
-    split_terms,
-    substitute,
-    symbols,
-)
-from graphdsl.ir.shapes import describe, symbols_in, volume
+from graphdsl.graph.schedule import Schedule
+from graphdsl.ir.evaluation import Sizes, Solution, evaluate
+from graphdsl.ir.index import Index, Shape, Step, Symbol, Symbolic, split_terms, substitute, symbols
+from graphdsl.ir.shapes import describe, symbols_in
 from graphdsl.ir.tensor import DType
+from graphdsl.runtime.size_checks import SizeChecks
 
 Shapes = Mapping[str, Sequence[int | None]]
 """Shapes of inputs and states, by name. None stands for a size that the others decide."""
@@ -33,9 +25,9 @@ _ADDRESSABLE = 2**59
 class Signature:
     """A model's inputs and outputs. `fixed` has the symbols that `Model.specialize` gave values."""
 
-    def __init__(self, network: Network, fixed: Sizes) -> None:
+    def __init__(self, network: Network, schedule: Schedule, fixed: Sizes) -> None:
         self.fixed = fixed
-        self.sources = _needed_inputs(network)
+        self.sources = _needed_inputs(network, schedule.sizes_from_data)
         self.inputs = {x.name: self._described(x.desc) for x in self.sources}
         self.outputs = {
             name: self._described(TensorDesc(x.dtype, x.shape))
@@ -44,6 +36,7 @@ class Signature:
         self._outputs = [
             (tuple(desc.sizes), x.dtype)
             for desc, x in zip(self.outputs.values(), network.outputs.values(), strict=True)
+            if not schedule.prelude
         ]
         states = tuple(state.source for state in network.states)
         self.states = {x.name: self._described(x.desc) for x in states}
@@ -55,19 +48,8 @@ class Signature:
         }
         self.symbols = tuple(dict.fromkeys(s for x in self.buffers.values() for s in _solved_by(x)))
         self.given_by_inputs = {s for name in self.inputs for s in _solved_by(self.buffers[name])}
-        self._messages: dict[Index, str] = {}
-        for requirement in network.requirements:
-            for condition in requirement.conditions:
-                self._messages.setdefault(condition, requirement.message)
-        made = {x.shape: each.operator for each in network.graph.primitives for x in each.outputs}
-        # An empty axis counts as 1, since offsets are still made from the others.
-        self._volumes = {
-            volume(maximum(size, 1) for size in shape): (shape, name)
-            for shape, name in made.items()
-            if symbols_in(shape)
-        }
-        self._formulas = Formulas([*self._messages, *(_ADDRESSABLE - x for x in self._volumes)])
-        self._may_hold = all(x >= 0 for x in self._messages if isinstance(x, int))
+        self.check = SizeChecks(schedule.first, _ADDRESSABLE, "is too large to address")
+        """Raises for the first condition that some sizes fail."""
 
     def solve(self, shapes: Shapes) -> Solution:
         """Return the symbols' values that some or all shapes imply, or raise if none fit."""
@@ -106,7 +88,7 @@ class Signature:
         return solution
 
     def outputs_at(self, sizes: Sizes) -> tuple[tuple[tuple[int, ...], DType], ...]:
-        """Return the shape and the type of each output."""
+        """Return the shape and the type of each output, unless a prelude has yet to find them."""
         return tuple(
             [(tuple([evaluate(x, sizes) for x in shape]), dtype) for shape, dtype in self._outputs]
         )
@@ -119,26 +101,9 @@ class Signature:
                 raise ShapeError(f"the input {name!r} is {desc.sizes}, not {describe(shape)}")
         return {name: x for name, x in shapes.items() if descs[name].strides is None}
 
-    def check(self, sizes: Sizes) -> None:
-        """Raise for the first condition that fails. Those that need other symbols are skipped."""
-        formulas = self._formulas
-        if self._may_hold and formulas.fits(sizes) and min(formulas.values(sizes), default=0) >= 0:
-            return
-        sizes = Solution(sizes)
-        for condition, message in self._messages.items():
-            is_decided = isinstance(condition, int) or condition.symbols <= sizes.keys()
-            if is_decided and evaluate(condition, sizes) < 0:
-                raise ShapeError(f"{message}, when {describe_sizes(sizes)}")
-        for count, (shape, operator) in self._volumes.items():
-            if symbols(count) <= sizes.keys() and evaluate(count, sizes) > _ADDRESSABLE:
-                raise ShapeError(
-                    f"{operator!r} makes a tensor {describe(shape)} that is too large to address, "
-                    f"when {describe_sizes(sizes)}"
-                )
-
-    def named(self, values: Mapping[str, object]) -> dict[Symbolic, int]:
-        """Check keyword arguments such as `N=8`, and return them by symbol."""
-        known = [symbol.name for symbol in self.symbols]
+    def named(self, values: Mapping[str, object], *others: Symbol) -> dict[Symbolic, int]:
+        """Check keywords such as `N=8` against its symbols and `others`, and key them by those."""
+        known = [symbol.name for symbol in (*self.symbols, *others)]
         if unknown := [name for name in values if name not in known]:
             raise ArgumentError(f"the model's symbols are {known}, and not {unknown}")
         return {Symbol(name): as_integer(value, name, 0) for name, value in values.items()}
@@ -162,21 +127,22 @@ class Signature:
         return TensorDesc(desc.data_type, sizes)
 
 
-def describe_sizes(sizes: Sizes) -> str:
-    return ", ".join(f"{symbol} = {size}" for symbol, size in sizes.items())
-
-
-def _needed_inputs(network: Network) -> tuple[Source, ...]:
+def _needed_inputs(network: Network, from_data: Set[Symbol]) -> tuple[Source, ...]:
     """Return the inputs that a run reads, and any others that are needed to solve a symbol."""
     graph = network.graph
     sizes = [
-        *(symbol for primitive in graph.primitives for symbol in primitive.symbols),
+        *(
+            x
+            for each in network.declarations
+            if each.primitives or each.controls
+            for x in each.symbols
+        ),
         *(size for tensor in graph.inputs for size in tensor.shape),
         *(x for requirement in network.requirements for x in requirement.conditions),
     ]
     read = set(graph.inputs)
     needed = {source for source in network.inputs if source.buffer in read}
-    unsolved = {x for x in symbols_in(sizes) if not isinstance(x, Step)}
+    unsolved = {x for x in symbols_in(sizes) - from_data if not isinstance(x, Step)}
     for source in sorted(network.inputs, key=lambda source: source not in needed):
         if solved := unsolved.intersection(_solved_by(source.buffer.shape)):
             needed.add(source)

@@ -13,6 +13,7 @@ from graphdsl.graph.states import State
 from graphdsl.ir.carry import Capacity, Carry
 from graphdsl.ir.evaluation import Sizes, evaluate
 from graphdsl.ir.index import Index, Shape, Symbol, Symbolic, high, substitute, symbols
+from graphdsl.ir.primitives import Graph
 from graphdsl.ir.shapes import symbols_in
 from graphdsl.ir.tensor import Array
 from graphdsl.runtime.profiles import Ranges
@@ -53,9 +54,12 @@ class Kind:
 
 
 class StateLayout:
-    def __init__(self, network: Network, signature: Signature, profiles: Sequence[Ranges]) -> None:
+    def __init__(
+        self, network: Network, last: Graph, signature: Signature, profiles: Sequence[Ranges]
+    ) -> None:
+        """`last` is the network's last stage, which writes the states."""
         self.states = {state.name: state for state in network.states}
-        producers = producers_of(network.graph) if network.states else {}
+        producers = producers_of(last) if network.states else {}
         kinds: dict[object, Kind] = {}
         self.kind_of: dict[str, Kind] = {}
         for name, state in self.states.items():

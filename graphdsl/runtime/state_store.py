@@ -73,6 +73,7 @@ class StateStore:
         self._slots: dict[str, _Slot] = {}
         self._binding: _Binding | None = None
         self._profile = 0
+        self._sizes: Sizes = {}
         self.held = Held({}, 0, dict.fromkeys(layout.states))
         loops = (x.step.count for x in network.graph.primitives if isinstance(x, Loop))
         exact = symbols_in(loops)  # These decide how many launches a run has.
@@ -94,7 +95,7 @@ class StateStore:
         signature, held, kinds = self._signature, self.held, self._layout.kinds
         inputs = dict(zip(signature.inputs, shapes, strict=True))
         states = self.shapes(signature.solve(inputs)) if held.given else held.shapes
-        sizes = signature.solve({**states, **inputs})
+        self._sizes = sizes = signature.solve({**states, **inputs})
         profile = nearest(self._profiles, sizes, only)
         signature.check(sizes)
         if profile != self._profile:  # Each profile's runner has a stream of its own.
@@ -118,16 +119,17 @@ class StateStore:
 
     def read(self, name: str) -> Array:
         """Return a copy of a state, in host memory."""
-        held, state = self.held, self._layout.states[name]
         shape = tuple(size or 0 for size in self._shape(name, {}))
-        array = allocate(shape, state.source.buffer.dtype)
-        if name in held.given:
-            array[...] = self._given(name, shape)
-        elif array.size:
-            self._wait()
-            rows = self._rows(name, self._slots[name], shape)
-            self._storage.read(_as_rows(array, rows), rows)
+        if name not in self.held.given:
+            return self._download(name, shape)
+        array = allocate(shape, self._layout.states[name].source.buffer.dtype)
+        array[...] = self._given(name, shape)
         return array
+
+    def read_prepared(self, name: str) -> Array:
+        """Return a copy of a state as the run that was last prepared sees it, in host memory."""
+        before = self._layout.kind_of[name].before
+        return self._download(name, tuple(evaluate(size, self._sizes) for size in before))
 
     def assign(self, values: Mapping[str, Array]) -> None:
         """Set some states to arrays that nothing else holds. The next run moves them in."""
@@ -143,6 +145,14 @@ class StateStore:
         """Give every state its initial value, and free its memory."""
         self.held, self._binding = Held({}, 0, dict.fromkeys(self._layout.states)), None
         self._slots.clear()
+
+    def _download(self, name: str, shape: Shape) -> Array:
+        array = allocate(shape, self._layout.states[name].source.buffer.dtype)
+        if array.size:
+            self._wait()
+            rows = self._rows(name, self._slots[name], shape)
+            self._storage.read(_as_rows(array, rows), rows)
+        return array
 
     def _shape(self, name: str, inputs: Sizes) -> tuple[int | None, ...]:
         layout, held = self._layout, self.held

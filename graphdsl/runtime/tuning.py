@@ -22,7 +22,7 @@ from graphdsl.ir.tensor import Array
 from graphdsl.runtime.accuracy import default_tolerance, relative_error
 from graphdsl.runtime.candidates import Launch, shortlist, time_shares
 from graphdsl.runtime.device import backend_of
-from graphdsl.runtime.engine import Engine
+from graphdsl.runtime.engine import CompiledStage, Engine
 from graphdsl.runtime.sample_inputs import sample_input, sample_weight
 
 _REPEATS = 7
@@ -35,9 +35,9 @@ def tune(engine: Engine, weights: Mapping[Source, Array]) -> Choices:
     # Naming the clock keeps the simulator's results apart from those of the card it imitates.
     scope = f"{backend.description} by {backend.clock}"
     chosen: dict[str, str] = {}
-    for profile in range(len(engine.profiles)):
+    for profile, stage in ((x, y) for x, stages in enumerate(engine.stages) for y in stages):
         undecided: dict[str, Decision] = {}
-        for key, decision in {x.key: x for x in engine.decisions(profile)}.items():
+        for key, decision in {x.key: x for x in stage.decisions}.items():
             if len(decision.options) > 1 and key not in chosen:
                 name = (cache.read(f"{scope} {key}", "tuning") or b"").decode(errors="replace")
                 if any(option.name == name for option in decision.options):
@@ -45,7 +45,7 @@ def tune(engine: Engine, weights: Mapping[Source, Array]) -> Choices:
                 else:
                     undecided[key] = decision
         if undecided:
-            winners = _Tuner(engine, profile, weights, chosen).search(list(undecided.values()))
+            winners = _Tuner(engine, profile, stage, weights, chosen).search([*undecided.values()])
             for key, decision in undecided.items():
                 chosen[key] = winners.get(key, decision.options[0].name)
                 cache.write(f"{scope} {key}", "tuning", chosen[key].encode())
@@ -85,24 +85,30 @@ class _Trial:
 
 
 class _Tuner:
-    """Times candidates against the default plan, at one profile's opt sizes."""
+    """Times candidates against a stage's default plan, at one profile's opt sizes."""
 
     def __init__(
-        self, engine: Engine, profile: int, weights: Mapping[Source, Array], settled: Choices
+        self,
+        engine: Engine,
+        profile: int,
+        stage: CompiledStage,
+        weights: Mapping[Source, Array],
+        settled: Choices,
     ) -> None:
         self._engine, self._settled = engine, dict(settled)
         # Index checks are off, as sample indices may be out of range.
-        self._graph = specialize(engine.graphs[profile], {}, checks=False)
-        self._decisions = engine.decisions(profile)
-        sizes, graph = engine.opt_sizes(profile), engine.network.graph
+        self._graph = specialize(stage.graph, {}, checks=False)
+        self._decisions = stage.decisions
+        sizes, graph = engine.opt_sizes(profile), stage.stage.graph
         try:
             engine.signature.check(sizes)
         except ShapeError as error:
             raise ShapeError(f"tune=True needs a profile to say what to time: {error}") from None
         self._sizes = engine.compiled_sizes(profile, sizes)
         arrays = [sample_input(buffer, sizes) for buffer in graph.inputs]
-        count = len(arrays) - len(engine.network.states)
-        self._inputs = [*arrays[:count], *engine.layout.with_room(arrays[count:], sizes)]
+        if count := len(stage.graph.carries):
+            arrays[-count:] = engine.layout.with_room(arrays[-count:], sizes)
+        self._inputs = arrays
         given = {source.buffer: array for source, array in weights.items()}
         self._weights = [given[x] if x in given else sample_weight(x) for x in graph.weights]
         self._tolerance = default_tolerance(graph, engine.precision)

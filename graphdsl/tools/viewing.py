@@ -21,7 +21,7 @@ from graphdsl.ir.evaluation import Sizes
 from graphdsl.ir.index import Symbol
 from graphdsl.runtime.model import Model, engine_of
 from graphdsl.runtime.profiles import nearest
-from graphdsl.runtime.signature import describe_sizes
+from graphdsl.runtime.size_checks import describe_sizes
 from graphdsl.tools.cost.data import CostData
 
 

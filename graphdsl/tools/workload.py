@@ -20,7 +20,7 @@ from graphdsl.runtime.engine import Engine
 from graphdsl.runtime.model import Model, compile_saved, engine_of
 from graphdsl.runtime.profiles import nearest
 from graphdsl.runtime.sample_inputs import sample_input, sample_weight
-from graphdsl.runtime.signature import describe_sizes
+from graphdsl.runtime.size_checks import describe_sizes
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ def model_of(device, **options):
 
 def held_after(model, rows):
     assert_close(model(np.ones((rows, 1), "f4")), np.full(rows, 4))
-    (runner,) = model._runners.idle[0]
+    ((runner,),) = model._runners.idle.values()
     if model.device.name == "cpu":
         return runner._memory.size
     return sum(size for _, size in runner._blocks.values())

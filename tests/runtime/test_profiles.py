@@ -86,7 +86,7 @@ def test_what_is_kept_for_each_shape_is_bounded(compiling_device):
     model = declare(with_arena(compiling_device)).build()
     for n in range(100, 0, -1):
         model(noise(n, 6))
-    (runner,) = model._runners.idle[0]
+    ((runner,),) = model._runners.idle.values()
     assert len(runner._jobs) == 64
 
 

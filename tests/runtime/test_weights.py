@@ -84,7 +84,9 @@ def test_a_weight_with_two_packed_copies_is_kept_for_both_and_for_every_profile(
 def prepared_bytes(model):
     """The memory that the weights of all the profiles' running plans take."""
     return sum(
-        {x.ctypes.data: x.nbytes for each in engine_of(model)._prepared for x in each}.values()
+        {
+            x.ctypes.data: x.nbytes for each in engine_of(model)._prepared.values() for x in each
+        }.values()
     )
 
 

@@ -27,12 +27,13 @@ from graphdsl.ir.building import replace_axis as replace_axis
 from graphdsl.ir.building import update as update
 from graphdsl.ir.building import with_axis as with_axis
 from graphdsl.ir.building import without_axis as without_axis
-from graphdsl.ir.index import Index, Maximum, Minimum, Shape, Step, expand, high, product
+from graphdsl.ir.control import Control, Measure
+from graphdsl.ir.index import Index, Maximum, Minimum, Shape, Step, Symbol, expand, high, product
 from graphdsl.ir.primitives import Concat, Contract, ContractShape, Loop, Window, each_element
 from graphdsl.ir.reducers import Reducer, highest
-from graphdsl.ir.scalar import Load, Scalar, cast, guard
+from graphdsl.ir.scalar import Load, Scalar, call, cast, guard
 from graphdsl.ir.shapes import axes_over, describe, position, unproven
-from graphdsl.ir.tensor import INT64, DType, Tensor, computed_as, is_float
+from graphdsl.ir.tensor import INT64, UINT64, DType, Tensor, computed_as, is_float
 from graphdsl.ops.core.promotion import number_type
 
 
@@ -52,12 +53,34 @@ class Lowering(Fragment):
     graph: OperatorGraph
     requirements: list[Requirement] = field(default_factory=list)
     views: dict[Tensor, tuple[Tensor, TensorDesc]] = field(default_factory=dict)
+    controls: list[Control] = field(default_factory=list)
+    names_of_sizes: Sequence[str] = ()
+    """What an earlier record of this call named its sizes from data, which later records use."""
+    sizes: list[Symbol] = field(default_factory=list)
+
+    def new_size(self) -> Symbol:
+        """Return a symbol for a size from data, which one of `controls` must then define."""
+        name = next(iter(self.names_of_sizes[len(self.sizes) :]), None)
+        self.sizes.append(self.graph.new_size(name, self.sizes))
+        return self.sizes[-1]
 
 
 def current_lowering() -> Lowering:
     lowering = current.get()
     assert isinstance(lowering, Lowering)
     return lowering
+
+
+def measure(value: Scalar) -> Symbol:
+    """Return a size that a run takes from an integer, such as a count that a reduction has made.
+
+    The run is cut there: the host reads the number, and refuses one that is negative or too large.
+    """
+    lowering = current_lowering()
+    number = call("minimum", value, 2**63 - 1) if value.dtype == UINT64 else value
+    tensor = map_over((), INT64, lambda _: cast(number, INT64))
+    lowering.controls.append(Measure((size := lowering.new_size(),), tensor))
+    return size
 
 
 def map_elements(

@@ -26,6 +26,8 @@ class Invocation:
     attributes: Mapping[str, Any]
     scope: ScopePath = ()
     source_line: str = ""
+    sizes: Sequence[str] = ()
+    """The names for its sizes from data, if it repeats a record."""
 
 
 def record(
@@ -35,7 +37,7 @@ def record(
 
     Returns what the operator's function returned, and the new declaration.
     """
-    lowering = Lowering(name=call.name, graph=graph)
+    lowering = Lowering(name=call.name, graph=graph, names_of_sizes=call.sizes)
     with lowering.writing():
         tensors = each_operand(call.arguments, _as_tensor)
         result = inspect.unwrap(OPERATORS[call.kind])(**tensors, **call.attributes)
@@ -47,15 +49,22 @@ def record(
         graph.add(constant)
     results = _named_results(call.name, result)
     inputs = each_operand(call.arguments, lambda x: _name(x, graph))
+    sizes = tuple(map(str, lowering.sizes))
     subject = Operator(
-        call.name, call.kind, inputs, attributes, tuple(results), call.location, call.scope
+        call.name, call.kind, inputs, attributes, tuple(results), call.location, call.scope, sizes
     )
     requirements = tuple(
         Requirement(x.conditions, f"{subject}: {x.message}") for x in lowering.requirements
     )
-    primitives = tuple(lowering.primitives)
     declaration = Declaration(
-        subject, results, call.arguments, primitives, requirements, lowering.views, call.source_line
+        subject,
+        results,
+        call.arguments,
+        tuple(lowering.primitives),
+        requirements,
+        lowering.views,
+        call.source_line,
+        tuple(lowering.controls),
     )
     graph.add(declaration)
     return result, declaration

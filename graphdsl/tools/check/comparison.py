@@ -94,7 +94,11 @@ class _Checker:
             return
         plan, sizes = program.compiled.running, workload.compiled_sizes
         # A profile's graph is a copy of the network's, with tensors of its own.
-        pairs = zip(engine.graphs[workload.profile].primitives, self._graph.primitives, strict=True)
+        pairs = zip(
+            engine.stages[workload.profile][-1].graph.primitives,
+            self._graph.primitives,
+            strict=True,
+        )
         originals = {
             x: y
             for a, b in pairs

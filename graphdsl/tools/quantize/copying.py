@@ -66,7 +66,7 @@ class NetworkCopy:
             attributes["builder"] = None
         call = Invocation(
             *(operator.kind, operator.name, operator.location, arguments, attributes),
-            *(operator.scope, declaration.source_line),
+            *(operator.scope, declaration.source_line, operator.sizes),
         )
         results = record(self._graph, call)[1].results
         self._new.update(zip(declaration.results.values(), results.values(), strict=True))

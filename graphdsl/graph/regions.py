@@ -1,0 +1,89 @@
+"""Decides in which arm of a branch, or which body of a loop, each declaration is computed.
+
+The records have no nesting: a body's operators are declared like any others. A declaration goes to
+the innermost region that holds all of its uses, so an arm that is not taken costs nothing. One that
+is the same in every round then leaves the loop's body, and is computed before the first round.
+"""
+
+from collections.abc import Iterator
+from typing import TypeAlias
+
+from graphdsl.errors import ArgumentError
+from graphdsl.graph.operator_graph import Network
+from graphdsl.graph.records import Declaration
+from graphdsl.ir.control import Branch, Entry, Repeat
+from graphdsl.ir.index import Symbol
+from graphdsl.ir.shapes import symbols_in
+from graphdsl.ir.tensor import Tensor
+
+Region: TypeAlias = tuple[tuple[Branch | Repeat, int], ...]
+"""The branches and loops around a declaration, outermost first, each with the part that it is in.
+
+A branch's parts are its arms. A loop has a preheader, which runs once if there is any round, and
+inside that a body.
+"""
+Value: TypeAlias = Tensor | Symbol
+
+PREHEADER, BODY = 0, 1
+
+
+def place_declarations(network: Network) -> dict[Declaration, Region]:
+    """Return the region of each declaration that the network's results need."""
+    makers: dict[Value, Declaration] = {}
+    loops: dict[Declaration, frozenset[Entry]] = {}
+    for x in network.declarations:
+        outer = (loops[makers[value]] for value, _ in _uses(x, network) if value in makers)
+        entered = {each for each in x.controls if isinstance(each, Entry)}
+        left = {each.entry for each in x.controls if isinstance(each, Repeat)}
+        loops[x] = frozenset(entered.union(*outer) - left)
+        made = (tensor for primitive in x.primitives for tensor in primitive.outputs)
+        makers |= dict.fromkeys([*x.results.values(), *made, *x.defined_sizes], x)
+
+    regions: dict[Declaration, Region] = {}
+
+    def use(value: Value, region: Region) -> None:
+        if maker := makers.get(value):
+            if not loops[maker] <= _loops_around(region):
+                raise ArgumentError(
+                    f"{maker.subject} is inside a loop, but is used outside it; return it from "
+                    "the loop's function instead"
+                )
+            regions[maker] = _shared(regions.get(maker, region), region)
+
+    for output in network.graph.outputs:
+        use(output, ())
+    for x in reversed(network.declarations):
+        if (region := regions.get(x)) is not None:
+            if region and loops[x].isdisjoint(own := _loops_around(region[-1:])) and own:
+                regions[x] = region = region[:-1]
+            for value, inner in _uses(x, network):
+                if makers.get(value) is not x:
+                    use(value, region + inner)
+    return regions
+
+
+def _uses(declaration: Declaration, network: Network) -> Iterator[tuple[Value, Region]]:
+    """Yield what a declaration needs, each with the part of its own branch or loop that does."""
+    conditions = (x for each in network.requirements_of(declaration) for x in each.conditions)
+    yield from ((x, ()) for x in declaration.symbols | symbols_in(conditions))
+    yield from ((x, ()) for primitive in declaration.primitives for x in primitive.inputs)
+    match declaration.controls:
+        case [Branch() as branch]:
+            yield branch.condition, ()
+            yield from ((x, ((branch, arm),)) for arm in (0, 1) for x in branch.arms[arm])
+        case [Repeat() as loop]:
+            yield from ((x, ()) for x in (*loop.entry.initial, *loop.conditions[:1]))
+            body: Region = (loop, PREHEADER), (loop, BODY)
+            yield from ((x, body) for x in (*loop.conditions[1:], *loop.following, *loop.rows))
+        case _:
+            yield from ((x, ()) for x in declaration.operands)
+
+
+def _loops_around(region: Region) -> set[Entry]:
+    return {x.entry for x, part in region if isinstance(x, Repeat) and part == BODY}
+
+
+def _shared(a: Region, b: Region) -> Region:
+    """Return the innermost region that holds both."""
+    pairs = enumerate(zip(a, b, strict=False))
+    return a[: next((depth for depth, (x, y) in pairs if x != y), min(len(a), len(b)))]
