@@ -6,7 +6,6 @@ large. The engines take turns, and a time is the least of a few calls.
 
 import argparse
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -16,15 +15,16 @@ from tqdm import tqdm  # type: ignore[import-untyped]
 import graphdsl as dml
 from benchmarks.cpu.peers import import_peer
 from benchmarks.cpu.tables import verdict
-from benchmarks.operators.cases import CASES, NUMBERS, Case, ours, theirs
+from benchmarks.operators.cases import CASES, NUMBERS, SIZES, TARGET, Case, ours, theirs
 from benchmarks.timing import Task, print_heading, print_row, three_digits, time_call
 from graphdsl.graph.arguments import as_dtype
 from graphdsl.ir.tensor import Array, is_float
 from models.command_line import command
 
-_TARGET = 0.5
-_CALLS, _MILLISECONDS = 15, 150
-"""Calls stop at whichever of these comes first, once there have been two."""
+_CALLS, _MILLISECONDS = 15, 60
+"""An engine's calls stop at whichever of these comes first, once there have been two."""
+_SLOW_MILLISECONDS = 300
+"""PyTorch is called only once for a job that takes it this long."""
 _TOLERANCES = {"float16": 2e-2, "bfloat16": 1e-1}
 """These only show that both engines do the same job. PyTorch rounds at every step."""
 
@@ -47,16 +47,19 @@ def main(argv: Sequence[str] | None) -> None:
     )
     parser.add_argument("--types", nargs="+", choices=NUMBERS, default=list(NUMBERS))
     parser.add_argument("--no-larger", action="store_true", help="leave out the larger jobs")
+    parser.add_argument("--common", action="store_true", help="only those with the higher target")
     options = parser.parse_args(argv)
     import_peer("torch").set_num_threads(1)
-    jobs = [(x, y) for x in options.operators for y in CASES[x].types if y in options.types]
+    names = [x for x in options.operators if CASES[x].target > TARGET or not options.common]
+    jobs = [(x, y) for x in names for y in CASES[x].types if y in options.types]
     results = [_measure(x, y, not options.no_larger) for x, y in tqdm(jobs, disable=None)]
     ratios = "Speed ratio", "Symbolic", *["Ten times as large", "Growth"] * (not options.no_larger)
-    print_heading("Operator", "Type", "graphdsl, ms", *ratios, f"Verdict at {_TARGET}")
+    print_heading("Operator", "Type", "graphdsl, ms", *ratios, "Target", "Verdict")
     for x in sorted(results, key=lambda x: min(x.ratios)):
         figures = (f"{y:.2f}" for y in (*x.ratios, x.growth) if y is not None)
-        met = min(x.ratios) >= _TARGET
-        print_row(x.name, x.dtype, three_digits(x.milliseconds), *figures, verdict(met))
+        target = CASES[x.name].target
+        met = min(x.ratios) >= target
+        print_row(x.name, x.dtype, three_digits(x.milliseconds), *figures, target, verdict(met))
 
 
 def _measure(name: str, dtype: str, larger: bool) -> Result:
@@ -74,7 +77,7 @@ def _measure(name: str, dtype: str, larger: bool) -> Result:
 def _operands(case: Case, dtype: str, length: int) -> list[Array]:
     generator, arrays = np.random.default_rng(0), []
     for number, shape in enumerate(case.shapes):
-        sizes = [length if isinstance(x, str) else x for x in shape]
+        sizes = [SIZES.get(x, length) if isinstance(x, str) else x for x in shape]
         if number == case.indices:
             arrays.append(generator.integers(0, 1000, sizes))
         elif is_float(kind := as_dtype(dtype)):
@@ -96,24 +99,40 @@ def _build(case: Case, arrays: Sequence[Array], is_symbolic: bool) -> dml.Model:
 
 def _race(name: str, arrays: Sequence[Array], models: Sequence[dml.Model]) -> list[float]:
     """Return the least milliseconds of each model and then of PyTorch, once their results agree."""
-    torch, function = import_peer("torch"), functools.partial(CASES[name].function, theirs())
+    torch, case, dtype = import_peer("torch"), CASES[name], arrays[0].dtype
     tensors = [
         torch.from_numpy(x.view(f"i{x.itemsize}")).view(getattr(torch, x.dtype.name))
         for x in arrays
     ]
+    is_widened = dtype.itemsize == 1 and case.bytes_against
+    if is_widened:
+        tensors = [x.to(getattr(torch, str(case.bytes_against))) for x in tensors]
+    library, results = theirs(), []
 
     def peer() -> Any:
-        return function(*tensors).contiguous()
+        return case.function(library, *tensors).contiguous()
 
-    expected = peer().double().numpy()
+    first = time_call(lambda: results.append(peer()))
+    expected = results.pop().double().numpy()
     for model in models:
-        error = np.linalg.norm(model(*arrays).astype(np.float64) - expected)
-        if not error <= _TOLERANCES.get(arrays[0].dtype.name, 1e-3) * np.linalg.norm(expected):
-            raise dml.GraphDSLError(f"{name} in {arrays[0].dtype} differs from PyTorch's")
-    tasks: list[Task] = [*(functools.partial(model, *arrays) for model in models), peer]
-    least = [math.inf] * len(tasks)
+        result = model(*arrays)
+        if is_widened:  # Our sums wrap round.
+            expected = expected.astype(np.int64).astype(result.dtype).astype(np.float64)
+        error = np.linalg.norm(result.astype(np.float64) - expected)
+        if not error <= _TOLERANCES.get(dtype.name, 1e-3) * np.linalg.norm(expected):
+            raise dml.GraphDSLError(f"{name} in {dtype} differs from PyTorch's")
+    tasks: list[Task] = [functools.partial(model, *arrays) for model in models]
+    return (
+        _least_times([*tasks, peer])
+        if first < _SLOW_MILLISECONDS
+        else [*_least_times(tasks), first]
+    )
+
+
+def _least_times(tasks: Sequence[Task]) -> list[float]:
+    times: list[list[float]] = [[] for _ in tasks]
     for call in range(_CALLS):
-        least = [min(x, time_call(task)) for x, task in zip(least, tasks, strict=True)]
-        if call and call * sum(least) > _MILLISECONDS:
-            break
-    return least
+        for task, taken in zip(tasks, times, strict=True):
+            if call < 2 or sum(taken) < _MILLISECONDS:
+                taken.append(time_call(task))
+    return [min(x) for x in times]
