@@ -70,13 +70,16 @@ def adaptive_average(input: Expression, counts: Sequence[Index]) -> Expression:
     if window := _even_window(input, counts):
         return dml.average_pooling(input, **window)
     dtype = float_type(input.dtype)
-    taps, windows = _gathered(input.astype(computed_as(dtype)), counts)
-    for axis in windows:
-        taps = dml.where(axis.taps < axis.lengths, taps, 0)
-    means = dml.reduce_sum(taps, _tap_axes(counts), keepdims=True)
-    for axis in windows:
-        means = means / axis.lengths
-    return means.reshape(*input.shape[: -len(counts)], *counts).astype(dtype)
+    means = input.astype(computed_as(dtype))
+    # One axis at a time, so that the largest sum takes whole rows.
+    for axis, count in enumerate(counts, -len(counts)):
+        taps, (windows,) = _gathered(means, [count], later_axes=-1 - axis)
+        means = (
+            dml.reduce_sum(dml.where(windows.taps < windows.lengths, taps, 0), axis, keepdims=True)
+            / windows.lengths
+        )
+        means = means.reshape(*means.shape[:axis], *means.shape[len(means.shape) + axis + 1 :])
+    return means.astype(dtype)
 
 
 @dataclass(frozen=True)
@@ -113,15 +116,17 @@ def _even_window(input: Expression, counts: Sequence[Index]) -> dict[str, Any] |
     return None
 
 
-def _gathered(input: Expression, counts: Sequence[Index]) -> tuple[Expression, list[_Windows]]:
-    """Replace each of the last axes by two: its windows, and their taps.
+def _gathered(
+    input: Expression, counts: Sequence[Index], later_axes: int = 0
+) -> tuple[Expression, list[_Windows]]:
+    """Replace each of the axes before the last `later_axes` by two: its windows, and their taps.
 
     A short window repeats its last element, which changes neither its largest nor its first.
     """
     windows = []
     for place, count in enumerate(counts):
-        later = [1, 1] * (len(counts) - 1 - place)
-        axis = place - len(counts)
+        later = [1, 1] * (len(counts) - 1 - place) + [1] * later_axes
+        axis = place - len(counts) - later_axes
         size = input.shape[axis]
         edges = arange(input, count, 1, step=size)
         starts = edges // count

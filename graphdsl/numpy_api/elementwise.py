@@ -8,9 +8,11 @@ import numpy as np
 
 from graphdsl.errors import ArgumentError, ArgumentTypeError
 from graphdsl.graph.arguments import as_dtype, as_integer, as_list
+from graphdsl.ir.index import high
 from graphdsl.ir.tensor import is_float
 from graphdsl.numpy_api.dispatch import implements
 from graphdsl.numpy_api.operands import as_floats, as_operand, as_type, filled, joint_type
+from graphdsl.numpy_api.signals import SHORT_TABLE, searchsorted
 from graphdsl.ops import library as ops
 from graphdsl.ops.core.expression import Expression
 
@@ -121,7 +123,12 @@ def _isin(
     assume_unique: bool = False,
     invert: bool = False,
 ) -> Expression:
-    found = (element[..., None] == test_elements.ravel()).any(-1)
+    table = test_elements.ravel()
+    if high(table.shape[0]) <= SHORT_TABLE:
+        found = (element[..., None] == table).any(-1)
+    else:
+        place = searchsorted(table := ops.sort(table), element)
+        found = (ops.take(table, place, out_of_range="clamp") == element) & (place < table.shape[0])
     return ~found if invert else found
 
 

@@ -4,16 +4,19 @@ from typing import Any
 
 import numpy as np
 
+import graphdsl.limits as limits
 from graphdsl.errors import ArgumentError, ArgumentTypeError, ShapeError
 from graphdsl.graph.arguments import as_axis, as_choice, as_integer, as_size
-from graphdsl.ir.index import Index, maximum, minimum
+from graphdsl.ir.index import Index, high, maximum, minimum
 from graphdsl.ir.shapes import describe
+from graphdsl.ir.tensor import INT64
 from graphdsl.numpy_api.dispatch import implements
 from graphdsl.numpy_api.operands import (
     as_floats,
     as_type,
     axes_of,
     counting,
+    filled,
     joint_type,
     listed,
     requiring,
@@ -24,6 +27,9 @@ from graphdsl.numpy_api.views import expand_dims, moveaxis, with_leading_ones
 from graphdsl.ops import library as ops
 from graphdsl.ops.core.expression import Expression
 from graphdsl.ops.core.lowering import replace_axis
+
+SHORT_TABLE = 128
+"""A value is compared with each entry of a table this short, which is faster than a search."""
 
 
 @implements("diff")
@@ -143,20 +149,33 @@ def _sliding_products(a: Expression, v: Expression, mode: str, is_correlation: b
 
 
 @implements("searchsorted")
-def _searchsorted(a: Expression, v: Expression, side: str = "left") -> Expression:
+def searchsorted(a: Expression, v: Expression, side: str = "left") -> Expression:
     """Count the elements of `a` that come before each value. NaN comes after every number."""
     if a.ndim != 1:
         raise ShapeError(f"the sorted values {describe(a.shape)} must be a vector")
-    values = v[..., None]
-    if as_choice(side, ["left", "right"], "side") == "left":
-        return ((a < values) | ops.is_nan(values) & ~ops.is_nan(a)).sum(-1)
-    return ((a <= values) | ops.is_nan(values)).sum(-1)
+    is_left = as_choice(side, ["left", "right"], "side") == "left"
+
+    def comes_before(entries: Expression, values: Expression) -> Expression:
+        if is_left:
+            return (entries < values) | ops.is_nan(values) & ~ops.is_nan(entries)
+        return (entries <= values) | ops.is_nan(values)
+
+    (length,) = a.shape
+    if high(length) <= SHORT_TABLE:
+        return comes_before(a, v[..., None]).sum(-1)
+    # A binary search. Past the end it finds the last entry again, so the count is clipped.
+    count = filled(v, v.shape, INT64, 0)
+    for bit in reversed(range(int(min(high(length), limits.ELEMENTS)).bit_length())):
+        entries = ops.take(a, count + (2**bit - 1), out_of_range="clamp")
+        count = ops.where(comes_before(entries, v), count + 2**bit, count)
+    return ops.minimum(count, length)
 
 
 @implements("digitize")
 def _digitize(x: Expression, bins: Expression, right: bool = False) -> Expression:
-    below = _searchsorted(bins, x, "left" if right else "right")
-    return ops.where(bins[0] <= bins[-1], below, bins.shape[0] - below)
+    rises = bins[0] <= bins[-1]
+    below = searchsorted(ops.where(rises, bins, bins[::-1]), x, "left" if right else "right")
+    return ops.where(rises, below, bins.shape[0] - below)
 
 
 @implements("interp")
@@ -166,7 +185,7 @@ def _interp(
     if xp.ndim != 1 or fp.ndim != 1:
         raise ArgumentError("xp and fp must be vectors")
     dtype, (x, xp, fp) = as_floats(x, xp, fp)
-    after = _searchsorted(xp, x, "right")
+    after = searchsorted(xp, x, "right")
     before = ops.maximum(after - 1, 0)
     x0, x1, y0, y1 = (
         ops.take(points, place, out_of_range="clamp")
