@@ -169,7 +169,7 @@ def _write(
     """Return the assignment that combines `value` into `element(indices)` by `reduction`.
 
     `position` has an index from data, and a size, for each axis that is addressed. An index out of
-    range leaves the tensor unchanged, and makes the run fail if `checked`.
+    range makes the run fail if `checked`, and else leaves the tensor unchanged.
     """
     function = _REDUCTIONS[as_choice(reduction, _REDUCTIONS, "reduction")]
     if value.dtype == BOOL:
@@ -178,9 +178,8 @@ def _write(
     def descend(found: Indices, is_valid: Scalar) -> Scalar:
         if len(found) == len(position):
             old = element(found)
-            return Assignment(
-                old, select(is_valid, call(function, old, value) if function else value, old)
-            )
+            new = call(function, old, value) if function else value
+            return Assignment(old, new if checked else select(is_valid, new, old))
         index, size = position[len(found)]
         if index.dtype.kind not in "iu":
             raise ArgumentTypeError(f"the indices must be integers, not {index.dtype}")

@@ -158,3 +158,11 @@ def test_top_k_of_a_short_slice_takes_as_few_steps_as_that_of_a_short_axis():
     symbolic, known = (build("cpu", network, [3, width]) for width in ("W", 9))
     assert len(symbolic.kernels) == len(known.kernels)
     np.testing.assert_array_equal(symbolic(x), np.sort(x[:, :5])[:, :2:-1])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("length", [1003, "N"])
+def test_top_k_of_wide_keys_in_many_rows_takes_groups_within_groups(compiling_device, length):
+    builder, x = dml.GraphBuilder(compiling_device), awkward("float64", 64, 1003)
+    values, indices = dml.top_k(builder.input("x", [64, length], x.dtype), 1, 5)
+    assert_first_in_order(builder.build(outputs=[values, indices])(x), x, 1, 5, DOWN)

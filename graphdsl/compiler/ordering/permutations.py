@@ -7,6 +7,7 @@ whose number of passes depends on the keys' width and not on the length, which m
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TypeAlias
 
 import graphdsl.limits as limits
@@ -15,6 +16,7 @@ from graphdsl.ir.building import Indices, look_up, map_over, reduce_over, update
 from graphdsl.ir.index import Index, Shape, ceil_divide, high, low, minimum
 from graphdsl.ir.reducers import Smallest, Total, lowest
 from graphdsl.ir.scalar import Assignment, Load, Scalar, call, cast, constant, guard, number
+from graphdsl.ir.shapes import estimate
 from graphdsl.ir.tensor import INT32, INT64, UINT16, UINT32, UINT64, DType, Tensor
 
 Rows: TypeAlias = Callable[[Indices, Index], Scalar]
@@ -70,7 +72,7 @@ def smallest_places(keys: Keys, count: Index, *, is_nested: bool = False) -> Row
     The row is cut into groups. Only the `count` groups with the smallest minima can hold an answer,
     so just they are sorted, with what is left over after the last whole group.
     """
-    size = _group_size(keys.length, count, is_nested)
+    size = _group_size(keys, count, is_nested)
     if size == 1:
         return sorted_places(keys)
     groups = keys.length // size
@@ -89,23 +91,36 @@ def smallest_places(keys: Keys, count: Index, *, is_nested: bool = False) -> Row
     order = sorted_places(numbers)
     chosen = _stored(keys.rows, kept, UINT32, lambda row, i: numbers.at_place(row, order(row, i)))
 
-    def source(row: Indices, i: Index) -> Scalar:
-        group = guard(
-            [kept - 1 - i // size], cast(chosen(row, i // size), INT64), number(groups, INT64)
-        )
-        return group * size + number(i % size, INT64)
+    def at_source(row: Indices, i: Index, value: Callable[[Index], Scalar]) -> Scalar:
+        """Return `value` of the place in the row that a candidate comes from."""
+        grouped = look_up(chosen(row, i // size), groups, lambda x: value(x * size + i % size))
+        if keys.length % size == 0:
+            return grouped
+        return guard([kept - 1 - i // size], grouped, value(groups * size + i % size))
 
     length = kept * size + keys.length % size
-    candidates = replace(keys, length=length, at=lambda row, i: keys.at_place(row, source(row, i)))
+    candidates = replace(
+        keys, length=length, at=lambda row, i: at_source(row, i, partial(keys.at, row))
+    )
     winners = smallest_places(candidates, count, is_nested=True)
-    return lambda row, i: look_up(winners(row, i), length, lambda j: source(row, j))
+    return lambda row, i: look_up(
+        winners(row, i), length, lambda j: at_source(row, j, lambda x: number(x, INT64))
+    )
 
 
-def _group_size(length: Index, count: Index, is_nested: bool) -> int:
+def _group_size(keys: Keys, count: Index, is_nested: bool) -> int:
     """Return the size that makes the groups about as many as the candidates, or 1 for no groups.
 
-    Groups within groups are worth their kernels only if they save a radix sort.
+    Groups within groups are worth their kernels only if they save a radix sort, or most of the
+    comparisons of wide keys in many rows.
     """
+    length = keys.length
+    if (
+        keys.bits > 32
+        and estimate(*keys.rows) >= 64
+        and max(48, 12 * high(count)) <= high(length) <= _SHORT
+    ):
+        return 4
     if high(length) <= (_SHORT if is_nested else 2 * _GROUP) or high(length) < 8 * low(count):
         return 1
     if not isinstance(length, int) or not isinstance(count, int):

@@ -28,6 +28,7 @@ from graphdsl.ir.scalar import (
     at,
     call,
     cast,
+    constant,
     guard,
     is_call,
     loads,
@@ -37,7 +38,7 @@ from graphdsl.ir.scalar import (
     select,
 )
 from graphdsl.ir.shapes import extents, flatten, position, unflatten, volume
-from graphdsl.ir.tensor import INT64, UINT32, Tensor, is_float
+from graphdsl.ir.tensor import BOOL, INT64, UINT32, Tensor, is_float
 
 _LONG = 4096
 """The fewest steps that are sorted."""
@@ -48,7 +49,7 @@ _BLOCK = 512
 
 @dataclass(frozen=True)
 class _Scatter:
-    """An update whose statement is `old := new if is_valid else old`, inside lookups."""
+    """An update whose statement is `old := new`, or that only if `is_valid`, inside lookups."""
 
     update: Update
     around: tuple[Guard | Lookup, ...]
@@ -107,18 +108,23 @@ def _match(update: Update) -> _Scatter | None:
     while isinstance(node, Guard | Lookup):
         around.append(node)
         node = node.operands[isinstance(node, Lookup)]
-    if not (update.initial and isinstance(node, Assignment) and is_call(node.value, "select")):
+    if not (update.initial and update.over and isinstance(node, Assignment)):
         return None
-    is_valid, value, old = node.value.operands
+    old, value = node.target, node.value
+    is_valid: Scalar = constant(True, BOOL)
+    if is_call(value, "select") and value.operands[2] is old:
+        is_valid, value, _ = value.operands
     function = ""
     if isinstance(value, Call) and value.operands[0] is old:
         function, value = value.function, value.operands[-1]
     # A block's own product of floats may overflow where the whole one is tiny or 0.
     if function == "multiply" and is_float(value.dtype):
         return None
-    if old is not node.target or any(x.tensor is update.output for x in loads(is_valid, value)):
+    if any(x.tensor is update.output for x in loads(is_valid, value)):
         return None
-    return _Scatter(update, tuple(around), node.target, is_valid, function, value)
+    if isinstance(value, Assignment) or not old.variables.isdisjoint(update.over):
+        return None
+    return _Scatter(update, tuple(around), old, is_valid, function, value)
 
 
 def _destination(scatter: _Scatter) -> tuple[Index, Index]:
