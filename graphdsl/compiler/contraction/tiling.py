@@ -22,6 +22,7 @@ from graphdsl.compiler.contraction.forms import (
 from graphdsl.compiler.contraction.quantized_filters import packed_arrays, quantization_of
 from graphdsl.compiler.contraction.sparsity import skippable_value
 from graphdsl.compiler.contraction.winograd import channel_weights, transformed_filter
+from graphdsl.compiler.costs import varying_tensors
 from graphdsl.compiler.plan_cache import PlanCache
 from graphdsl.compiler.target import Choices, Decision, Option, Target
 from graphdsl.ir.index import ceil_divide
@@ -36,8 +37,20 @@ from graphdsl.ir.primitives import (
     TiledContract,
 )
 from graphdsl.ir.reducers import Total
-from graphdsl.ir.scalar import Load, Scalar, at, call, cast, from_bits, guard, select, to_bits
+from graphdsl.ir.scalar import (
+    Load,
+    Scalar,
+    at,
+    call,
+    cast,
+    from_bits,
+    guard,
+    loads,
+    select,
+    to_bits,
+)
 from graphdsl.ir.shapes import axes_over, estimate, extents, inside, position
+from graphdsl.ir.size_limits import is_large
 from graphdsl.ir.tensor import FLOAT32, Tensor
 
 
@@ -105,9 +118,12 @@ class Tiler:
 def tile_contractions(graph: Graph, tiler: Tiler) -> Graph:
     """Return the graph with no `Contract` left."""
     primitives: list[Primitive] = []
+    varying = varying_tensors(graph)
     for primitive in graph.primitives:
         if not isinstance(primitive, Contract):
             primitives.append(primitive)
+        elif _uses_filter_once(primitive, varying):
+            primitives.extend(_as_reduction(primitive))
         elif suits_tiles(primitive) and (offer := tiler.offer(primitive))[1].options:
             candidates, ranking = offer
             chosen = tiler.choose(primitive.operator, ranking)
@@ -139,6 +155,20 @@ def suits_tiles(contract: Contract) -> bool:
     depthwise = channels == 1 or (contract.depth == 1 and channels < 4)
     empty = 0 in extents(contract.loops())
     return not depthwise and not empty
+
+
+def _uses_filter_once(contract: Contract, varying: set[Tensor]) -> bool:
+    """Whether one row meets a large filter that each run would have to pack anew."""
+    rows = (*contract.outer, *contract.pixels)
+    shares = [x for x in rows if x.extent != 1 and x not in contract.filter.variables]
+    is_given = any(x.tensor in varying for x in loads(contract.filter))
+    return (
+        is_given
+        and not shares
+        and contract.is_pointwise
+        and len(contract.outputs) == 1
+        and is_large(contract.depth, contract.n.extent)
+    )
 
 
 def suits_fusion(contract: Contract) -> bool:

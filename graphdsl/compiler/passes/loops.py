@@ -16,14 +16,33 @@ from graphdsl.compiler.plan import (
     ReduceKernel,
     UpdateKernel,
 )
-from graphdsl.ir.index import Index, Quotient, Remainder, Variable, substitute
+from graphdsl.ir.index import (
+    Index,
+    Quotient,
+    Remainder,
+    Variable,
+    expand,
+    product,
+    substitute,
+    variables,
+)
 from graphdsl.ir.scalar import Load, Lookup, loads, walk
-from graphdsl.ir.shapes import estimate, extents, likely_step, unflatten, volume
+from graphdsl.ir.shapes import (
+    axes_over,
+    estimate,
+    extents,
+    flatten,
+    likely_step,
+    position,
+    unflatten,
+    volume,
+)
 
 K = TypeVar("K", bound=BaseKernel)
 
 _SHORTEST_VECTOR = 8
 _WIDEST_WINDOW = 64
+_SHORTEST_ROW = 24
 
 
 def order_loops(plan: Plan) -> Plan:
@@ -36,7 +55,9 @@ def order_loops(plan: Plan) -> Plan:
 
 def _ordered(kernel: Kernel) -> Kernel:
     match kernel:
-        case MapKernel() | UpdateKernel():
+        case MapKernel():
+            return _unmerged(_arranged(kernel, "axes", kernel.targets()[0]))
+        case UpdateKernel():
             return _arranged(kernel, "axes", kernel.targets()[0])
         case ReduceKernel():
             return _ordered_reduction(kernel)
@@ -93,7 +114,7 @@ def _arranged(kernel: K, field: str, access: Load) -> K:
         axis = Variable(f"{pair[0]}_{pair[1]}", volume(extents(pair)))
         parts = dict(zip(pair, unflatten(axis, extents(pair)), strict=True))
         merged = {substitute(index, parts) for index in indices}
-        if _divisions(merged) > _divisions(indices):
+        if len(_divisions(merged)) > len(_divisions(indices)):
             break
         replacements = {old: substitute(new, parts) for old, new in replacements.items()} | parts
         indices, axes[-2:] = merged, [axis]
@@ -103,8 +124,25 @@ def _arranged(kernel: K, field: str, access: Load) -> K:
     return replace(kernel, **changes)
 
 
-def _divisions(indices: Iterable[Index]) -> int:
-    """Count the divisions that depend on a loop. One of sizes alone is done only once."""
+def _unmerged(kernel: MapKernel) -> MapKernel:
+    """Cut the last loop in two if it is divided into long rows, as a tiling or a reshape does."""
+    *outer, last = kernel.axes
+    periods = [x.operands[1] for x in _divisions(kernel.indices()) if x.operands[0] is last]
+    period = min(periods, key=lambda x: (estimate(x), str(x)), default=1)
+    shape = (last.extent // period, period)
+    if (
+        variables(period)
+        or estimate(period) < _SHORTEST_ROW
+        or expand(product(shape) - last.extent) != 0
+    ):
+        return kernel
+    parts = axes_over(shape, f"{last}_")
+    kernel = kernel.rewritten(indices={last: flatten(position(parts), shape)})
+    return replace(kernel, axes=(*outer, *parts))
+
+
+def _divisions(indices: Iterable[Index]) -> list[Quotient | Remainder]:
+    """Return the divisions that depend on a loop. One of sizes alone is done only once."""
     nodes: set[Index] = set()
     pending = list(indices)
     while pending:
@@ -112,7 +150,7 @@ def _divisions(indices: Iterable[Index]) -> int:
         if not isinstance(node, int) and node.variables and node not in nodes:
             nodes.add(node)
             pending += node.operands
-    return sum(isinstance(node, Quotient | Remainder) for node in nodes)
+    return [node for node in nodes if isinstance(node, Quotient | Remainder)]
 
 
 def is_denser_along(accesses: Sequence[Load], pixels: Variable, channels: Variable) -> bool:

@@ -22,8 +22,9 @@ from graphdsl.backends.cpu.codegen.expansions import expand
 from graphdsl.backends.cpu.codegen.function import Function, Value, integer, literal, register_type
 from graphdsl.backends.cpu.codegen.instructions import HALF_CONVERSIONS, apply, convert_half
 from graphdsl.backends.cpu.runtime.machine import Machine
-from graphdsl.compiler.plan import Kernel, Store
+from graphdsl.compiler.plan import Kernel, ReduceKernel, Store
 from graphdsl.ir import index as ix
+from graphdsl.ir.functions import MATHS
 from graphdsl.ir.index import (
     Index,
     Symbol,
@@ -33,6 +34,7 @@ from graphdsl.ir.index import (
     substitute,
     variables,
 )
+from graphdsl.ir.reducers import Total
 from graphdsl.ir.scalar import (
     Assignment,
     Call,
@@ -43,13 +45,18 @@ from graphdsl.ir.scalar import (
     Lookup,
     Scalar,
     Slot,
+    constant,
     from_bits,
     guard,
+    is_call,
     to_bits,
     walk,
 )
 from graphdsl.ir.shapes import Conditions, estimate, unproven
-from graphdsl.ir.tensor import BOOL, DType, Tensor, computed_as, is_narrow_float
+from graphdsl.ir.tensor import BOOL, UINT16, DType, Tensor, computed_as, is_narrow_float
+
+WIDEST_SHUFFLED_STEP = 4
+"""Lanes that lie up to this far apart are picked from whole vectors, not loaded one by one."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +74,7 @@ class _Scope:
     """Parts of indices that are known to equal something simpler."""
     slots: Mapping[Scalar, Value] = field(default_factory=dict)
     """Values that the template has supplied, for slots or for expressions that it has saved."""
-    places: Mapping[Scalar, Value] = field(default_factory=dict)
+    places: dict[Scalar, Value] = field(default_factory=dict)
     """The positions of the lookups that have been hoisted out of the innermost loop."""
     indices: dict[Symbolic, Value] = field(default_factory=dict)
     values: dict[Scalar, Value] = field(default_factory=dict)
@@ -98,9 +105,11 @@ class Parameters(Protocol):
 class Emitter:
     def __init__(self, kernel: Parameters, machine: Machine | None = None) -> None:
         self._converts_halves = machine is not None and machine.converts_halves
+        self._copies_floats = not isinstance(kernel, Kernel) or _copies_floats(kernel)
         self.code = code = Function()
         self._kernel = kernel
         self._scope = _Scope()
+        self._aliases: dict[Tensor, Tensor] = {}
         table = Value("ptr", 1, "%arguments")
         places = (code.offset(table, "i64", integer(place)) for place in range(2**31))
         self._buffers = {buffer: code.load(next(places), "ptr") for buffer in kernel.buffers}
@@ -241,7 +250,7 @@ class Emitter:
         self, values: Sequence[Scalar], *axes: Variable
     ) -> contextlib.AbstractContextManager[None]:
         """Open a scope in which the lookups that do not depend on `axes` are already made."""
-        places = {}
+        places: dict[Scalar, Value] = {}
         for node in walk(*values, branches=False):
             inner = node.operands[0] if isinstance(node, Guard) else node
             # The guard against an empty axis protects a lookup's body, and not its position.
@@ -270,7 +279,39 @@ class Emitter:
             with self.where(conditions):
                 for store in stores:
                     if store.where == conditions:
-                        self.write(store.target, self.value(store.value))
+                        self._assign(store.target, store.value)
+
+    def _assign(self, target: Load, value: Scalar) -> None:
+        """Store `value`. If it only moves narrow floats, they are not widened on the way."""
+        if (bits := self._as_bits(value, target.tensor.dtype)) is None:
+            self.write(target, self.value(value))
+        else:
+            self.write(self._raw(target), self.value(bits))
+
+    def _as_bits(self, node: Scalar, dtype: DType) -> Scalar | None:
+        """Return the bits of a narrow float `node`, if they need no conversion."""
+        if not is_narrow_float(dtype) or node in self._scope.slots:
+            return None
+        if isinstance(node, Load):
+            return self._raw(node) if node.tensor.dtype == dtype else None
+        if node is constant(0, dtype):
+            return constant(0, UINT16)
+        if not isinstance(node, Guard | Lookup):
+            return None
+        chooser = node.operands[: isinstance(node, Lookup)]
+        parts = [self._as_bits(x, dtype) for x in node.operands[len(chooser) :]]
+        if any(x is None for x in parts):
+            return None
+        bits = node.rebuild([*chooser, *(x for x in parts if x is not None)], node.indices)
+        if node in self._scope.places:
+            self._scope.places[bits] = self._scope.places[node]
+        return bits
+
+    def _raw(self, load: Load) -> Load:
+        """Return the load of a narrow float's bits."""
+        tensor = self._aliases.setdefault(load.tensor, replace(load.tensor, dtype=UINT16))
+        self._buffers[tensor] = self._buffers[load.tensor]
+        return Load(tensor, load.indices)
 
     def write(self, target: Load, value: Value) -> None:
         code, mask, dtype = self.code, self._scope.mask, target.tensor.dtype
@@ -299,6 +340,8 @@ class Emitter:
         first, step = self._pattern(load)
         if step == 0 or (step == 1 and not mask):
             value = code.load(self.address(first), element, self.width if step else 1)
+        elif step and not mask and self.width >= WIDEST_SHUFFLED_STEP:
+            value = code.load_spaced(self.address(first), element, self.width, step)
         elif not mask:
             offsets = self._lane_offsets(load)
             places = {x: self.address(Load(load.tensor, (x,))) for x in offsets}
@@ -317,9 +360,10 @@ class Emitter:
         return value
 
     def _pattern(self, load: Load) -> tuple[Load, int | None]:
-        """Return lane 0's access, and the stride between lanes if it is 0 or 1, or else None."""
+        """Return lane 0's access, and the stride between lanes if it is small, or else None."""
         offset, first = self._resolved(load.indices[0]), self.first_lane(load.indices[0])
-        return Load(load.tensor, (first,)), {first: 0, first + self._scope.lane: 1}.get(offset)
+        steps = {first + self._scope.lane * x: x for x in range(WIDEST_SHUFFLED_STEP + 1)}
+        return Load(load.tensor, (first,)), steps.get(offset)
 
     def _lane_offsets(self, load: Load) -> list[Index]:
         offset, lane = self._resolved(load.indices[0]), self._scope.lane
@@ -357,8 +401,10 @@ class Emitter:
             return self._shortcut(expansion, lambda: apply(self.code, node, operands))
         if node.function not in HALF_CONVERSIONS or not self._converts_halves:
             return self.value(expansion)
-        # The instruction quiets a signalling NaN, and a copy must keep every bit.
         converted, is_ordered = convert_half(self.code, operands[0])
+        if not self._copies_floats:
+            return converted
+        # The instruction quiets a signalling NaN, and a copy must keep every bit.
         result = self.code.variable(converted)
         with self.unless(is_ordered):
             result.set(self.value(expansion))
@@ -404,10 +450,13 @@ class Emitter:
         """Return a lookup's clamped position, and set its error flag if it was out of range."""
         code, given = self.code, self.value(node.operands[0])
         last = code.broadcast(self.index(node.variable.extent - 1), self.width)
-        place = code.intrinsic("smax", given, literal(0, "i64", self.width))
-        place = code.intrinsic("smin", place, last)
+
+        def clamped() -> Value:
+            place = code.intrinsic("smax", given, literal(0, "i64", self.width))
+            return code.intrinsic("smin", place, last)
+
         if not node.checked:
-            return place
+            return clamped()
         assert isinstance(self._kernel, Kernel)
         is_outside = self.masked(
             code.binary("icmp ugt", given, last), literal(False, "i1", self.width)
@@ -415,10 +464,10 @@ class Emitter:
         if self.width > 1:
             like = literal(False, "i1")
             is_outside = code.call(f"llvm.vector.reduce.or.{is_outside.suffix}", like, is_outside)
-        result = code.variable(place if self._scope.mask else given)
+        result = code.variable(clamped() if self._scope.mask else given)
         with code.when(is_outside):
             code.store(literal(1, "i8"), self.address(self._kernel.flag_of(node)))
-            result.set(place)
+            result.set(clamped())
         return result.get()
 
     def _without_lane(self, condition: Index) -> Index:
@@ -490,6 +539,27 @@ class Emitter:
         self._scope = replace(outer, **(copies | changes))  # type: ignore[arg-type]
         yield
         self._scope = outer
+
+
+def _copies_floats(kernel: Kernel) -> bool:
+    """Whether a float's bits may be stored, or looked at, without passing through arithmetic."""
+    pending = kernel.values()
+    if isinstance(kernel, ReduceKernel) and isinstance(kernel.reducer, Total):
+        pending = pending[len(kernel.operands) :]
+    pending += [
+        x.operands[0] for x in walk(*kernel.values()) if is_call(x, "bit_cast", "to_half_bits")
+    ]
+    seen = set(pending)
+    while pending:
+        node = pending.pop()
+        if node.dtype.kind != "f" or is_call(node, "add", "subtract", "multiply", "divide", *MATHS):
+            continue
+        if isinstance(node, Load) or is_call(node, "bit_cast", "from_half_bits"):
+            return True
+        operands = {node.value} if isinstance(node, Assignment) else set(node.operands)
+        pending += operands - seen
+        seen |= operands
+    return False
 
 
 def _stored_type(dtype: DType) -> DType:

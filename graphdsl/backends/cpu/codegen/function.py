@@ -263,6 +263,21 @@ class Function:
         kind = "volatile " * volatile + vector_type(element, width)
         return self.emit(element, width, f"load {kind}, {pointer}, align 1")
 
+    def load_spaced(self, pointer: Value, element: str, width: int, step: int) -> Value:
+        """Load every `step`th element, by picking from vectors that end at the last one wanted."""
+        wanted, span = range(0, width * step, step), (width - 1) * step + 1
+        result = self.load(pointer, element, width)
+        for part in range(1, step):
+            start = min(part * width, span - width)
+            vector = self.load(self.offset(pointer, element, integer(start)), element, width)
+            kept = wanted if part == 1 else range(width)
+            lanes = [
+                width + x - start if x // width == part else old if x < part * width else 0
+                for x, old in zip(wanted, kept, strict=True)
+            ]
+            result = self._shuffle(result, vector, lanes)
+        return result
+
     def store(self, value: Value, pointer: Value) -> None:
         self.do(f"store {value}, {pointer}, align 1")
 

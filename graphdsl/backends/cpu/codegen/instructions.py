@@ -6,7 +6,7 @@ from graphdsl.backends.cpu.codegen.function import Function, Value, integer, lit
 from graphdsl.ir.functions import MATHS, ROUNDINGS
 from graphdsl.ir.reducers import highest, lowest
 from graphdsl.ir.scalar import Call, Constant
-from graphdsl.ir.tensor import INT32, DType
+from graphdsl.ir.tensor import INT32, DType, is_byte
 
 # For each function: the instruction for floats, for signed integers, and for unsigned ones.
 # A product is never fused into a subtraction: `x * s - largest` must be 0 for the largest `x * s`.
@@ -53,6 +53,10 @@ def apply(code: Function, node: Call, operands: Sequence[Value]) -> Value:
             return code.convert("bitcast", a, register_type(node.dtype))
         case "maximum" | "minimum", "f":
             return _extreme(code, node, a, rest[0])
+        case "maximum" | "minimum", _ if a.width == 1 and not isinstance(
+            node.operands[1], Constant
+        ):
+            return _extreme_without_branch(code, node, a, rest[0])
         case "maximum" | "minimum", _:
             return code.intrinsic(("s" if source.kind == "i" else "u") + name[:3], a, rest[0])
         case "negate", "f":
@@ -69,6 +73,9 @@ def apply(code: Function, node: Call, operands: Sequence[Value]) -> Value:
 
 def convert_half(code: Function, value: Value) -> tuple[Value, Value]:
     """Widen the bits of halves, or narrow floats to those. Also return whether none is NaN."""
+    if value.width == 1:  # Alone in its register, it would wait for whatever was there before.
+        result, is_ordered = convert_half(code, code.widen(value, 8))
+        return code.pick(result, [0]), is_ordered
     if value.element == "float":
         floats = value
         result = code.convert("bitcast", code.convert("fptrunc", value, "half"), "i16")
@@ -111,17 +118,27 @@ def _extreme(code: Function, node: Call, a: Value, b: Value) -> Value:
     return code.select(code.binary("fcmp uno", b, b), b, result)
 
 
+def _extreme_without_branch(code: Function, node: Call, a: Value, b: Value) -> Value:
+    """For two scalar integers, x86 would get a branch, which data makes unpredictable."""
+    is_maximum = node.function == "maximum"
+    if is_byte(node.dtype):  # It has no conditional move of bytes.
+        a, b = (_cast(code, x, node.dtype, INT32) for x in (a, b))
+        gap = code.binary("sub", a, b)
+        shortfall = code.binary("and", gap, code.binary("ashr", gap, literal(31, "i32")))
+        result = code.binary("sub" if is_maximum else "add", a if is_maximum else b, shortfall)
+        return _cast(code, result, INT32, node.dtype)
+    order = ("s" if node.dtype.kind == "i" else "u") + ("gt" if is_maximum else "lt")
+    takes_a = code.binary(f"icmp {order}", a, b)
+    return code.emit(a.element, 1, f"select {takes_a}, {a}, {b}, !unpredictable !{{}}")
+
+
 def _cast(code: Function, value: Value, source: DType, target: DType) -> Value:
     element = register_type(target)
     if target.kind == "b":
         zero = literal(0, value.element, value.width)
         return code.binary("fcmp une" if source.kind == "f" else "icmp ne", value, zero)
-    if source.kind == "f" and (target.itemsize < 4 or target == INT32):
-        return _to_narrow_integer(code, value, target)
     if source.kind == "f" and target.kind != "f":
-        like = Value(element, value.width, "")
-        name = "fptosi" if target.kind == "i" else "fptoui"
-        return code.call(f"llvm.{name}.sat.{like.suffix}.{value.suffix}", like, value)
+        return _to_integer(code, value, target)
     if element == value.element:
         return value
     narrows, signed = target.itemsize < source.itemsize, source.kind == "i"
@@ -132,8 +149,9 @@ def _cast(code: Function, value: Value, source: DType, target: DType) -> Value:
     return code.convert("trunc" if narrows else "sext" if signed else "zext", value, element)
 
 
-def _to_narrow_integer(code: Function, value: Value, target: DType) -> Value:
+def _to_integer(code: Function, value: Value, target: DType) -> Value:
     """Saturate by clamping, since for x86 LLVM's saturating cast takes the lanes one at a time."""
+    element = register_type(target)
     zero, least, most = (
         literal(x, value.element, value.width) for x in (0, lowest(target), highest(target))
     )
@@ -141,8 +159,8 @@ def _to_narrow_integer(code: Function, value: Value, target: DType) -> Value:
         value = code.select(code.binary("fcmp uno", value, value), zero, value)
     value = code.select(code.binary("fcmp ogt", value, least), value, least)
     is_below = code.binary("fcmp olt", value, most)
-    if target == INT32:  # The largest int32 is no float32, so it is chosen after the conversion.
-        largest = literal(highest(target), "i32", value.width)
-        return code.select(is_below, code.convert("fptosi", value, "i32"), largest)
+    if target.itemsize >= 4:  # The largest may be no float, so it is chosen after the conversion.
+        whole = code.convert("fptosi" if target.kind == "i" else "fptoui", value, element)
+        return code.select(is_below, whole, literal(highest(target), element, value.width))
     whole = code.convert("fptosi", code.select(is_below, value, most), "i32")
-    return code.convert("trunc", whole, register_type(target))
+    return code.convert("trunc", whole, element)

@@ -92,10 +92,17 @@ def nested(emitter: Emitter, axes: Sequence[Variable], *, unroll: bool = False) 
 
 
 def vectors(
-    emitter: Emitter, axis: Variable, width: int, start: Index = 0, count: Index | None = None
+    emitter: Emitter,
+    axis: Variable,
+    width: int,
+    start: Index = 0,
+    count: Index | None = None,
+    *,
+    masks: bool = False,
 ) -> Iterator[None]:
-    """Loop along `axis` in vectors of `width`, with a narrower vector or scalars for the rest.
+    """Loop along `axis` in vectors of `width`, and then over the rest.
 
+    A known rest is a narrower vector. A symbolic one is a masked vector if `masks`, else scalars.
     With `count`, only that many vectors are visited, from vector number `start` on.
     """
     block = Variable(f"{axis}.vector", as_extent(axis.extent) // width)
@@ -109,9 +116,22 @@ def vectors(
             if isinstance(rest, int):
                 with emitter.lanes(axis, block.extent * width, rest):
                     yield
+            elif masks:
+                yield from masked_rest(emitter, axis, width)
             else:
                 with emitter.loop(axis, block.extent * width):
                     yield
+
+
+def masked_rest(emitter: Emitter, axis: Variable, width: int) -> Iterator[None]:
+    """Visit what follows the last whole vector of `axis`, if anything does, as a masked vector."""
+    length = as_extent(axis.extent)
+    with (
+        emitter.where((length % width - 1,)),
+        emitter.lanes(axis, length // width * width, width),
+        emitter.where((length - 1 - axis,)),
+    ):
+        yield
 
 
 class Partition:
@@ -128,7 +148,10 @@ class Partition:
         width: int,
         cycles_per_vector: int,
         is_interleaved: bool = False,
+        *,
+        masks: bool = False,
     ) -> None:
+        self._masks = masks and not is_interleaved and width > 1
         self.inner_axes, self._lanes = (axes[-1],) if is_interleaved else (), width
         if is_interleaved:
             axes, count = axes[:-1], estimate(axes[-1].extent)
@@ -159,9 +182,11 @@ class Partition:
         for _ in each_item(emitter, (*self._axes[: self._cut], self._run)):
             if not inner:
                 with emitter.hoisting_lookups(values, cut):
-                    yield from vectors(emitter, cut, self._width, start, self._length)
+                    yield from vectors(
+                        emitter, cut, self._width, start, self._length, masks=self._masks
+                    )
                 continue
             with emitter.loop(cut, start, minimum(start + self._length, cut.extent)):
                 for _ in nested(emitter, inner[:-1]):
                     with emitter.hoisting_lookups(values, inner[-1]):
-                        yield from vectors(emitter, inner[-1], self._width)
+                        yield from vectors(emitter, inner[-1], self._width, masks=self._masks)

@@ -5,29 +5,38 @@ from functools import partial
 from graphdsl.backends.cpu.codegen.accumulator import Accumulator
 from graphdsl.backends.cpu.codegen.borders import Interior
 from graphdsl.backends.cpu.codegen.emitter import Emitter
-from graphdsl.backends.cpu.codegen.loops import KernelCode, Partition, nested, vectors
+from graphdsl.backends.cpu.codegen.loops import KernelCode, Partition, masked_rest, nested, vectors
 from graphdsl.backends.cpu.kernels.two_pass import suits_two_passes, two_pass_code
+from graphdsl.backends.cpu.kernels.vector_shapes import (
+    can_mask,
+    map_width,
+    reduce_width,
+    update_width,
+)
 from graphdsl.backends.cpu.kernels.windows import is_windowed, window_code
 from graphdsl.backends.cpu.runtime.machine import Machine
 from graphdsl.compiler.plan import Kernel, MapKernel, ReduceKernel, UpdateKernel
 from graphdsl.ir.index import Variable, as_extent
 from graphdsl.ir.primitives import previous
-from graphdsl.ir.scalar import Call, Load, Lookup, constant, loads, walk
+from graphdsl.ir.scalar import Load, Lookup, constant, loads, walk
 from graphdsl.ir.shapes import estimate, extents, likely_step
 
 _MISS_CYCLES, _LINE_ELEMENTS, _CACHED_ELEMENTS = 40, 8, 8192
 
 
 def map_code(kernel: MapKernel, machine: Machine) -> KernelCode:
-    width = 1 if _only_gathers(kernel) else machine.lanes
-    partition = Partition(kernel.axes, width, _cycles(kernel), _is_interleaved(kernel, width))
+    width, masks = map_width(kernel, machine), can_mask(kernel, kernel.axes[-1], machine)
+    is_interleaved = _is_interleaved(kernel, machine.lanes)
+    width = machine.lanes if is_interleaved else width
+    partition = Partition(kernel.axes, width, _cycles(kernel), is_interleaved, masks=masks)
     write = partial(_write_map, kernel, machine, partition)
     return KernelCode(write, partition.bands, partition.cycles, least_cycles=_cycles(kernel))
 
 
 def update_code(kernel: UpdateKernel, machine: Machine) -> KernelCode:
-    width = 1 if _scatters_lanes(kernel) else machine.lanes
-    partition = Partition(kernel.axes, width, estimate(*extents(kernel.over)) * _cycles(kernel))
+    cycles = estimate(*extents(kernel.over)) * _cycles(kernel)
+    masks = can_mask(kernel, kernel.axes[-1], machine)
+    partition = Partition(kernel.axes, update_width(kernel, machine), cycles, masks=masks)
     write = partial(_write_update, kernel, machine, partition)
     return KernelCode(write, partition.bands, partition.cycles)
 
@@ -40,10 +49,13 @@ def reduce_code(kernel: ReduceKernel, machine: Machine) -> KernelCode:
         return window_code(kernel, machine)
     if suits_two_passes(kernel):
         return two_pass_code(kernel, machine, _cycles(kernel))
-    outer, inner = (1, machine.lanes) if kernel.along_reduction else (machine.lanes, 1)
+    width = reduce_width(kernel, machine)
+    outer, inner = (1, width) if kernel.along_reduction else (width, 1)
     steps = estimate(*extents(kernel.over)) // inner + 1
     waits = _MISS_CYCLES * machine.lanes * _far_apart_loads(kernel)
-    partition = Partition(kernel.axes, outer, steps * (_cycles(kernel) + waits), is_interleaved)
+    cycles = steps * (_cycles(kernel) * width // machine.lanes + waits)
+    masks = can_mask(kernel, kernel.axes[-1], machine)
+    partition = Partition(kernel.axes, outer, cycles, is_interleaved, masks=masks)
     return KernelCode(
         partial(_write_reduce, kernel, machine, partition, inner), partition.bands, partition.cycles
     )
@@ -73,13 +85,16 @@ def _write_update(kernel: UpdateKernel, machine: Machine, partition: Partition) 
 def _write_reduce(kernel: ReduceKernel, machine: Machine, partition: Partition, inner: int) -> str:
     """Return the LLVM IR of a reduction. `inner` is the vector width along the reduced axis."""
     emitter = Emitter(kernel, machine)
+    masks = can_mask(kernel, kernel.over[-1], machine)
     taps = (*partition.inner_axes, *kernel.over)
     interior = Interior(kernel.operands, kernel.where, partition.vector_axis, kernel.axes, taps)
     for _ in partition.visit(emitter):
         total = Accumulator(emitter, kernel.reducer, emitter.width)
         with emitter.hoisting_lookups(() if kernel.where else kernel.operands, *kernel.over):
             if kernel.along_reduction:
-                _reduce_along_lanes(emitter, kernel, total, inner)
+                # Of the parts of a split reduction, only the last need mask its vectors.
+                for _ in interior.versions(emitter, any_axis=True) if kernel.where else [None]:
+                    _reduce_along_lanes(emitter, kernel, total, inner, masks)
             else:
                 for _ in interior.versions(emitter):
                     for run in total.runs(kernel.over, unroll=True):
@@ -88,13 +103,14 @@ def _write_reduce(kernel: ReduceKernel, machine: Machine, partition: Partition, 
             emitter.store(kernel.stores)
             for _ in nested(emitter, kernel.over[:-1]) if kernel.broadcast_stores else ():
                 last = kernel.over[-1]
-                for _ in vectors(emitter, last, inner) if inner > 1 else nested(emitter, [last]):
+                row = vectors(emitter, last, inner, masks=masks)
+                for _ in row if inner > 1 else nested(emitter, [last]):
                     emitter.store(kernel.broadcast_stores)
     return emitter.code.text()
 
 
 def _reduce_along_lanes(
-    emitter: Emitter, kernel: ReduceKernel, total: Accumulator, width: int
+    emitter: Emitter, kernel: ReduceKernel, total: Accumulator, width: int, masks: bool
 ) -> None:
     """Reduce whole vectors of the last reduced axis, and then the rest, into `total`."""
     *outer, axis = kernel.over
@@ -105,9 +121,14 @@ def _reduce_along_lanes(
     for run in wide.runs([*outer, block]):
         with emitter.lanes(axis, block * width, width):
             run.step(kernel.operands, kernel.where)
-    for run in total.runs(outer) if as_extent(axis.extent) % width != 0 else ():
-        with emitter.loop(axis, block.extent * width):
-            run.step(kernel.operands, kernel.where)
+    if as_extent(axis.extent) % width != 0 and masks:
+        for run in wide.runs(outer):
+            for _ in masked_rest(emitter, axis, width):
+                run.step(kernel.operands, kernel.where)
+    elif as_extent(axis.extent) % width != 0:
+        for run in total.runs(outer):
+            with emitter.loop(axis, block.extent * width):
+                run.step(kernel.operands, kernel.where)
     total.absorb(wide.state())
 
 
@@ -120,22 +141,6 @@ def _is_interleaved(kernel: Kernel, lanes: int) -> bool:
     offsets = (x.indices[0] for x in nodes if isinstance(x, Load) and others[-1] in x.variables)
     steps = {(likely_step(x, others[-1]), likely_step(x, channel)) for x in offsets}
     return steps == {(channel.extent, 1)} and not any(isinstance(x, Lookup) for x in nodes)
-
-
-def _only_gathers(kernel: MapKernel) -> bool:
-    """Whether a map is only a strided copy, which vectors would just make slow to compile."""
-    nodes = list(walk(*kernel.values()))
-    steps = [likely_step(x.indices[0], kernel.axes[-1]) for x in nodes if isinstance(x, Load)]
-    return min(steps, default=0) > 1 and not any(isinstance(x, Call | Lookup) for x in nodes)
-
-
-def _scatters_lanes(kernel: UpdateKernel) -> bool:
-    """Whether an update's lanes would be stored one by one, which scalar code does faster."""
-    last, lookups = kernel.axes[-1], (x for x in walk(kernel.statement) if isinstance(x, Lookup))
-    moved = {x.variable for x in lookups if last in x.operands[0].variables}
-    return any(
-        likely_step(x.indices[0], last) != 1 or x.variables & moved for x in kernel.targets()
-    )
 
 
 def _far_apart_loads(kernel: ReduceKernel) -> int:

@@ -45,6 +45,10 @@ class Machine:
         """Whether one instruction widens a vector of float16, and another narrows it."""
         return self.triple.startswith(("aarch64", "arm64")) or self.has("f16c")
 
+    def masks(self, itemsize: int) -> bool:
+        """Whether one instruction loads or stores just some lanes, for elements of this size."""
+        return ("+avx" if itemsize >= 4 else "+avx512bw") in self.features.split(",")
+
     @property
     def is_intel(self) -> bool:
         """Whether this is an x86 without SSE4a, which only AMD's have."""

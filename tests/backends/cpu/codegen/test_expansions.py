@@ -143,11 +143,13 @@ def test_the_angle_of_a_point_is_accurate_and_has_the_special_values_of_c(evalua
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_a_cast_to_int32_saturates(dtype):
-    edges = [2**31 - 128, 2**31 - 0.5, 2**31, 2**32, 1.9, 3e38, np.inf, np.nan]
-    x = np.array([*edges, *np.negative(edges)], dtype)
-    expected = np.clip(np.nan_to_num(x.astype(float)), -(2**31), 2**31 - 1).astype(np.int32)
-    np.testing.assert_array_equal(run("cpu", lambda x: x.astype("int32"), x), expected)
+@pytest.mark.parametrize("target", ["int32", "uint32", "int64", "uint64"])
+def test_a_cast_to_a_wide_integer_saturates(dtype, target):
+    powers = np.array([2**31, 2**32, 2**63, 2**64], dtype)
+    x = np.array([*powers, *np.nextafter(powers, 0), 0.5, 1.9, 3e38, np.inf, np.nan], dtype)
+    x, limits = np.append(x, -x), np.iinfo(target)
+    expected = [min(max(int(y), limits.min), limits.max) for y in np.nan_to_num(x)]
+    assert run("cpu", lambda x: x.astype(target), x).tolist() == expected
 
 
 def test_a_copy_keeps_every_bit_of_every_half():
