@@ -194,6 +194,7 @@ CASES = {
         lambda m, x, y: m.searchsorted(m.sort(x), y), [("C",), (LONG,)], ["float32"], 10**6
     ),
     "top 5 of rows": _common(_matrices(lambda m, x: m.top_k(x, 5), NUMBERS)),
+    "top 50 of rows": _common(_matrices(lambda m, x: m.top_k(x, 50), ["float32"])),
     "top 1000": _common(_vector(lambda m, x: m.top_k(x, 1000), NUMBERS)),
     "sort rows": _matrices(lambda m, x: m.sort(x), NUMBERS),
     "sort short rows": Case(lambda m, x: m.sort(x), [(LONG, 100)], ["float32", "int64"], 10**4),
