@@ -123,7 +123,7 @@ def tile_contractions(graph: Graph, tiler: Tiler) -> Graph:
         if not isinstance(primitive, Contract):
             primitives.append(primitive)
         elif _uses_filter_once(primitive, varying):
-            primitives.extend(_as_reduction(primitive))
+            primitives.extend(as_reduction(primitive))
         elif suits_tiles(primitive) and (offer := tiler.offer(primitive))[1].options:
             candidates, ranking = offer
             chosen = tiler.choose(primitive.operator, ranking)

@@ -47,7 +47,7 @@ class Machine:
 
     def masks(self, itemsize: int) -> bool:
         """Whether one instruction loads or stores just some lanes, for elements of this size."""
-        return ("+avx" if itemsize >= 4 else "+avx512bw") in self.features.split(",")
+        return self.has("avx" if itemsize >= 4 else "avx512bw")
 
     @property
     def is_intel(self) -> bool:
