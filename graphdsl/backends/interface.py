@@ -1,7 +1,7 @@
 """The protocols that a back end implements for the runtime."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
@@ -144,7 +144,11 @@ class Rates:
     waking_seconds: float = 0
     """A run that would take one thread less than this is not shared."""
     stage_seconds: float = 0
-    """The wait for memory and for a barrier in each stage of each step of a persistent kernel."""
+    """The wait for memory, and any barrier, in each of the stages that a kernel takes in turn."""
+    access_seconds: float = 0
+    """What a load or a store costs, with every thread at work, if it is not beside the last."""
+    speedups: Mapping[str, float] = field(default_factory=dict)
+    """The speed of products over `flops_per_second`, for "bytes" and by the name of other types."""
 
 
 Release = Callable[[int, Callable[[], Array]], None]

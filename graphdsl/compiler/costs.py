@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import assert_never
 
 from graphdsl.compiler.contraction.winograd import PIECE, pieces
@@ -17,6 +17,7 @@ from graphdsl.compiler.plan import (
     UpdateKernel,
 )
 from graphdsl.ir.evaluation import Sizes, evaluate
+from graphdsl.ir.functions import MATHS
 from graphdsl.ir.index import Index, Variable, product, substitute, total, variables
 from graphdsl.ir.primitives import (
     Attention,
@@ -27,12 +28,15 @@ from graphdsl.ir.primitives import (
     Reduce,
     TiledDepthwise,
 )
-from graphdsl.ir.scalar import Call, InnerProduct, Lookup, Scalar, loads, walk
-from graphdsl.ir.shapes import estimate, extents
+from graphdsl.ir.scalar import Call, InnerProduct, Load, Lookup, Scalar, is_call, loads, walk
+from graphdsl.ir.shapes import estimate, extents, likely_step
 from graphdsl.ir.tensor import Tensor
 
 _TRANSFORM_OPERATIONS = 7
 """The operations for each point of a Winograd transform: about five, a load and a store."""
+_MATHS_OPERATIONS = 16
+"""The operations of a polynomial such as `exp`."""
+_WIDEST_DENSE_STEP = 4
 _SOFTMAX_OPERATIONS = 12
 """The operations for each score: a maximum, an exponential and a sum."""
 
@@ -122,21 +126,27 @@ def flops(kernel: Kernel) -> Index:
             assert_never(kernel)
 
 
-def executed_flops(kernel: Kernel, sizes: Sizes) -> float:
+def executed_flops(kernel: Kernel, sizes: Sizes, speedups: Mapping[str, float]) -> float:
     """Return the arithmetic that a kernel really does, for comparison with peak FLOP/s.
 
     Unlike `flops`, this counts epilogues and what Winograd's method saves. An operation that is not
-    a multiply-add counts as two, because it takes as long as one.
+    a multiply-add counts as two, because it takes as long as one. Products of a type in `speedups`
+    count for that much less.
     """
     direct = evaluate(flops(kernel), sizes)
     if isinstance(kernel, AttentionKernel):
         return _attention_flops(kernel.attention, direct, sizes)
     if not isinstance(kernel, ContractKernel):
-        return 2 * direct
+        maths = sum(is_call(x, *MATHS) for x in walk(*kernel.values())) * _MATHS_OPERATIONS
+        is_streaming = not isinstance(kernel, LoopKernel)
+        return 2 * (
+            direct + is_streaming * maths * evaluate(product(extents(kernel.loops())), sizes)
+        )
     contract, results = kernel.contract, evaluate(product(extents(kernel.axes)), sizes)
     epilogue = 2 * results * _operations(*kernel.values()[1:])
     if not (size := kernel.tile.winograd):
-        return direct + epilogue
+        types = kernel.tile.types
+        return direct / speedups.get("bytes" if types.are_bytes else types.sums.name, 1) + epilogue
     points = ((size + PIECE - 1) / size) ** 2
     multiplying = (
         direct * points * math.prod(pieces(contract.form)) / estimate(*extents(contract.taps))
@@ -159,10 +169,36 @@ def _attention_flops(attention: Attention, nominal: int, sizes: Sizes) -> float:
 
 
 def serial_stages(kernel: Kernel, sizes: Sizes) -> int:
-    """Return how many stages a persistent kernel runs one after another, or 0 for any other."""
+    """Return how many stages a persistent kernel or an update takes in turn, or 0 for any other."""
+    if isinstance(kernel, UpdateKernel) and evaluate(product(extents(kernel.axes)), sizes):
+        return evaluate(product(extents(kernel.over)), sizes)
     if not isinstance(kernel, LoopKernel):
         return 0
     return evaluate(kernel.counter.count, sizes) * len(kernel.body)
+
+
+def scattered_accesses(kernel: Kernel, sizes: Sizes) -> int:
+    """Return how many loads and stores a streaming kernel makes one by one, and not as vectors."""
+    if not isinstance(kernel, MapKernel | ReduceKernel | UpdateKernel):
+        return 0
+    is_along = isinstance(kernel, ReduceKernel) and kernel.along_reduction
+    axis = (kernel.loops() if is_along else kernel.axes)[-1]
+    lookups = (x for x in walk(*kernel.values()) if isinstance(x, Lookup))
+    moved = {axis}
+    for lookup in sorted(lookups, key=lambda x: -x.depth):
+        moved |= {lookup.variable} if moved & lookup.operands[0].variables else set()
+
+    def is_scattered(x: Load) -> bool:
+        if isinstance(kernel, UpdateKernel) and axis.extent == 1:
+            return x.tensor in kernel.writes
+        return (
+            bool(x.variables & moved - {axis})
+            or likely_step(x.indices[0], axis) > _WIDEST_DENSE_STEP
+        )
+
+    stores = kernel.stores if isinstance(kernel, ReduceKernel) else ()
+    accesses = {*kernel.targets(), *loads(*kernel.values())} - {x.target for x in stores}
+    return sum(map(is_scattered, accesses)) * evaluate(product(extents(kernel.loops())), sizes)
 
 
 def bytes_moved(kernel: Kernel, sizes: Sizes) -> int:

@@ -9,12 +9,19 @@ from typing import Any, TypeVar
 
 from graphdsl.backends.interface import Probe, Rates
 from graphdsl.builder import GraphBuilder
-from graphdsl.compiler.costs import bytes_moved, executed_flops, serial_stages, varying_tensors
-from graphdsl.compiler.plan import Plan
+from graphdsl.compiler.costs import (
+    bytes_moved,
+    executed_flops,
+    scattered_accesses,
+    serial_stages,
+    varying_tensors,
+)
+from graphdsl.compiler.plan import Kernel, Plan, UpdateKernel
 from graphdsl.display.markup import counted
 from graphdsl.graph.arguments import as_bool, as_choice, as_integer, as_list
 from graphdsl.graph.records import Declaration, Operator
-from graphdsl.ir.evaluation import Sizes, Solution
+from graphdsl.ir.evaluation import Sizes, Solution, evaluate
+from graphdsl.ir.shapes import extents, volume
 from graphdsl.ir.tensor import Tensor
 from graphdsl.runtime.device import Device, backend_of
 from graphdsl.runtime.engine import Engine
@@ -82,14 +89,7 @@ class CostModel:
         engine.signature.check(values)
         plan, compiled_sizes = _plan(engine, profile), engine.compiled_sizes(profile, values)
         launches = Counter(number for number, _ in plan.launches(compiled_sizes))
-        seconds = [
-            max(
-                executed_flops(kernel, compiled_sizes) / rates.flops_per_second,
-                bytes_moved(kernel, compiled_sizes) / rates.bytes_per_second,
-            )
-            + serial_stages(kernel, compiled_sizes) * rates.stage_seconds
-            for kernel in plan.kernels
-        ]
+        seconds = [_seconds(kernel, compiled_sizes, rates) for kernel in plan.kernels]
         alone = rates.threads * sum(x * launches[number] for number, x in enumerate(seconds))
         slowing = rates.threads if alone < rates.waking_seconds else 1
         milliseconds = [
@@ -99,6 +99,16 @@ class CostModel:
         method = f"a roofline estimate, from limits that are {rates.basis}"
         whole = sum(milliseconds) + 1000 * rates.call_seconds
         return _cost_data(engine, profile, values, method, milliseconds, whole)
+
+
+def _seconds(kernel: Kernel, sizes: Sizes, rates: Rates) -> float:
+    """Return the estimated time of a kernel, apart from its launch."""
+    arithmetic = executed_flops(kernel, sizes, rates.speedups) / rates.flops_per_second
+    traffic = bytes_moved(kernel, sizes) / rates.bytes_per_second
+    shared = max(arithmetic, traffic, scattered_accesses(kernel, sizes) * rates.access_seconds)
+    if isinstance(kernel, UpdateKernel):  # One thread takes all the steps of an item.
+        shared *= max(rates.threads / max(evaluate(volume(extents(kernel.axes)), sizes), 1), 1)
+    return shared + serial_stages(kernel, sizes) * rates.stage_seconds
 
 
 def _measure_fused(workload: Workload, probe: Probe, repeats: int | None) -> CostData:

@@ -172,3 +172,23 @@ def test_a_run_too_short_to_share_is_not_estimated_to_gain_from_threads():
 
     assert estimate(2, 1000) == pytest.approx(estimate(1, 1000))
     assert estimate(2, 10**9) == pytest.approx(estimate(1, 10**9) / 2, rel=0.01)
+
+
+def estimated_ms(network, *inputs, threads=1):
+    builder = dml.GraphBuilder(dml.Device("cpu", threads=threads))
+    builder.output("y", network(*(builder.input(f"x{i}", *x) for i, x in enumerate(inputs))))
+    return max(x.time_ms for x in dml.CostModel().estimate(builder).kernels)
+
+
+def test_a_scatter_is_charged_for_each_step_and_gains_nothing_from_threads():
+    inputs = ([9], "int8"), ([10**7], "int8"), ([10**7], "int8")
+    alone = estimated_ms(dml.scatter_elements, *inputs)
+    assert alone >= 5
+    assert estimated_ms(dml.scatter_elements, *inputs, threads=2) == pytest.approx(alone)
+
+
+def test_a_product_is_estimated_at_the_peak_for_its_type():
+    single, double = (
+        estimated_ms(dml.matmul, ([2048, 512], x), ([512, 512], x)) for x in ("float32", "float64")
+    )
+    assert double == pytest.approx(2 * single, rel=0.01)

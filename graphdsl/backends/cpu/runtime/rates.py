@@ -19,13 +19,26 @@ _STEPS = 200_000
 _COPIED_BYTES = 4 << 20
 """About the size of a layer's activations, which is too much for a core's own caches."""
 _LAUNCH_SECONDS, _CALL_SECONDS, _WAKING_SECONDS = 1e-6, 5e-6, 30e-6
+_ACCESS_SECONDS = 0.6e-9
+"""About two cycles, for an address and for a lane of a vector."""
+_SPEEDUPS = {"float64": 0.5, "int32": 0.5, "uint32": 0.5, "int64": 0.25, "uint64": 0.25}
 
 
 def measure_rates(machine: Machine, threads: int) -> Rates:
     flops, traffic = _one_core(machine)
     basis = "measured on one core" + f", times {threads} threads" * (threads > 1)
     peaks = flops * threads, traffic * threads
-    return Rates(*peaks, _LAUNCH_SECONDS, basis, _CALL_SECONDS, threads, _WAKING_SECONDS)
+    bytes = 1 if machine.byte_product == "pmaddwd" else 4
+    return Rates(
+        *peaks,
+        _LAUNCH_SECONDS,
+        basis,
+        _CALL_SECONDS,
+        threads,
+        _WAKING_SECONDS,
+        access_seconds=_ACCESS_SECONDS / threads,
+        speedups={"bytes": bytes, **_SPEEDUPS},
+    )
 
 
 @functools.cache

@@ -1,15 +1,19 @@
 """A GPU's peak arithmetic and bandwidth, from its clocks and NVIDIA's throughput tables."""
 
+import numpy as np
+
 from graphdsl.backends.cuda.runtime.driver import Card, Driver
 from graphdsl.backends.interface import Rates
 from graphdsl.ir.primitives import FLOAT32_TYPES, ContractTypes, Precision
-from graphdsl.ir.tensor import FLOAT64
+from graphdsl.ir.tensor import FLOAT64, INT32, INT64, UINT32, UINT64
 
 _HALF_PRODUCTS = {80: 1024, 87: 1024, 90: 2048, 100: 4096, 103: 4096}
 """Tensor-core multiply-adds of a multiprocessor in a cycle. Other architectures do 512."""
 _DOUBLE_PRODUCTS = {80: 32, 90: 64, 100: 64}
 """The same in float64, without tensor cores. Other architectures do 2."""
 _LAUNCH_SECONDS = 2e-6
+_SECTOR_BYTES = 32
+"""The least that an access moves."""
 
 # For one multiprocessor. These are orders of magnitude from data sheets, not measurements.
 SHARED_BYTES_PER_CYCLE, CACHE_BYTES_PER_CYCLE, INSTRUCTIONS_PER_CYCLE = 128, 32, 128
@@ -40,4 +44,15 @@ def nominal_rates(driver: Driver, precision: Precision) -> Rates:
     card, (cycles, traffic) = driver.card, driver.speeds()
     flops = 2 * products_per_cycle(card, precision) * card.multiprocessors * cycles
     stage = (LOAD_CYCLES + BARRIER_CYCLES) / cycles
-    return Rates(flops, traffic, _LAUNCH_SECONDS, "nominal, not measured", stage_seconds=stage)
+    kinds = {"bytes": ContractTypes(np.dtype("int8"), np.dtype("int8"), INT32)}
+    kinds |= {x.name: ContractTypes(x, x, x) for x in (FLOAT64, INT32, UINT32, INT64, UINT64)}
+    usual = products_per_cycle(card, precision)
+    return Rates(
+        flops,
+        traffic,
+        _LAUNCH_SECONDS,
+        "nominal, not measured",
+        stage_seconds=stage,
+        access_seconds=_SECTOR_BYTES / traffic,
+        speedups={x: products_per_cycle(card, precision, y) / usual for x, y in kinds.items()},
+    )
