@@ -5,12 +5,13 @@ the innermost region that holds all of its uses, so an arm that is not taken cos
 is the same in every round then leaves the loop's body, and is computed before the first round.
 """
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeAlias
 
 from graphdsl.errors import ArgumentError
 from graphdsl.graph.operator_graph import Network
-from graphdsl.graph.records import Declaration
+from graphdsl.graph.records import Declaration, Operator, Requirement
 from graphdsl.ir.control import Branch, Entry, Repeat
 from graphdsl.ir.index import Symbol
 from graphdsl.ir.shapes import symbols_in
@@ -25,14 +26,56 @@ inside that a body.
 Value: TypeAlias = Tensor | Symbol
 
 PREHEADER, BODY = 0, 1
+Requirements: TypeAlias = Callable[[Declaration], Iterable[Requirement]]
+
+
+class Nesting:
+    """A network's operators as a program with nested blocks would have them, each block in order.
+
+    A preheader is part of its loop's body here, and a loop's start is in no block.
+    """
+
+    def __init__(self, network: Network) -> None:
+        self._blocks = defaultdict[tuple[Branch | Repeat, int] | None, list[Declaration]](list)
+        self._starts: dict[Entry, Declaration] = {}
+        regions = place_declarations(network)
+        for x in network.declarations:
+            if x.controls and isinstance(entry := x.controls[0], Entry):
+                self._starts[entry] = x
+            elif isinstance(x.subject, Operator) and x in regions:
+                match regions[x]:
+                    case ():
+                        self._blocks[None].append(x)
+                    case (*_, (control, part)):
+                        self._blocks[control, BODY if isinstance(control, Repeat) else part] += [x]
+
+    @property
+    def outermost(self) -> list[Declaration]:
+        return self._blocks[None]
+
+    def arm(self, branch: Branch, number: int) -> list[Declaration]:
+        return self._blocks[branch, number]
+
+    def body(self, loop: Repeat) -> list[Declaration]:
+        return self._blocks[loop, BODY]
+
+    def start(self, loop: Repeat) -> Declaration:
+        return self._starts[loop.entry]
 
 
 def place_declarations(network: Network) -> dict[Declaration, Region]:
     """Return the region of each declaration that the network's results need."""
+    return regions_for(network.graph.outputs, network.declarations, network.requirements_of)
+
+
+def regions_for(
+    outputs: Iterable[Tensor], declarations: Sequence[Declaration], requirements: Requirements
+) -> dict[Declaration, Region]:
+    """Return the region of each of the declarations, which are in order, that `outputs` need."""
     makers: dict[Value, Declaration] = {}
     loops: dict[Declaration, frozenset[Entry]] = {}
-    for x in network.declarations:
-        outer = (loops[makers[value]] for value, _ in _uses(x, network) if value in makers)
+    for x in declarations:
+        outer = (loops[makers[value]] for value, _ in _uses(x, requirements) if value in makers)
         entered = {each for each in x.controls if isinstance(each, Entry)}
         left = {each.entry for each in x.controls if isinstance(each, Repeat)}
         loops[x] = frozenset(entered.union(*outer) - left)
@@ -50,21 +93,21 @@ def place_declarations(network: Network) -> dict[Declaration, Region]:
                 )
             regions[maker] = _shared(regions.get(maker, region), region)
 
-    for output in network.graph.outputs:
+    for output in outputs:
         use(output, ())
-    for x in reversed(network.declarations):
+    for x in reversed(declarations):
         if (region := regions.get(x)) is not None:
             if region and loops[x].isdisjoint(own := _loops_around(region[-1:])) and own:
                 regions[x] = region = region[:-1]
-            for value, inner in _uses(x, network):
+            for value, inner in _uses(x, requirements):
                 if makers.get(value) is not x:
                     use(value, region + inner)
     return regions
 
 
-def _uses(declaration: Declaration, network: Network) -> Iterator[tuple[Value, Region]]:
+def _uses(declaration: Declaration, requirements: Requirements) -> Iterator[tuple[Value, Region]]:
     """Yield what a declaration needs, each with the part of its own branch or loop that does."""
-    conditions = (x for each in network.requirements_of(declaration) for x in each.conditions)
+    conditions = (x for each in requirements(declaration) for x in each.conditions)
     yield from ((x, ()) for x in declaration.symbols | symbols_in(conditions))
     yield from ((x, ()) for primitive in declaration.primitives for x in primitive.inputs)
     match declaration.controls:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -94,6 +95,7 @@ class OnnxGraph:
         """New values are named after this."""
         self._taken = set(reserved)
         self._sizes: dict[Index, Value] = {}
+        self._measured: list[Value] = []
 
     def fresh_name(self, wanted: str) -> str:
         candidates = itertools.chain([wanted], (f"{wanted}/{i}" for i in itertools.count(1)))
@@ -127,6 +129,33 @@ class OnnxGraph:
         dtypes = (helper.tensor_dtype_to_np_dtype(types[x].tensor_type.elem_type) for x in outputs)
         return [Value(self, name, dtype) for name, dtype in zip(outputs, dtypes, strict=True)]
 
+    def emit_control(
+        self, kind: str, inputs: Sequence[Value | None], types: Sequence[DType], **subgraphs: Any
+    ) -> list[Value]:
+        """Emit a node that has subgraphs, and whose outputs have these types."""
+        names = [x.name if x else "" for x in inputs]
+        outputs = [self.fresh_name(f"{self.stem}/{kind}") for _ in types]
+        self.nodes.append(helper.make_node(kind, names, outputs, outputs[0], **subgraphs))
+        return [Value(self, name, dtype) for name, dtype in zip(outputs, types, strict=True)]
+
+    @contextlib.contextmanager
+    def subgraph(self) -> Iterator[list[onnx.NodeProto]]:
+        """Within the block, put nodes in a new list. Initializers still go in the main graph."""
+        before = self.nodes, self._sizes, self._measured, self.stem
+        self.nodes, self._sizes, self._measured = [], dict(self._sizes), list(self._measured)
+        try:
+            yield self.nodes
+        finally:
+            self.nodes, self._sizes, self._measured, self.stem = before
+
+    def define(self, symbol: index.Symbol, value: Value) -> None:
+        """Give a size from data the value of an int64 that has one element."""
+        self._sizes[symbol] = value.reshape([1])
+
+    def measure(self, values: Iterable[Value]) -> None:
+        """Let later nodes take sizes from data from the shapes of these values."""
+        self._measured += values
+
     def store(self, array: Array, name: str | None = None) -> Value:
         """Add an array as an initializer."""
         name = self.fresh_name(name or f"{self.stem}/constant")
@@ -150,7 +179,7 @@ class OnnxGraph:
         return self.emit("Concat", *map(self.size, listed), axis=0)
 
     def size(self, size: Index) -> Value:
-        """Return a size as an int64 vector of one element. Symbols come from inputs' shapes."""
+        """Return a size as an int64 vector of one element. Symbols come from shapes."""
         if size not in self._sizes:
             self._sizes[size] = self._compute(size)
         return self._sizes[size]
@@ -158,6 +187,9 @@ class OnnxGraph:
     def _compute(self, size: Index) -> Value:
         if isinstance(size, int):
             return self.sizes([size])
+        for value in self._measured if not isinstance(size, index.Symbol) else ():
+            if size in value.shape:  # Its symbols may be in no shape by themselves.
+                return value.apply("Shape", start=(axis := value.shape.index(size)), end=axis + 1)
         operands = [self.size(x) for x in size.operands]
         match size:
             case index.Symbol():
@@ -176,8 +208,8 @@ class OnnxGraph:
         return self.emit(kinds[type(size)], *operands)
 
     def _read(self, symbol: index.Symbol) -> Value:
-        """Solve for a symbol from an input's axis of size `a * symbol + b`."""
-        for input in self.inputs:
+        """Solve for a symbol from an axis of size `a * symbol + b`."""
+        for input in (*self.inputs, *self._measured):
             for axis, size in enumerate(input.shape):
                 terms, offset = index.split_terms(size)
                 if list(terms) == [symbol]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
-from graphdsl.ir.index import Shape
+from graphdsl.ir.index import Shape, Symbol
 from graphdsl.ir.tensor import DType
 from graphdsl.onnx.exporter.graph import OnnxGraph, Value
 
@@ -16,6 +16,8 @@ class Result:
     graph: OnnxGraph
     shape: Shape
     dtype: DType
+    sizes: Sequence[Symbol] = ()
+    """Its sizes from data. Any that no result has as an axis must be given to `graph.define`."""
 
 
 Writer: TypeAlias = Callable[..., Value | Sequence[Value]]

@@ -82,6 +82,7 @@ CASES = [
     (lambda x, y: (dml.where(x > 0, y, 1), (x * 9).astype("int8"), x.astype("float32")), X, ROW),
     (lambda x, y: (dml.clip(x, -0.5, 1), dml.clip(x, max=0), dml.clip(x, y, 0.5)), X, ROW),
     (lambda x, y: dml.elementwise(lambda a, b: dml.exp(a) * b, x, y), X, ROW),
+    (lambda x: x[:, : dml.size_from((x[0] > 0).sum())], WHOLE),
     (call("activation_linear", 2, 3), X),
     (call("activation_parametric_softplus", 2, 3), X),
     (call("activation_gelu", approximate=True), X),

@@ -15,6 +15,13 @@ def shape_of(result: Result, input: Value) -> Value:
 
 
 @writer
+def size_from(result: Result, input: Value) -> Value:
+    size = input.astype(INT64).fit(())
+    result.graph.define(result.sizes[0], size)
+    return size
+
+
+@writer
 def fill_value_constant(result: Result, value: Any, **_: Any) -> Value:
     return result.graph.number(value, result.dtype).expand(result.shape)
 
