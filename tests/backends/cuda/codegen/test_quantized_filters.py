@@ -161,7 +161,7 @@ def large_products():
     deferred(
         pytest.mark.exhaustive,
         list(itertools.product(CARDS, PRECISIONS)),
-        keep=[(75, "float16"), (80, "tf32"), (90, "float16"), (120, "float32")],
+        keep=[(75, "float32"), (90, "float16")],
     ),
 )
 def test_the_kernels_compile_with_no_spills(architecture, precision):

@@ -178,7 +178,9 @@ def every_tile(dtype):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", ["uint8", *WIDE[:3]])
+@pytest.mark.parametrize(
+    "dtype", deferred(pytest.mark.exhaustive, ["uint8", *WIDE[:3]], keep=["uint8", "float64"])
+)
 @pytest.mark.parametrize("step", deferred(pytest.mark.exhaustive, [13, 1], keep=[13]))
 def test_every_tile_that_tuning_may_choose_is_right(cuda_device, monkeypatch, dtype, step):
     for number, tile in enumerate(every_tile(dtype)[::step]):
@@ -240,14 +242,16 @@ def test_bytes_compile_to_the_integer_tensor_cores_with_no_spills(architecture):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("architecture", CARDS)
+@pytest.mark.parametrize("architecture", deferred(pytest.mark.exhaustive, list(CARDS), keep=[80]))
 def test_wide_types_compile_with_no_spills(architecture):
     require_disassembler()
     assert [x.spilled_bytes for x in machine_codes(wide_products(), CARDS[architecture])] == [0] * 3
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("network", [quantised_layers, wide_products])
+@pytest.mark.parametrize(
+    "network", [quantised_layers, pytest.param(wide_products, marks=pytest.mark.exhaustive)]
+)
 def test_main_loops_have_no_bank_conflicts(network):
     audits = [x for x in audit(plan_of(network(), "float32"), 1, []) if x.is_contraction]
     traffic = [total(x.shared_sites(main_loop=True)) for x in audits]
