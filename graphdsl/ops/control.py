@@ -5,6 +5,7 @@ recorded like any others. Only the records that end a branch, and start and end 
 """
 
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from graphdsl.ir.index import Index, Symbolic
 from graphdsl.ir.shapes import describe
 from graphdsl.ir.tensor import BOOL, INT64, DType, is_float
 from graphdsl.ops.core import control
-from graphdsl.ops.core.expression import Expression, tensor_of
+from graphdsl.ops.core.expression import Expression, scope_of, tensor_of
 from graphdsl.ops.core.nesting import form_of, leaves_of, with_leaves
 from graphdsl.ops.core.operator import is_stored_double, users_line
 from graphdsl.ops.core.promotion import float_beside
@@ -23,6 +24,8 @@ from graphdsl.ops.core.registry import public
 from graphdsl.ops.fills import fill_value_constant
 from graphdsl.ops.gathering import take
 from graphdsl.ops.tracing import as_expression, builder_for
+
+_rounds: ContextVar[tuple[Expression, ...]] = ContextVar("rounds", default=())
 
 
 @public
@@ -152,7 +155,11 @@ def repeat(
     varying: list[tuple[int, int]] = []
     while True:
         index, *carried = control.loop_start(builder_for(like), initial, varying)
-        going, following, rows = body(index, carried)
+        token = _rounds.set((*_rounds.get(), index))
+        try:
+            going, following, rows = body(index, carried)
+        finally:
+            _rounds.reset(token)
         changed = [
             (place, axis)
             for place, (old, new) in enumerate(zip(carried, following, strict=True))
@@ -167,6 +174,11 @@ def repeat(
     if not following and not rows:
         return []
     return control.loop_end(index, following, rows, conditions, counts, name=name)
+
+
+def open_rounds(like: Expression) -> list[Expression]:
+    """Return the round of each loop whose body is being declared in the graph of `like`."""
+    return [x for x in _rounds.get() if scope_of(x) is scope_of(like)]
 
 
 def _title(kind: str) -> str:

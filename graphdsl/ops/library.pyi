@@ -153,6 +153,9 @@ from graphdsl.ops.quantization import matmul_integer as matmul_integer
 from graphdsl.ops.quantization import quantize_linear as quantize_linear
 from graphdsl.ops.quantization import quantized_linear_convolution as quantized_linear_convolution
 from graphdsl.ops.quantization import quantized_linear_matmul as quantized_linear_matmul
+from graphdsl.ops.random import random_categorical as random_categorical
+from graphdsl.ops.random import random_normal as random_normal
+from graphdsl.ops.random import random_uniform as random_uniform
 from graphdsl.ops.recurrent import GRUOutputs as GRUOutputs
 from graphdsl.ops.recurrent import LSTMOutputs as LSTMOutputs
 from graphdsl.ops.recurrent import RNNOutputs as RNNOutputs
@@ -226,7 +229,7 @@ __all__ = [
     'one_hot',
     'padding', 'pow',
     'quantize_linear', 'quantized_linear_convolution', 'quantized_linear_matmul',
-    'recip', 'reciprocal', 'reduce', 'reduce_l1', 'reduce_l2', 'reduce_log_sum', 'reduce_log_sum_exp', 'reduce_max', 'reduce_mean', 'reduce_min', 'reduce_product', 'reduce_sum', 'reduce_sum_square', 'reinterpret', 'resample', 'reshape', 'reverse_subsequences', 'rms_normalization', 'rnn', 'roi_align', 'round',
+    'random_categorical', 'random_normal', 'random_uniform', 'recip', 'reciprocal', 'reduce', 'reduce_l1', 'reduce_l2', 'reduce_log_sum', 'reduce_log_sum_exp', 'reduce_max', 'reduce_mean', 'reduce_min', 'reduce_product', 'reduce_sum', 'reduce_sum_square', 'reinterpret', 'resample', 'reshape', 'reverse_subsequences', 'rms_normalization', 'rnn', 'roi_align', 'round',
     'scan', 'scatter_elements', 'scatter_nd', 'shape_of', 'sign', 'sin', 'sinh', 'size_from', 'slice', 'sort', 'space_to_depth', 'split', 'sqrt', 'subtract',
     'take', 'tan', 'tanh', 'threshold', 'tile', 'top_k', 'transpose', 'true_divide',
     'up_sample_2d', 'upper_triangle',

@@ -24,6 +24,7 @@ from graphdsl.onnx.importer.registry import MICROSOFT, converters
 LIST = Path(__file__).with_name("refused.txt")
 PAGE = Path(__file__).parents[2] / "docs" / "onnx.md"
 NEAR_MISS = "it runs, but misses the tolerance: values are up to two steps of their type off"
+DRAWN = "it runs, but expects the numbers that NumPy's own generator drew"
 MARKER = "<!-- From here on the page is written by `python -m tests.onnx.conformance`. -->\n"
 
 
@@ -45,7 +46,10 @@ def refusal(case, device):
         for inputs, outputs in case.data_sets:
             results = prepared.run(list(map(_as_array, inputs)))
             for result, expected in zip(results, map(_as_array, outputs), strict=True):
-                if _is_near_miss(result, expected, case):
+                if _is_drawn(case):
+                    assert (result.dtype, result.shape) == (expected.dtype, expected.shape)
+                    reason = DRAWN
+                elif _is_near_miss(result, expected, case):
                     reason = NEAR_MISS
                 elif is_float(result.dtype):
                     assert result.dtype == expected.dtype
@@ -99,6 +103,11 @@ def support_table():
         why = "; ".join(sorted(reasons[name]))
         lines.append(f"| {name} | {counts[name][True]} of {counts[name].total()} | {why} |")
     return "\n".join(lines) + "\n"
+
+
+def _is_drawn(case):
+    """Whether the expected values are random. ONNX leaves the generator to each engine."""
+    return bool(re.match("test_(bernoulli|training_dropout(?!_zero_ratio))", case.name))
 
 
 def _is_near_miss(result, expected, case):

@@ -17,6 +17,7 @@ from graphdsl.onnx.importer.codes import find_codes
 from graphdsl.onnx.importer.folding import ConstantFolder
 from graphdsl.onnx.importer.reading import as_bytes, is_nibbles, read_tensor
 from graphdsl.onnx.importer.refusals import Refusal, RefusedModelError
+from graphdsl.onnx.importer.seeds import Seeds
 from graphdsl.onnx.nibbles import pack_nibbles, unpack_nibbles
 from graphdsl.onnx.scopes import FileScopes
 from graphdsl.ops.core.expression import Expression, tensor_of
@@ -57,6 +58,7 @@ class Translation:
         self._codes = find_codes(graph)
         names = [x.name for x in (*graph.input, *graph.initializer)]
         self.names = {prefix + x for x in names + [y for node in graph.node for y in node.output]}
+        self.seeds = Seeds(builder, prefix, self.names)
 
     def read(self, tensor: Any) -> Array:
         self.budget.add_tensor(tensor)

@@ -65,7 +65,7 @@ def bits_type(*dtypes: DType) -> DType:
 
 def types_beside(parameter: str, beside: list[DType]) -> list[DType]:
     """Return `beside` for one parameter. Some take integers, whatever the type of the data."""
-    return [INT64] if parameter.endswith(("indices", "lengths", "zero_point")) else beside
+    return [INT64] if parameter.endswith(("indices", "lengths", "zero_point", "seed")) else beside
 
 
 def float_beside(beside: list[DType]) -> DType:

@@ -242,6 +242,10 @@ CASES = [
     (lambda a, b: (dml.maximum(a > 0, b > 0), dml.minimum(a > 0, b > 0)), X, Y),
     (lambda x: ((x > 1).argmax(1), (x > -1).argmin(), (x > 1).any(1), (x > -1).all(1)), X),
     (lambda x: ((x > 0).any(1), (x > 0).all(1)), noise(3, 0)),
+    # Random numbers
+    (lambda builder, seed: dml.random_uniform(builder, [3, 4], seed), integers(2)),
+    (lambda builder, x: x + dml.random_normal(builder, x.shape, 5), X),
+    (call("random_categorical", 5, 3), X),
     # Quantisation
     (call("quantize_linear", 0.01, 100), X),
     (call("quantize_linear", -3, "int8"), X, abs(CHANNELS) / 30),

@@ -23,18 +23,6 @@ def identity(node: Node) -> Any:
     return node.values[0]
 
 
-@converter("Dropout")
-def dropout(node: Node) -> tuple[Expression, Expression | None]:
-    x = node.input(0)
-    if node.number("training_mode", False) and node.number("ratio", 0.5) != 0:
-        node.refuse("training is not supported")
-    if not node.wants(1):
-        return x, None
-    return x, dml.fill_value_constant(
-        node.builder, x.shape, x.dtype if node.opset < 10 else bool, 1
-    )
-
-
 @converter("Cast")
 def cast(node: Node) -> Expression:
     return _cast(node, holding_type(node["to"] or 0), node["to"] in NIBBLES)
