@@ -19,8 +19,8 @@ import numpy as np
 
 import graphdsl as dml
 from graphdsl.backends.cpu import backend
+from graphdsl.backends.cpu.codegen.machine import ByteProduct, host
 from graphdsl.backends.cpu.contraction.ranking import CpuTarget
-from graphdsl.backends.cpu.runtime.machine import ByteProduct, host
 from graphdsl.compiler.target import Option
 from graphdsl.ir.tensor import Array
 from stress.guard_pages import SIDES, guard_pages

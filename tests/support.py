@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import graphdsl as dml
+from graphdsl.backends.cpu.codegen.machine import host
 from graphdsl.backends.cpu.contraction.ranking import CpuTarget
-from graphdsl.backends.cpu.runtime.machine import host
 from graphdsl.backends.cuda.codegen.tiling import CudaTarget
 from graphdsl.backends.cuda.simulator import SIMULATED_CARD
 from graphdsl.compiler.pipeline import compile_graph

@@ -8,7 +8,7 @@ import graphdsl as dml
 from benchmarks.cpu.cases import CASES
 from benchmarks.cpu.tables import Row, Table
 from benchmarks.timing import three_digits
-from graphdsl.backends.cpu.runtime.machine import host
+from graphdsl.backends.cpu.codegen.machine import host
 from graphdsl.backends.cpu.runtime.rates import measure_rates
 from graphdsl.display.markup import shorten
 from graphdsl.tools.cost.data import KernelCost

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.timing import print_heading, print_row
-from graphdsl.backends.cpu.runtime.machine import host
+from graphdsl.backends.cpu.codegen.machine import host
 from graphdsl.files import expect_replaceable, json_format, saving
 
 Figures = Mapping[str, Any]

@@ -7,6 +7,7 @@ from typing import assert_never
 
 from graphdsl.compiler.contraction.winograd import PIECE, pieces
 from graphdsl.compiler.passes.arena import byte_size
+from graphdsl.compiler.passes.binding_time import varying_tensors
 from graphdsl.compiler.plan import (
     AttentionKernel,
     ContractKernel,
@@ -30,7 +31,6 @@ from graphdsl.ir.primitives import (
 )
 from graphdsl.ir.scalar import Call, InnerProduct, Load, Lookup, Scalar, is_call, loads, walk
 from graphdsl.ir.shapes import estimate, extents, likely_step
-from graphdsl.ir.tensor import Tensor
 
 _TRANSFORM_OPERATIONS = 7
 """The operations for each point of a Winograd transform: about five, a load and a store."""
@@ -59,18 +59,6 @@ def other_operations(primitive: Primitive) -> Index:
         return 0
     each = _operations(*primitive.values) + isinstance(primitive, Reduce)
     return each * product(extents(primitive.loops()))
-
-
-def varying_tensors(graph: Graph) -> set[Tensor]:
-    """Return the tensors that depend on an input or a symbolic size, and so on each run.
-
-    The rest depend only on weights and constants, and are computed when weights are bound.
-    """
-    varying = set(graph.inputs)
-    for primitive in graph.primitives:
-        if primitive.is_symbolic or not varying.isdisjoint(primitive.inputs):
-            varying.update(primitive.outputs)
-    return varying
 
 
 def by_primitive(graph: Graph, count: Callable[[Primitive], Index]) -> dict[Primitive, Index]:

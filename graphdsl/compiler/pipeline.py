@@ -15,6 +15,7 @@ from graphdsl.compiler.fingerprint import fingerprint
 from graphdsl.compiler.fusion.fuse import fuse
 from graphdsl.compiler.ordering.scatters import sort_scatters
 from graphdsl.compiler.passes.appends import expose_appends
+from graphdsl.compiler.passes.binding_time import split_binding
 from graphdsl.compiler.passes.components import join_plans, split_components
 from graphdsl.compiler.passes.cropping import crop_unread
 from graphdsl.compiler.passes.dequantization import multiply_as_integers, narrow_before_joining
@@ -29,7 +30,6 @@ from graphdsl.compiler.passes.simplify import (
     fold_constants,
     remove_unused,
 )
-from graphdsl.compiler.passes.stages import split_stages
 from graphdsl.compiler.passes.unpacking import Unpacking, find_unpackings, gather_from_packed
 from graphdsl.compiler.persistent_loops import (
     choose_persistent_loops,
@@ -89,7 +89,7 @@ def _lower(graph: Graph, target: Target, choices: Choices, cache: PlanCache) -> 
     graph = _checked(tile_contractions(graph, tiler))
     graph = _checked(gather_from_packed(graph))
     # Constants are bound by place, so a pass that drops or reorders them must leave no trace.
-    binding, running = split_stages(replace(graph, constants=constants))
+    binding, running = split_binding(replace(graph, constants=constants))
     claimed = claim_destinations(expose_appends(running), reads_outputs=False)
     plan = _plan(claimed, target, persistent)
     parts = split_components(binding)

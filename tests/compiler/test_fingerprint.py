@@ -1,9 +1,9 @@
 import pytest
 
 import graphdsl as dml
+from graphdsl.backends.cpu.codegen.machine import host
 from graphdsl.backends.cpu.contraction.ranking import CpuTarget
 from graphdsl.backends.cpu.executable import generate
-from graphdsl.backends.cpu.runtime.machine import host
 from graphdsl.compiler.fingerprint import fingerprint
 from graphdsl.compiler.pipeline import compile_graph
 from tests.random_graphs import declare_random_network

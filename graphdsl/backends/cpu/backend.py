@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from graphdsl.backends.cpu.binding import bind
+from graphdsl.backends.cpu.codegen.machine import Machine, host
 from graphdsl.backends.cpu.contraction.ranking import CpuTarget
 from graphdsl.backends.cpu.executable import Executable
 from graphdsl.backends.cpu.probe import CpuProbe
 from graphdsl.backends.cpu.runner import CpuRunner
-from graphdsl.backends.cpu.runtime.machine import Machine, host
 from graphdsl.backends.cpu.runtime.pool import Pool
 from graphdsl.backends.cpu.runtime.rates import measure_rates
 from graphdsl.backends.host_storage import HostStorage

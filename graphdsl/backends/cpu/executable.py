@@ -7,6 +7,7 @@ from typing import assert_never
 from graphdsl.backends.cpu.attention.template import attention_code
 from graphdsl.backends.cpu.codegen.denormals import find_flushable, flushing
 from graphdsl.backends.cpu.codegen.loops import KernelCode
+from graphdsl.backends.cpu.codegen.machine import Machine
 from graphdsl.backends.cpu.contraction.direct import Direct
 from graphdsl.backends.cpu.contraction.sparse import Sparse
 from graphdsl.backends.cpu.contraction.winograd import Winograd
@@ -15,7 +16,6 @@ from graphdsl.backends.cpu.pipelining.analysis import find_pipelines
 from graphdsl.backends.cpu.pipelining.schedule import PipelineSchedule
 from graphdsl.backends.cpu.runtime.job import Launcher, PipelineLauncher
 from graphdsl.backends.cpu.runtime.library import load_all
-from graphdsl.backends.cpu.runtime.machine import Machine
 from graphdsl.cache import digest_of_sources
 from graphdsl.compiler.plan import (
     AttentionKernel,

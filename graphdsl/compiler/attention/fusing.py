@@ -13,8 +13,8 @@ from graphdsl.compiler.attention.matching import (
 from graphdsl.compiler.attention.visibility import visible_keys, with_plain_tests
 from graphdsl.compiler.attention.weights import STATE
 from graphdsl.compiler.contraction.neighbours import Neighbours
+from graphdsl.compiler.passes.binding_time import early_tensors
 from graphdsl.compiler.passes.simplify import remove_unused
-from graphdsl.compiler.passes.stages import early_tensors
 from graphdsl.compiler.target import Target
 from graphdsl.ir.index import Quotient, Variable, ceil_divide, maximum, minimum
 from graphdsl.ir.primitives import Attention, AttentionTile, Contract, Graph, Map, Primitive, Reduce

@@ -28,7 +28,7 @@ from graphdsl.compiler.contraction.tiling import (
     tiled,
 )
 from graphdsl.compiler.fusion.epilogues import DEEPEST_INDEX, DEEPEST_VALUE
-from graphdsl.compiler.passes.stages import early_tensors
+from graphdsl.compiler.passes.binding_time import early_tensors
 from graphdsl.compiler.target import FusionModel
 from graphdsl.ir.index import Variable, depth, variables
 from graphdsl.ir.primitives import (

@@ -7,8 +7,8 @@ Binding would otherwise store the floats. A back end may then pack the integers 
 from dataclasses import replace
 
 from graphdsl.compiler.contraction.quantized_filters import is_dequantized
+from graphdsl.compiler.passes.binding_time import early_tensors
 from graphdsl.compiler.passes.simplify import remove_unused
-from graphdsl.compiler.passes.stages import early_tensors
 from graphdsl.compiler.passes.unpacking import tables_of
 from graphdsl.ir.index import Index
 from graphdsl.ir.primitives import Concat, Contract, Graph, Map, Primitive

@@ -19,7 +19,7 @@ from dataclasses import dataclass, replace
 
 from graphdsl.compiler.contraction.neighbours import Neighbours
 from graphdsl.compiler.contraction.tiling import Tiler, suits_fusion
-from graphdsl.compiler.passes.stages import early_tensors
+from graphdsl.compiler.passes.binding_time import early_tensors
 from graphdsl.compiler.target import Target
 from graphdsl.ir.index import Index, Variable, minimum, total
 from graphdsl.ir.primitives import Contract, ContractShape, Graph, Map, Primitive, Reduce

@@ -22,7 +22,7 @@ from graphdsl.compiler.contraction.forms import (
 from graphdsl.compiler.contraction.quantized_filters import packed_arrays, quantization_of
 from graphdsl.compiler.contraction.sparsity import skippable_value
 from graphdsl.compiler.contraction.winograd import channel_weights, transformed_filter
-from graphdsl.compiler.costs import varying_tensors
+from graphdsl.compiler.passes.binding_time import varying_tensors
 from graphdsl.compiler.plan_cache import PlanCache
 from graphdsl.compiler.target import Choices, Decision, Option, Target
 from graphdsl.ir.index import ceil_divide

@@ -6,7 +6,7 @@ store the result. But every load widens, so these tensors can have the weight's 
 
 from dataclasses import replace
 
-from graphdsl.compiler.passes.stages import early_tensors
+from graphdsl.compiler.passes.binding_time import early_tensors
 from graphdsl.ir.primitives import Concat, Graph, Map, Primitive, Update, each_element
 from graphdsl.ir.scalar import Load, Scalar, narrow_type_of
 from graphdsl.ir.size_limits import is_large

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from graphdsl.compiler.fusion.inversion import invert
-from graphdsl.compiler.passes.stages import early_tensors
+from graphdsl.compiler.passes.binding_time import early_tensors
 from graphdsl.ir.index import never_negative, substitute
 from graphdsl.ir.primitives import Graph, Map, Primitive, TiledContract
 from graphdsl.ir.scalar import Guard, Load, Lookup, Scalar, at, loads, walk

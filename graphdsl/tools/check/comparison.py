@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from graphdsl.builder import GraphBuilder
-from graphdsl.compiler.costs import varying_tensors
+from graphdsl.compiler.passes.binding_time import varying_tensors
 from graphdsl.errors import ArgumentError
 from graphdsl.graph.arguments import as_number
 from graphdsl.graph.records import Operator

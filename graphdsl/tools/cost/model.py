@@ -9,13 +9,8 @@ from typing import Any, TypeVar
 
 from graphdsl.backends.interface import Probe, Rates
 from graphdsl.builder import GraphBuilder
-from graphdsl.compiler.costs import (
-    bytes_moved,
-    executed_flops,
-    scattered_accesses,
-    serial_stages,
-    varying_tensors,
-)
+from graphdsl.compiler.costs import bytes_moved, executed_flops, scattered_accesses, serial_stages
+from graphdsl.compiler.passes.binding_time import varying_tensors
 from graphdsl.compiler.plan import Kernel, Plan, UpdateKernel
 from graphdsl.display.markup import counted
 from graphdsl.graph.arguments import as_bool, as_choice, as_integer, as_list

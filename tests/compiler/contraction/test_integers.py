@@ -7,8 +7,8 @@ import pytest
 
 import graphdsl as dml
 from graphdsl.backends.cpu import backend
+from graphdsl.backends.cpu.codegen.machine import host
 from graphdsl.backends.cpu.contraction.ranking import CpuTarget
-from graphdsl.backends.cpu.runtime.machine import host
 from tests.support import build, planned_kernels
 
 

@@ -1,8 +1,8 @@
 import itertools
 
 import graphdsl as dml
+from graphdsl.backends.cpu.codegen.machine import host
 from graphdsl.backends.cpu.contraction.ranking import CpuTarget
-from graphdsl.backends.cpu.runtime.machine import host
 from graphdsl.compiler.passes.arena import byte_size, place_buffers
 from graphdsl.compiler.pipeline import compile_graph
 from tests.models.networks import declare

@@ -15,8 +15,8 @@ from graphdsl.backends.cpu.attention.tiling import MOST_ROWS, strip_rows
 from graphdsl.backends.cpu.codegen.emitter import Emitter
 from graphdsl.backends.cpu.codegen.function import LINE_BYTES, Value, literal
 from graphdsl.backends.cpu.codegen.loops import UNBOUNDED, vectors
+from graphdsl.backends.cpu.codegen.machine import Machine
 from graphdsl.backends.cpu.codegen.polynomials import exp_of_negative
-from graphdsl.backends.cpu.runtime.machine import Machine
 from graphdsl.compiler.plan import AttentionKernel, result
 from graphdsl.ir.index import Index, Variable, ceil_divide, high, minimum, substitute
 from graphdsl.ir.primitives import PRODUCT

@@ -8,7 +8,7 @@ from graphdsl.backends.cpu.attention.softmax import FEW_ROWS, Keys, Rows
 from graphdsl.backends.cpu.attention.streaming import Streaming
 from graphdsl.backends.cpu.attention.strips import Strips
 from graphdsl.backends.cpu.codegen.loops import UNBOUNDED, Bands, KernelCode, each_item
-from graphdsl.backends.cpu.runtime.machine import Machine
+from graphdsl.backends.cpu.codegen.machine import Machine
 from graphdsl.compiler.plan import AttentionKernel
 from graphdsl.ir.index import Variable, ceil_divide, high, maximum, minimum
 from graphdsl.ir.shapes import estimate

@@ -1,6 +1,6 @@
 """Chooses how attention is cut into work items, and each item into blocks of keys."""
 
-from graphdsl.backends.cpu.runtime.machine import Machine
+from graphdsl.backends.cpu.codegen.machine import Machine
 from graphdsl.ir.index import ceil_divide, maximum, minimum, never_negative
 from graphdsl.ir.primitives import Attention, AttentionTile
 from graphdsl.ir.shapes import estimate, extents, volume

@@ -21,7 +21,7 @@ from graphdsl.backends.cpu.codegen.angles import Shortcut
 from graphdsl.backends.cpu.codegen.expansions import expand
 from graphdsl.backends.cpu.codegen.function import Function, Value, integer, literal, register_type
 from graphdsl.backends.cpu.codegen.instructions import HALF_CONVERSIONS, apply, convert_half
-from graphdsl.backends.cpu.runtime.machine import Machine
+from graphdsl.backends.cpu.codegen.machine import Machine
 from graphdsl.compiler.plan import Kernel, ReduceKernel, Store
 from graphdsl.ir import index as ix
 from graphdsl.ir.functions import MATHS

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from graphdsl.backends.cpu.codegen.function import Cell, Value, integer, register_type
+from graphdsl.backends.cpu.codegen.machine import Machine
 from graphdsl.backends.cpu.contraction.epilogue import Epilogue, Pixel, is_short_epilogue
 from graphdsl.backends.cpu.contraction.filters import Filter
 from graphdsl.backends.cpu.contraction.fixed_point import FixedPointRow
@@ -21,7 +22,6 @@ from graphdsl.backends.cpu.contraction.staging import Strides
 from graphdsl.backends.cpu.contraction.streaming import STREAMED_SUMS, Streaming
 from graphdsl.backends.cpu.contraction.template import Template, whole_lines
 from graphdsl.backends.cpu.contraction.tiling import STREAMED_ROWS
-from graphdsl.backends.cpu.runtime.machine import Machine
 from graphdsl.compiler.passes.loops import is_denser_along
 from graphdsl.compiler.plan import ContractKernel
 from graphdsl.ir.index import (

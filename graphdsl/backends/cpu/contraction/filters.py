@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 
 from graphdsl.backends.cpu.codegen.emitter import Emitter
 from graphdsl.backends.cpu.codegen.function import Value, register_type
+from graphdsl.backends.cpu.codegen.machine import Machine
 from graphdsl.backends.cpu.contraction.multipliers import extended
-from graphdsl.backends.cpu.runtime.machine import Machine
 from graphdsl.ir.index import Index, Variable
 from graphdsl.ir.scalar import from_bits
 from graphdsl.ir.tensor import FLOAT16, FLOAT32, UINT16, DType

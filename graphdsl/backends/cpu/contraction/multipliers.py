@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from graphdsl.backends.cpu.codegen.function import Function, Value, register_type
-from graphdsl.backends.cpu.runtime.machine import Machine
+from graphdsl.backends.cpu.codegen.machine import Machine
 from graphdsl.ir.index import Index
 from graphdsl.ir.primitives import ContractTypes
 from graphdsl.ir.tensor import INT32, DType

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from graphdsl.backends.cpu.attention.tiling import attention_tile
+from graphdsl.backends.cpu.codegen.machine import Machine
 from graphdsl.backends.cpu.contraction.multipliers import Multiplier, byte_types
 from graphdsl.backends.cpu.contraction.tiling import (
     CHUNK_BYTES,
@@ -15,7 +16,6 @@ from graphdsl.backends.cpu.contraction.tiling import (
     Problem,
     offer_tiles,
 )
-from graphdsl.backends.cpu.runtime.machine import Machine
 from graphdsl.cache import digest_of_sources
 from graphdsl.compiler.contraction.forms import used_by_filter
 from graphdsl.compiler.contraction.quantized_filters import quantization_of

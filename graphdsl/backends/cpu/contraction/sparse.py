@@ -16,13 +16,13 @@ cache, before any takes the next.
 from collections.abc import Iterator
 
 from graphdsl.backends.cpu.codegen.function import Value
+from graphdsl.backends.cpu.codegen.machine import Machine
 from graphdsl.backends.cpu.contraction.direct import Direct
 from graphdsl.backends.cpu.contraction.epilogue import Epilogue
 from graphdsl.backends.cpu.contraction.filters import Filter
 from graphdsl.backends.cpu.contraction.microkernel import FilterPrefetch, Microkernel
 from graphdsl.backends.cpu.contraction.template import whole_lines
 from graphdsl.backends.cpu.contraction.tiling import CHUNK_BYTES, SEGMENT_STEPS
-from graphdsl.backends.cpu.runtime.machine import Machine
 from graphdsl.compiler.plan import ContractKernel
 from graphdsl.ir.index import Index, Variable, minimum
 from graphdsl.ir.shapes import estimate, extents, unflatten

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from graphdsl.backends.cpu.codegen.emitter import Emitter
 from graphdsl.backends.cpu.codegen.function import Value, integer, register_type
 from graphdsl.backends.cpu.codegen.loops import Bands, KernelCode, each_item
+from graphdsl.backends.cpu.codegen.machine import Machine
 from graphdsl.backends.cpu.contraction.epilogue import Epilogue, block_epilogues
 from graphdsl.backends.cpu.contraction.filters import Filter
 from graphdsl.backends.cpu.contraction.microkernel import SumLoops
@@ -18,7 +19,6 @@ from graphdsl.backends.cpu.contraction.multipliers import Multiplier, as_element
 from graphdsl.backends.cpu.contraction.prefetching import Prefetcher
 from graphdsl.backends.cpu.contraction.staging import Pair, Stager, Strides
 from graphdsl.backends.cpu.contraction.tiling import CpuTile
-from graphdsl.backends.cpu.runtime.machine import Machine
 from graphdsl.compiler.plan import ContractKernel, tile_counts
 from graphdsl.ir.index import Index, Variable, as_extent, minimum
 from graphdsl.ir.scalar import Load

@@ -15,13 +15,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 
 from graphdsl.backends.cpu.codegen.function import Function, Value, integer, literal
+from graphdsl.backends.cpu.codegen.machine import Machine
 from graphdsl.backends.cpu.contraction.epilogue import Epilogue, Pixel
 from graphdsl.backends.cpu.contraction.microkernel import Microkernel, SumLoops
 from graphdsl.backends.cpu.contraction.staging import Strides
 from graphdsl.backends.cpu.contraction.template import Template, whole_lines
 from graphdsl.backends.cpu.contraction.winograd_masks import ChannelMasks
 from graphdsl.backends.cpu.contraction.winograd_range import RangeTest
-from graphdsl.backends.cpu.runtime.machine import Machine
 from graphdsl.compiler.contraction.winograd import PIECE, Transforms, pieces, transforms
 from graphdsl.compiler.plan import ContractKernel
 from graphdsl.ir.index import Index, Variable, ceil_divide, minimum

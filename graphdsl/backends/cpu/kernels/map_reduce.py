@@ -6,6 +6,7 @@ from graphdsl.backends.cpu.codegen.accumulator import Accumulator
 from graphdsl.backends.cpu.codegen.borders import Interior
 from graphdsl.backends.cpu.codegen.emitter import Emitter
 from graphdsl.backends.cpu.codegen.loops import KernelCode, Partition, masked_rest, nested, vectors
+from graphdsl.backends.cpu.codegen.machine import Machine
 from graphdsl.backends.cpu.kernels.two_pass import suits_two_passes, two_pass_code
 from graphdsl.backends.cpu.kernels.vector_shapes import (
     can_mask,
@@ -14,7 +15,6 @@ from graphdsl.backends.cpu.kernels.vector_shapes import (
     update_width,
 )
 from graphdsl.backends.cpu.kernels.windows import is_windowed, window_code
-from graphdsl.backends.cpu.runtime.machine import Machine
 from graphdsl.compiler.plan import Kernel, MapKernel, ReduceKernel, UpdateKernel
 from graphdsl.ir.index import Variable, as_extent
 from graphdsl.ir.primitives import previous

@@ -13,7 +13,7 @@ from graphdsl.backends.cpu.codegen.accumulator import Accumulator
 from graphdsl.backends.cpu.codegen.emitter import Emitter
 from graphdsl.backends.cpu.codegen.function import Value
 from graphdsl.backends.cpu.codegen.loops import KernelCode, Partition
-from graphdsl.backends.cpu.runtime.machine import Machine
+from graphdsl.backends.cpu.codegen.machine import Machine
 from graphdsl.compiler.plan import ReduceKernel
 from graphdsl.ir.index import Index, Variable, as_extent, ceil_divide
 from graphdsl.ir.reducers import Total, TwoPassReducer

@@ -1,7 +1,7 @@
 """Chooses how wide a streaming kernel's vectors are, and how it takes the end of a row."""
 
 from graphdsl.backends.cpu.codegen.emitter import WIDEST_SHUFFLED_STEP
-from graphdsl.backends.cpu.runtime.machine import Machine
+from graphdsl.backends.cpu.codegen.machine import Machine
 from graphdsl.compiler.plan import Kernel, MapKernel, ReduceKernel, UpdateKernel
 from graphdsl.ir.index import Index, Variable, substitute, variables
 from graphdsl.ir.scalar import (

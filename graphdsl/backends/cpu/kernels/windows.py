@@ -11,8 +11,8 @@ from graphdsl.backends.cpu.codegen.accumulator import Accumulator
 from graphdsl.backends.cpu.codegen.borders import Interior
 from graphdsl.backends.cpu.codegen.emitter import Emitter
 from graphdsl.backends.cpu.codegen.loops import Bands, KernelCode, each_item, nested, vectors
+from graphdsl.backends.cpu.codegen.machine import Machine
 from graphdsl.backends.cpu.contraction.prefetching import is_streamed
-from graphdsl.backends.cpu.runtime.machine import Machine
 from graphdsl.compiler.plan import ReduceKernel
 from graphdsl.ir.index import Index, Variable, as_extent, high, substitute, variables
 from graphdsl.ir.scalar import Load, Scalar, at, loads, rewrite, walk

@@ -15,7 +15,7 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from graphdsl.backends.cpu.runtime.machine import Machine
+from graphdsl.backends.cpu.codegen.machine import Machine
 
 _LLVM = llvm.ffi.lib
 _emission_locks: list[Any] = [threading.Lock() for _ in range(32)]

@@ -13,8 +13,8 @@ import llvmlite
 import llvmlite.binding as llvm
 
 import graphdsl.cache as cache
+from graphdsl.backends.cpu.codegen.machine import Machine
 from graphdsl.backends.cpu.runtime.compilation import Compilation, initialize_llvm
-from graphdsl.backends.cpu.runtime.machine import Machine
 from graphdsl.ir.functions import MATHS
 
 _LIBRARIES_PER_LINKER = 32

@@ -10,9 +10,9 @@ from importlib import resources
 
 import numpy as np
 
+from graphdsl.backends.cpu.codegen.machine import host
 from graphdsl.backends.cpu.runtime.cores import Cores, allowed, choose, default_threads, pinned_to
 from graphdsl.backends.cpu.runtime.library import load
-from graphdsl.backends.cpu.runtime.machine import host
 from graphdsl.backends.cpu.runtime.memory import CACHE_LINES, address, allocate
 from graphdsl.backends.interface import Affinity
 

@@ -8,8 +8,8 @@ from statistics import median
 import numpy as np
 
 from graphdsl.backends.cpu.codegen.function import Function, Value, integer, literal
+from graphdsl.backends.cpu.codegen.machine import Machine
 from graphdsl.backends.cpu.runtime.library import load
-from graphdsl.backends.cpu.runtime.machine import Machine
 from graphdsl.backends.cpu.runtime.memory import address, allocate
 from graphdsl.backends.interface import Rates
 

@@ -8,9 +8,9 @@ import pytest
 
 import graphdsl as dml
 from graphdsl.backends.cpu import backend
+from graphdsl.backends.cpu.codegen.machine import host
 from graphdsl.backends.cpu.contraction.ranking import CpuTarget
 from graphdsl.backends.cpu.executable import generate
-from graphdsl.backends.cpu.runtime.machine import host
 from tests.backends.cpu.contraction.test_contraction import WIDTHS
 from tests.backends.cpu.runtime.test_machines import MACHINES, assembly_of
 from tests.support import assert_close, build, deferred, noise, planned_kernels

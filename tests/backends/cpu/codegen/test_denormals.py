@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import graphdsl as dml
-from graphdsl.backends.cpu.runtime.machine import host
+from graphdsl.backends.cpu.codegen.machine import host
 from tests.support import assert_close, build, run
 
 TINY = np.float32(1e-40)

@@ -8,9 +8,9 @@ import pytest
 
 import graphdsl as dml
 from graphdsl.backends.cpu import backend, executable
+from graphdsl.backends.cpu.codegen.machine import host
 from graphdsl.backends.cpu.contraction import prefetching
 from graphdsl.backends.cpu.contraction.ranking import CpuTarget
-from graphdsl.backends.cpu.runtime.machine import host
 from tests.support import assert_close, build, in_turn, noise
 
 WIDTHS = {"sse": (4, 16), "neon": (4, 32), "avx2": (8, 16), "avx512": (16, 32)}

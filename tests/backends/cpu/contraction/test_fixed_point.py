@@ -7,7 +7,7 @@ import pytest
 
 import graphdsl as dml
 from graphdsl.backends.cpu import backend
-from graphdsl.backends.cpu.runtime.machine import host
+from graphdsl.backends.cpu.codegen.machine import host
 from graphdsl.onnx.nibbles import pack_nibbles, unpack_nibbles
 from graphdsl.runtime.model import engine_of
 from tests.backends.cpu.contraction.test_quantized_filters import product

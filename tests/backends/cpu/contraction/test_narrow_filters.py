@@ -8,7 +8,7 @@ from ml_dtypes import bfloat16
 
 import graphdsl as dml
 from graphdsl.backends.cpu import backend
-from graphdsl.backends.cpu.runtime.machine import host
+from graphdsl.backends.cpu.codegen.machine import host
 from graphdsl.runtime.model import engine_of
 from tests.backends.cpu.contraction.test_contraction import WIDTHS, cpu, force  # noqa: F401
 from tests.support import assert_close, in_turn, noise

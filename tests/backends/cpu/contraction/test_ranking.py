@@ -1,9 +1,9 @@
 import pytest
 
 import graphdsl as dml
+from graphdsl.backends.cpu.codegen.machine import Machine
 from graphdsl.backends.cpu.contraction.ranking import CpuTarget
 from graphdsl.backends.cpu.contraction.tiling import Problem
-from graphdsl.backends.cpu.runtime.machine import Machine
 from tests.support import noise, planned_kernels
 
 MACHINES = {

@@ -8,9 +8,9 @@ import pytest
 
 import graphdsl as dml
 from graphdsl.backends.cpu import backend
+from graphdsl.backends.cpu.codegen.machine import Machine, host
 from graphdsl.backends.cpu.contraction.ranking import CpuTarget
 from graphdsl.backends.cpu.executable import generate
-from graphdsl.backends.cpu.runtime.machine import Machine, host
 from graphdsl.compiler.plan import ContractKernel
 from graphdsl.runtime.model import engine_of
 from tests.backends.cpu.contraction.test_contraction import WIDTHS, force

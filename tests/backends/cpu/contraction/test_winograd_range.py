@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import graphdsl as dml
-from graphdsl.backends.cpu.runtime.machine import host
+from graphdsl.backends.cpu.codegen.machine import host
 from tests.backends.cpu.contraction.test_contraction import force
 
 BOUND = 1e-5

@@ -7,7 +7,7 @@ import pytest
 
 import graphdsl as dml
 from graphdsl.backends.cpu import backend
-from graphdsl.backends.cpu.runtime.machine import host
+from graphdsl.backends.cpu.codegen.machine import host
 from tests.support import assert_close, build, noise, run
 
 LENGTHS = [1, 3, 8, 15, 16, 17, 33, 49, 127, 128, 197, 1000]

@@ -7,9 +7,9 @@ import pytest
 
 import graphdsl as dml
 from graphdsl.backends.cpu import backend
+from graphdsl.backends.cpu.codegen.machine import host
 from graphdsl.backends.cpu.contraction.ranking import CpuTarget
 from graphdsl.backends.cpu.executable import generate
-from graphdsl.backends.cpu.runtime.machine import host
 from graphdsl.graph.arguments import as_dtype
 from graphdsl.ir.shapes import extents
 from tests.backends.cpu.runtime.test_machines import MACHINES, assembly_of

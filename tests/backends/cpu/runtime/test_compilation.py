@@ -7,9 +7,9 @@ import threading
 
 import pytest
 
+from graphdsl.backends.cpu.codegen.machine import host
 from graphdsl.backends.cpu.runtime.compilation import Compilation
 from graphdsl.backends.cpu.runtime.library import load_all
-from graphdsl.backends.cpu.runtime.machine import host
 
 
 def returning(number):

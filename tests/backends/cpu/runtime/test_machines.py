@@ -9,10 +9,10 @@ import pytest
 
 import graphdsl as dml
 from graphdsl.backends.cpu import backend
+from graphdsl.backends.cpu.codegen.machine import Machine, host
 from graphdsl.backends.cpu.contraction.ranking import CpuTarget
 from graphdsl.backends.cpu.executable import generate
 from graphdsl.backends.cpu.runtime.compilation import Compilation
-from graphdsl.backends.cpu.runtime.machine import Machine, host
 from tests.backends.cpu.contraction.test_contraction import WIDTHS
 from tests.compiler.test_random_graphs import compare_with_reference
 from tests.models.networks import declare

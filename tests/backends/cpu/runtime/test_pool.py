@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import graphdsl as dml
+from graphdsl.backends.cpu.codegen.machine import host
 from graphdsl.backends.cpu.runtime.library import load
-from graphdsl.backends.cpu.runtime.machine import host
 from graphdsl.backends.cpu.runtime.memory import address
 from graphdsl.backends.cpu.runtime.pool import Pool
 from tests.support import build, noise

@@ -7,7 +7,7 @@ from graphdsl.ir.shapes import flatten, position
 from graphdsl.ir.tensor import Tensor
 
 
-def split_stages(graph: Graph) -> tuple[Graph, Graph]:
+def split_binding(graph: Graph) -> tuple[Graph, Graph]:
     """Return the binding graph, which depends on stored tensors alone, and the running graph.
 
     The weights of the first are the weights and then the constants of `graph`. The weights of the
@@ -42,6 +42,18 @@ def early_tensors(graph: Graph) -> set[Tensor]:
         if early.issuperset(primitive.inputs) and not primitive.is_symbolic:
             early.update(primitive.outputs)
     return early
+
+
+def varying_tensors(graph: Graph) -> set[Tensor]:
+    """Return the tensors that depend on an input or a symbolic size, and so on each run.
+
+    The rest depend only on weights and constants, and are computed when weights are bound.
+    """
+    varying = set(graph.inputs)
+    for primitive in graph.primitives:
+        if primitive.is_symbolic or not varying.isdisjoint(primitive.inputs):
+            varying.update(primitive.outputs)
+    return varying
 
 
 def _is_free_view(primitive: Primitive) -> bool:
