@@ -40,6 +40,7 @@ from graphdsl.ir.scalar import (
     Lookup,
     Scalar,
     Slot,
+    split_break,
     walk,
 )
 from graphdsl.ir.shapes import axes_over
@@ -97,14 +98,29 @@ def _update(update: Update, arrays: Mapping[Tensor, Array], sizes: Sizes) -> Arr
     changing = {**arrays, output: start}
     if any(evaluate(axis.extent, sizes) == 0 for axis in update.parallel):
         return start
-    (statement,) = update.values
+    statement, breaks = split_break(update.values[0])
     slot = previous(statement.dtype)
     carried = {slot: np.zeros((), slot.dtype)} if slot in walk(statement) else {}
-    for steps in itertools.product(*(range(evaluate(x.extent, sizes)) for x in update.over)):
-        now = dict([*sizes.items(), *zip(update.over, steps, strict=True)])
-        grid = _Grid(update.parallel, changing, now, carried)
-        grid.assign(statement, np.array(True))
-        carried = {x: grid.value(statement) for x in carried}
+
+    def visit(steps: tuple[int, ...], active: Array) -> list[Array]:
+        """Run the loops inside `steps`. Return, for each of those around, the points that go on."""
+        if len(steps) == len(update.over):
+            now = dict([*sizes.items(), *zip(update.over, steps, strict=True)])
+            grid = _Grid(update.parallel, changing, now, carried)
+            ends = [grid.value(x) & active for x in breaks] or [np.array(False)] * len(steps)
+            grid.assign(statement, active)
+            if carried:
+                carried[slot] = np.where(active, grid.value(statement), carried[slot])
+            return [~x for x in itertools.accumulate(ends, np.logical_or)]
+        going = [np.array(True)] * len(steps)
+        for step in range(evaluate(update.over[len(steps)].extent, sizes)):
+            *outer, own = visit((*steps, step), active)
+            going = [a & b for a, b in zip(going, outer, strict=True)]
+            if not (active := active & own).any():
+                break
+        return going
+
+    visit((), np.array(True))
     return start
 
 

@@ -548,7 +548,8 @@ class Update(BasePrimitive):
 
     The one value holds an `Assignment` to the output. It is evaluated in order along `over`, at
     each point of `parallel`. Different points of `parallel` never touch the same element. With
-    no `initial`, every element must be assigned, and none may be read before that.
+    no `initial`, every element must be assigned, and none may be read before that. A `Break` round
+    the value lets the data end the loops early.
     """
 
     initial: Tensor | None

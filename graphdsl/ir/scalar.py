@@ -245,6 +245,31 @@ class Assignment(Scalar):
         return f"{self.target} := {self.value}"
 
 
+class Break(Scalar):
+    """An `Update`'s whole statement, with a condition for each of its ordered loops.
+
+    The conditions see the output as it was before the statement. If one holds, this step is the
+    last of its loop, and of the loops inside that.
+    """
+
+    def __init__(self, statement: Scalar, conditions: tuple[Scalar, ...]) -> None:
+        super().__init__(statement.dtype, (statement, *conditions))
+        self.statement, self.conditions = statement, conditions
+
+    def rebuild(self, operands: Sequence[Scalar], indices: Sequence[Index]) -> Scalar:
+        return Break(operands[0], tuple(operands[1:]))
+
+    def __repr__(self) -> str:
+        return f"{self.statement}, then break if {list(self.conditions)}"
+
+
+def split_break(statement: Scalar) -> tuple[Scalar, tuple[Scalar, ...]]:
+    """Return an `Update`'s statement without any `Break`, and the conditions of that."""
+    if isinstance(statement, Break):
+        return statement.statement, statement.conditions
+    return statement, ()
+
+
 def constant(value: float, dtype: DType) -> Constant:
     dtype = computed_as(dtype)
     with np.errstate(over="ignore"):

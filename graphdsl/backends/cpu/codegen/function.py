@@ -71,6 +71,7 @@ class Function:
     """
 
     def __init__(self) -> None:
+        self._open_loops: list[str] = []
         self._declarations: dict[str, None] = {}
         self._variables: list[str] = []
         self._lines: list[str] = []
@@ -312,7 +313,9 @@ class Function:
         count = counter.get()
         shown = self.binary("add", count, integer(0))
         place, self._latest_loop = len(self._lines) - 1, label
+        self._open_loops.append(label)
         yield shown
+        self._open_loops.pop()
         if self._latest_loop != label:
             # This copy hides an outer loop's counter from LLVM's strength reduction, which would
             # spend a quarter of the compile time on it for no gain.
@@ -323,6 +326,12 @@ class Function:
             f"br {self.binary('icmp slt', following, stop)}, label %{label}, label %{label}.end"
         )
         self._lines.append(f"{label}.end:")
+
+    def leave(self, condition: Value, loops: int) -> None:
+        """If `condition` holds, jump past the end of this many of the innermost loops."""
+        label = f"stay.{next(self._numbers)}"
+        self.do(f"br {condition}, label %{self._open_loops[-loops]}.end, label %{label}")
+        self._lines.append(f"{label}:")
 
     @contextlib.contextmanager
     def bits(self, name: str, mask: Value) -> Iterator[Value]:

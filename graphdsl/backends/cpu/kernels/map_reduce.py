@@ -1,5 +1,6 @@
 """The templates for maps, updates and reductions, which stream through memory once."""
 
+import contextlib
 from functools import partial
 
 from graphdsl.backends.cpu.codegen.accumulator import Accumulator
@@ -18,7 +19,7 @@ from graphdsl.backends.cpu.kernels.windows import is_windowed, window_code
 from graphdsl.compiler.plan import Kernel, MapKernel, ReduceKernel, UpdateKernel
 from graphdsl.ir.index import Variable, as_extent
 from graphdsl.ir.primitives import previous
-from graphdsl.ir.scalar import Load, Lookup, constant, loads, walk
+from graphdsl.ir.scalar import Load, Lookup, constant, loads, split_break, walk
 from graphdsl.ir.shapes import estimate, extents, likely_step
 
 _MISS_CYCLES, _LINE_ELEMENTS, _CACHED_ELEMENTS = 40, 8, 8192
@@ -74,11 +75,17 @@ def _write_map(kernel: MapKernel, machine: Machine, partition: Partition) -> str
 
 def _write_update(kernel: UpdateKernel, machine: Machine, partition: Partition) -> str:
     emitter, dtype = Emitter(kernel, machine), kernel.statement.dtype
+    statement, breaks = split_break(kernel.statement)
     for _ in partition.visit(emitter):
         carried = emitter.code.variable(emitter.value(constant(0, dtype)))
-        for _ in nested(emitter, kernel.over):
+        with contextlib.ExitStack() as loops:
+            for axis in kernel.over:
+                loops.enter_context(emitter.loop(axis))
             with emitter.knowing({previous(dtype): carried.get()}):
-                carried.set(emitter.value(kernel.statement))
+                ends = [emitter.value(x) for x in breaks]
+                carried.set(emitter.value(statement))
+            for depth, end in enumerate(ends):
+                emitter.code.leave(end, len(ends) - depth)
     return emitter.code.text()
 
 

@@ -5,6 +5,7 @@ from graphdsl.backends.cpu.codegen.machine import Machine
 from graphdsl.compiler.plan import Kernel, MapKernel, ReduceKernel, UpdateKernel
 from graphdsl.ir.index import Index, Variable, substitute, variables
 from graphdsl.ir.scalar import (
+    Break,
     Call,
     Guard,
     IndexValue,
@@ -58,13 +59,16 @@ def reduce_width(kernel: ReduceKernel, machine: Machine) -> int:
 
 
 def update_width(kernel: UpdateKernel, machine: Machine) -> int:
-    """Return 1 if an update's lanes would be stored one by one, which scalar code does faster."""
+    """Return 1 if an update's lanes would be stored one by one, which scalar code does faster.
+
+    So does one whose items leave their loops at different steps.
+    """
     last, lookups = kernel.axes[-1], (x for x in walk(kernel.statement) if isinstance(x, Lookup))
     moved = {x.variable for x in lookups if last in x.operands[0].variables}
     scatters = any(
         likely_step(x.indices[0], last) != 1 or x.variables & moved for x in kernel.targets()
     )
-    return 1 if scatters else machine.lanes
+    return 1 if scatters or isinstance(kernel.statement, Break) else machine.lanes
 
 
 def can_mask(kernel: Kernel, axis: Variable, machine: Machine) -> bool:

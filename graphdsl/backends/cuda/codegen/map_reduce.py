@@ -16,9 +16,10 @@ from graphdsl.backends.cuda.codegen.states import States, first_field
 from graphdsl.backends.cuda.codegen.syntax import type_name
 from graphdsl.backends.cuda.runtime.driver import Card
 from graphdsl.compiler.plan import MapKernel, ReduceKernel, UpdateKernel, result
-from graphdsl.ir.index import Index, Variable, ceil_divide, high
+from graphdsl.ir.index import Index, Variable, ceil_divide, high, product
 from graphdsl.ir.primitives import previous
 from graphdsl.ir.reducers import VALUES_IN_RUN, Merge, Partial, WeightedExponentials
+from graphdsl.ir.scalar import split_break
 from graphdsl.ir.shapes import estimate, unproven
 
 _THREADS = 256
@@ -65,14 +66,22 @@ def describe_map(hooks: Hooks, kernel: MapKernel, threads: int, most: int) -> In
 def update_code(kernel: UpdateKernel, indirect: Indirect) -> KernelCode:
     """Return an update's code. One thread makes all the steps of an item, so they stay in order."""
     (item, kept), (step, ordered) = linearize("item", kernel.axes), linearize("step", kernel.over)
-    hooks, statement = Hooks(kernel, indirect), kernel.rewritten(indices=kept | ordered).statement
+    statement, breaks = split_break(kernel.rewritten(indices=kept | ordered).statement)
+    hooks = Hooks(kernel, indirect)
     hooks.sizes(items=item.extent, steps=step.extent)
     with hooks.function("void compute()", item) as code:
         code.know(step, "step")
         code.know(previous(statement.dtype), "previous")
         code.line(f"[[maybe_unused]] {type_name(statement.dtype)} previous = 0;")
         with code.block("for (Index step = 0; step < steps(); ++step)"):
+            ends = [code.value(x) for x in breaks]
             code.line(f"previous = {code.value(statement)};")
+            for depth, end in enumerate(ends):
+                # The loops are flattened, so one is left by going to its last step.
+                span = product(x.extent for x in kernel.over[depth:])
+                with code.block(f"if ({end})"):
+                    code.line(f"step = {code.index(step // span * span + span - 1)};")
+                    code.line("continue;")
     return hooks.code("update", ["map"], "run_map", ceil_divide(item.extent, _THREADS), _THREADS, 0)
 
 
