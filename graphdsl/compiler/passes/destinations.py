@@ -6,7 +6,8 @@ each further use gets a copy. Most copies are later fused into an epilogue.
 
 These are the only cases in which tensors share memory, and only an update overwrites. So its
 initial value must have no other reader that could run after it. A copy is not such a reader,
-because it is scheduled as soon as its source is ready.
+because it is scheduled as soon as its source is ready. An update in a loop needs a new
+initial value at each step.
 
 A state that is appended to is in its destination from the start, as the first part of its update.
 """
@@ -16,9 +17,10 @@ from collections import Counter
 from dataclasses import replace
 
 from graphdsl.compiler.passes.appends import appending_joins, producers_of
+from graphdsl.ir.index import Step
 from graphdsl.ir.primitives import Concat, Graph, Map, Primitive, Update, each_element
-from graphdsl.ir.scalar import loads
-from graphdsl.ir.tensor import Tensor
+from graphdsl.ir.scalar import loads, number, select
+from graphdsl.ir.tensor import INT64, Tensor
 
 
 def claim_destinations(graph: Graph, *, reads_outputs: bool) -> Graph:
@@ -47,6 +49,12 @@ def claim_destinations(graph: Graph, *, reads_outputs: bool) -> Graph:
         primitives.append(Map(operator, (copy,), (each_element(tensor),)))
         return copy
 
+    def renewed(tensor: Tensor, operator: str, step: Step) -> Tensor:
+        """Return a copy that each step makes. The choice changes nothing, but reads the step."""
+        copy, value = Tensor(tensor.name, tensor.shape, tensor.dtype), each_element(tensor)
+        primitives.append(Map(operator, (copy,), (select(number(step, INT64) < 0, value, value),)))
+        return copy
+
     for primitive in graph.primitives:
         if isinstance(primitive, Concat):
             parts = list(primitive.parts[: primitive.output in appends])
@@ -57,7 +65,11 @@ def claim_destinations(graph: Graph, *, reads_outputs: bool) -> Graph:
             # A join is never overwritten, since its parts may have readers of their own.
             is_read = any(load.tensor is primitive.initial for load in loads(*primitive.values))
             is_shared = is_read or isinstance(producers.get(primitive.initial), Concat)
-            initial = claim(primitive.initial, primitive.operator, 0 if is_shared else 1)
+            step = graph.loop_steps.get(primitive.output)
+            if step is not None and primitive.initial not in graph.loop_steps:
+                initial = renewed(primitive.initial, primitive.operator, step)
+            else:
+                initial = claim(primitive.initial, primitive.operator, 0 if is_shared else 1)
             primitive = replace(primitive, initial=initial)
         primitives.append(primitive)
     stays = [False] * (len(graph.outputs) - len(graph.carries))
