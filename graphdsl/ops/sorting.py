@@ -2,17 +2,15 @@
 
 from typing import Any, Generic, NamedTuple, TypeVar
 
-import numpy as np
-
 import graphdsl.limits as limits
-from graphdsl.compiler.ordering.permutations import Keys, smallest_places, sorted_places
+from graphdsl.compiler.ordering.permutations import Keys, key_of, smallest_places, sorted_places
 from graphdsl.errors import ArgumentTypeError
 from graphdsl.graph.arguments import as_axis, as_dtype, as_member, as_size
 from graphdsl.graph.enums import AxisDirection
 from graphdsl.ir.index import Index
-from graphdsl.ir.scalar import Load, Scalar, call, cast, select, to_bits
+from graphdsl.ir.scalar import Load, Scalar, cast
 from graphdsl.ir.shapes import describe
-from graphdsl.ir.tensor import INT64, UINT32, UINT64, DType, Tensor, is_float
+from graphdsl.ir.tensor import INT64, DType, Tensor
 from graphdsl.ops.core.lowering import (
     Indices,
     expect_offsets_to_fit,
@@ -87,7 +85,7 @@ def _ordered(
     descending = as_member(direction, AxisDirection, "axis_direction").name == "DECREASING"
 
     def key(row: Indices, i: Index) -> Scalar:
-        return _key(Load(input, with_axis(row, axis, i)), input.dtype, descending)
+        return key_of(Load(input, with_axis(row, axis, i)), input.dtype, descending)
 
     keys = Keys(without_axis(input.shape, axis), length, 8 * input.dtype.itemsize, key)
     places = sorted_places(keys) if count == length else smallest_places(keys, count)
@@ -103,19 +101,3 @@ def _ordered(
         map_over(shape, input.dtype, value),
         map_over(shape, index_type, lambda at: cast(place(at), index_type)),
     )
-
-
-def _key(value: Scalar, dtype: DType, descending: bool) -> Scalar:
-    """Return an unsigned integer that is smaller for a value that comes sooner.
-
-    It is made from the bits alone, so a kernel that flushes denormals still orders them.
-    """
-    key = cast(to_bits(value, dtype), UINT64 if dtype.itemsize == 8 else UINT32)
-    sign = 1 << (8 * dtype.itemsize - 1)
-    if is_float(dtype):
-        infinity = np.array(np.inf, dtype).view(f"u{dtype.itemsize}").item()
-        size = call("and", key, sign - 1)
-        key = select(size > infinity, 2 * sign - 1, select(key < sign, size + sign, sign - size))
-    elif dtype.kind == "i":
-        key = call("xor", key, sign)
-    return call("xor", key, 2 * sign - 1) if descending else key

@@ -10,14 +10,27 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeAlias
 
+import numpy as np
+
 import graphdsl.limits as limits
 from graphdsl.compiler.ordering.scans import serial_scan
 from graphdsl.ir.building import Indices, look_up, map_over, reduce_over, update
 from graphdsl.ir.index import Index, Shape, ceil_divide, high, low, minimum
 from graphdsl.ir.reducers import Smallest, Total, lowest
-from graphdsl.ir.scalar import Assignment, Load, Scalar, call, cast, constant, guard, number
+from graphdsl.ir.scalar import (
+    Assignment,
+    Load,
+    Scalar,
+    call,
+    cast,
+    constant,
+    guard,
+    number,
+    select,
+    to_bits,
+)
 from graphdsl.ir.shapes import estimate
-from graphdsl.ir.tensor import INT32, INT64, UINT16, UINT32, UINT64, DType, Tensor
+from graphdsl.ir.tensor import INT32, INT64, UINT16, UINT32, UINT64, DType, Tensor, is_float
 
 Rows: TypeAlias = Callable[[Indices, Index], Scalar]
 """Gives an element from the indices of its row, and its place in that row."""
@@ -47,6 +60,23 @@ class Keys:
 
     def at_place(self, row: Indices, place: Scalar) -> Scalar:
         return look_up(place, self.length, lambda i: self.at(row, i))
+
+
+def key_of(value: Scalar, dtype: DType, descending: bool = False) -> Scalar:
+    """Return an unsigned integer that is smaller for a value that comes sooner.
+
+    It is made from the bits alone, so a kernel that flushes denormals still orders them. Every NaN
+    has one key, as the largest value, and so have both zeros.
+    """
+    key = cast(to_bits(value, dtype), UINT64 if dtype.itemsize == 8 else UINT32)
+    sign = 1 << (8 * dtype.itemsize - 1)
+    if is_float(dtype):
+        infinity = np.array(np.inf, dtype).view(f"u{dtype.itemsize}").item()
+        size = call("and", key, sign - 1)
+        key = select(size > infinity, 2 * sign - 1, select(key < sign, size + sign, sign - size))
+    elif dtype.kind == "i":
+        key = call("xor", key, sign)
+    return call("xor", key, 2 * sign - 1) if descending else key
 
 
 def sorted_places(keys: Keys) -> Rows:
@@ -89,7 +119,7 @@ def smallest_places(keys: Keys, count: Index, *, is_nested: bool = False) -> Row
     bits = int(min(high(groups), limits.SORTED)).bit_length()
     numbers = Keys(keys.rows, kept, bits, lambda row, i: cast(best(row, i), UINT32))
     order = sorted_places(numbers)
-    chosen = _stored(keys.rows, kept, UINT32, lambda row, i: numbers.at_place(row, order(row, i)))
+    chosen = stored(keys.rows, kept, UINT32, lambda row, i: numbers.at_place(row, order(row, i)))
 
     def at_source(row: Indices, i: Index, value: Callable[[Index], Scalar]) -> Scalar:
         """Return `value` of the place in the row that a candidate comes from."""
@@ -133,7 +163,7 @@ def _group_size(keys: Keys, count: Index, is_nested: bool) -> int:
 def _sort_by_counting(keys: Keys) -> Rows:
     # Before AVX-512, x86 compares only signed vectors.
     shape, signed = (*keys.rows, keys.length), INT32 if keys.dtype == UINT32 else INT64
-    key = _stored(
+    key = stored(
         keys.rows,
         keys.length,
         signed,
@@ -147,7 +177,7 @@ def _sort_by_counting(keys: Keys) -> Rows:
         return cast(call("or", wins_tie, theirs < mine), INT32)
 
     (ranks,) = reduce_over(shape, [keys.length], Total(INT32), comes_before)
-    return _permuted(keys.rows, keys.length, INT64, _rows_of(ranks), lambda _, i: number(i, INT64))
+    return permuted(keys.rows, keys.length, INT64, _rows_of(ranks), lambda _, i: number(i, INT64))
 
 
 def radix_sort(keys: Keys) -> Rows:
@@ -158,7 +188,7 @@ def radix_sort(keys: Keys) -> Rows:
             word = call("shift_right", cast(key(row, i), UINT64), first_bit)
             return call("or", call("shift_left", word, 32), cast(place(row, i), UINT64))
 
-        items = _stored(keys.rows, keys.length, UINT64, item)
+        items = stored(keys.rows, keys.length, UINT64, item)
         for bit in range(0, min(keys.bits - first_bit, 32), _DIGIT_BITS):
             items = _sort_by_digit(keys.rows, keys.length, items, 32 + bit)
         return lambda row, i: cast(cast(items(row, i), UINT32), INT64)
@@ -213,10 +243,10 @@ def _sort_by_digit(rows: Shape, length: Index, items: Rows, shift: int) -> Rows:
         first = with_digit(row, i, lambda x: Load(smaller, (*row, x)) + Load(earlier, (*block, x)))
         return first + cast(Load(tallies, (*block, _DIGITS + i % _BLOCK)), UINT32) - 1
 
-    return _permuted(rows, length, UINT64, destination, items)
+    return permuted(rows, length, UINT64, destination, items)
 
 
-def _permuted(rows: Shape, length: Index, dtype: DType, destination: Rows, value: Rows) -> Rows:
+def permuted(rows: Shape, length: Index, dtype: DType, destination: Rows, value: Rows) -> Rows:
     """Return each `value` moved to its `destination` in its row. No two of those may be equal."""
 
     def statement(output: Tensor, at: Indices, _: Indices) -> Scalar:
@@ -230,7 +260,7 @@ def _permuted(rows: Shape, length: Index, dtype: DType, destination: Rows, value
     return _rows_of(update(((*rows, length), dtype), (*rows, length), [], statement))
 
 
-def _stored(rows: Shape, length: Index, dtype: DType, value: Rows) -> Rows:
+def stored(rows: Shape, length: Index, dtype: DType, value: Rows) -> Rows:
     """Return `value`, computed once and kept in memory.
 
     A map might be fused into each of its readers and round differently there, and ranks are a

@@ -65,7 +65,10 @@ def bits_type(*dtypes: DType) -> DType:
 
 def types_beside(parameter: str, beside: list[DType]) -> list[DType]:
     """Return `beside` for one parameter. Some take integers, whatever the type of the data."""
-    return [INT64] if parameter.endswith(("indices", "lengths", "zero_point", "seed")) else beside
+    if parameter == "iou_threshold":  # It is compared with a ratio, which is never narrow.
+        return list(map(computed_as, beside))
+    of_integers = "indices", "lengths", "zero_point", "seed", "boxes_per_class"
+    return [INT64] if parameter.endswith(of_integers) else beside
 
 
 def float_beside(beside: list[DType]) -> DType:

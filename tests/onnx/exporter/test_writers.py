@@ -246,6 +246,12 @@ CASES = [
     (lambda builder, seed: dml.random_uniform(builder, [3, 4], seed), integers(2)),
     (lambda builder, x: x + dml.random_normal(builder, x.shape, 5), X),
     (call("random_categorical", 5, 3), X),
+    # Sizes from data
+    (lambda x: (dml.non_zero(x > 0), dml.non_zero(dml.floor(x)), dml.non_zero(x.sum())), X),
+    (lambda x: (*dml.unique(x), *dml.unique(x > 0, 1, False)), integers(2, 9, low=-3, high=3)),
+    (lambda x: tuple(dml.unique(dml.floor(x), sorted=False)), X),
+    (call("non_max_suppression"), noise(2, 9, 4), noise(2, 3, 9)),
+    (call("non_max_suppression", 3, 0.1, -0.5, True), abs(noise(2, 9, 4)), noise(2, 3, 9)),
     # Quantisation
     (call("quantize_linear", 0.01, 100), X),
     (call("quantize_linear", -3, "int8"), X, abs(CHANNELS) / 30),

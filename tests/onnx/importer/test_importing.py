@@ -132,16 +132,15 @@ def test_one_error_lists_every_unsupported_node():
         custom = com.example.Mystery(x)
         narrow = Cast<to = 19>(x)
         y = If(c) <
-            then_branch = yes () => (float[] a) { a = NonZero(x) },
+            then_branch = yes () => (float[] a) { a = Det(x) },
             else_branch = no () => (float[] b) { b = Identity(second) }>
     }"""
     lines = refusal(parse(text, domains=', "com.example": 1')).splitlines()
     assert [line.strip().partition(":")[0] for line in lines[1:]] == [
         "the input 's'",
-        "Det 'first', Det 'second'",
+        "Det 'first', Det 'second', Det 'a' in If 'y'",
         "Mystery 'custom'",
         "Cast 'narrow'",
-        "NonZero 'a' in If 'y'",
         "If 'y'",
     ]
 

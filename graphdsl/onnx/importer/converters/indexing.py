@@ -2,11 +2,9 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from graphdsl.errors import ShapeError
 from graphdsl.graph.arguments import as_axes, as_axis, as_choice
-from graphdsl.ir.index import Index, high
+from graphdsl.ir.index import Index
 from graphdsl.onnx.importer.folding import NotKnownError
 from graphdsl.onnx.importer.node import Node
 from graphdsl.onnx.importer.registry import converter
@@ -40,18 +38,6 @@ def gather_elements(node: Node) -> Expression:
 def gather_nd(node: Node) -> Expression:
     batch = node.get("batch_dims", 0)
     return dml.gather_nd(node.input(0), node.input(1), batch_dimension_count=batch)
-
-
-@converter("Compress")
-def compress(node: Node) -> Expression:
-    """The condition decides the result's shape, so it must be known."""
-    x, kept = node.input(0), np.flatnonzero(node.value_of(node.input(1), "its 'condition'"))
-    x, axis = (x.reshape(-1), 0) if node["axis"] is None else (x, as_axis(node["axis"], x.ndim))
-    kept = kept[kept < high(x.shape[axis])]
-    result = dml.take(x, node.constant(kept), axis)
-    needed = int(kept.max(initial=-1)) + 1
-    node.require(result, "the condition is true past the end of the axis", [x.shape[axis] - needed])
-    return result
 
 
 @converter("OneHot")
