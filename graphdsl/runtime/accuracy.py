@@ -28,7 +28,12 @@ def _rounds(step: Primitive) -> bool:
 
 
 def relative_error(found: Array, expected: Array) -> float:
-    """Return `|found - expected| / |expected|` in the L2 norm, or inf if NaNs or infs differ."""
+    """Return `|found - expected| / |expected|` in the L2 norm, or inf if NaNs or infs differ.
+
+    So it is if the shapes differ, as sizes from data may.
+    """
+    if found.shape != expected.shape:
+        return float("inf")
     found, expected = found.astype(np.float64), expected.astype(np.float64)
     finite = np.isfinite(expected) & np.isfinite(found)
     if not np.array_equal(found[~finite], expected[~finite], equal_nan=True):

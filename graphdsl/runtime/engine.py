@@ -6,11 +6,11 @@ import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from graphdsl.backends.interface import Call, KernelInfo, Probe, Program
+from graphdsl.backends.interface import Call, KernelInfo, Program
 from graphdsl.compiler.target import Choices, Decision
 from graphdsl.errors import ArgumentError, ArgumentTypeError
 from graphdsl.garbage import collecting_rarely
@@ -18,13 +18,14 @@ from graphdsl.graph.arguments import as_mapping
 from graphdsl.graph.operator_graph import Network
 from graphdsl.graph.records import Source
 from graphdsl.graph.schedule import Stage, each_action, schedule_of
-from graphdsl.ir.evaluation import Sizes
+from graphdsl.ir.evaluation import Sizes, Solution
 from graphdsl.ir.forking import freed_by_fork
-from graphdsl.ir.primitives import Graph, Precision
+from graphdsl.ir.index import Symbol
+from graphdsl.ir.primitives import Precision
 from graphdsl.ir.shapes import estimate
 from graphdsl.ir.size_limits import expect_graph_in_limits
 from graphdsl.ir.specialization import specialize
-from graphdsl.ir.tensor import Array
+from graphdsl.ir.tensor import Array, Tensor
 from graphdsl.limits import reporting_exhaustion
 from graphdsl.runtime.arrays import allocate, as_destination, as_input, by_position
 from graphdsl.runtime.device import Device, backend_of, is_debugging
@@ -33,24 +34,13 @@ from graphdsl.runtime.prelude import Prelude
 from graphdsl.runtime.profiles import Ranges, nearest, resolve
 from graphdsl.runtime.runners import Runners
 from graphdsl.runtime.signature import Signature
+from graphdsl.runtime.stages import CompiledStage, StageRun
 from graphdsl.runtime.state_dict import listed
 from graphdsl.runtime.state_layout import StateLayout
 from graphdsl.runtime.state_store import StateStore
 from graphdsl.runtime.weights import ListedWeights, Weights
 
 _CACHED_SHAPES = 64
-
-
-class CompiledStage(NamedTuple):
-    """A stage, its graph for one profile, and the program that was compiled from that."""
-
-    stage: Stage
-    graph: Graph
-    program: Program
-
-    @property
-    def decisions(self) -> Sequence[Decision]:
-        return self.program.compiled.decisions if self.program.compiled else ()
 
 
 class Engine:
@@ -111,12 +101,7 @@ class Engine:
 
     def kernels(self, profile: int) -> list[KernelInfo]:
         """Return the kernels of every stage. Those of several are named like `stage_0.map_1`."""
-        stages = self.stages[profile]
-        return [
-            replace(x, name=f"stage_{number}.{x.name}") if self._preludes else x
-            for number, stage in enumerate(stages)
-            for x in stage.program.kernels
-        ]
+        return [x for stage in self.stages[profile] for x in stage.kernels]
 
     def opt_sizes(self, profile: int) -> Sizes:
         """Return the sizes that a profile's kernels are optimised for, with those from data."""
@@ -251,14 +236,39 @@ class Engine:
             raise ArgumentError(f"there is no data for the inputs {missing}")
         return [given[name] for name in self.signature.inputs]
 
-    def probe(self, profile: int, sizes: Sizes, arrays: Sequence[Array]) -> Probe | None:
-        """Return a probe of a run on checked host arrays: the inputs in order, then the states."""
-        prepared = self._prepared or self._refuse_to_run()
-        read = [arrays[place] for place in self._read]
-        read += self.layout.with_room(arrays[len(self.signature.inputs) :], sizes)
-        compiled = self.compiled_sizes(profile, sizes)
-        program = self.programs[profile]
-        return program.probe(compiled, prepared[program], read)
+    def trace(
+        self,
+        profile: int,
+        sizes: Sizes,
+        inputs: Mapping[Tensor, Array],
+        visit: Callable[[StageRun], Sequence[Array] | None],
+    ) -> StageRun:
+        """Take one run up to its last stage, on checked inputs and states, and return that stage.
+
+        `visit` is called before each earlier stage, in each round of a loop. It may return the
+        stage's outputs, and if it does not, the device computes them.
+        """
+        prepared, runners = self._prepared or self._refuse_to_run(), Runners(None, {})
+        stages, values = {x.stage: x for x in self.stages[profile]}, dict(inputs)
+
+        def met(stage: Stage, call: Call, arrays: Sequence[Array]) -> StageRun:
+            found: Sizes = {Symbol(str(x)): size for x, size in call.sizes.items()}
+            compiled, own, buffers = stages[stage], Solution({**sizes, **found}), list(arrays)
+            if count := len(compiled.graph.carries):
+                buffers[-count:] = self.layout.with_room(arrays[-count:], own)
+            named = self.compiled_sizes(profile, own)
+            return StageRun(compiled, own, arrays, named, buffers, prepared[compiled.program])
+
+        def launch(stage: Stage, call: Call, arrays: Sequence[Array]) -> Sequence[Array]:
+            if (results := visit(run := met(stage, call, arrays))) is not None:
+                return results
+            outputs = [allocate(*x) for x in call.outputs]
+            return runners.run(run.compiled.program, call, run.weights, arrays, outputs, None, True)
+
+        call, last = Call(self.profiles[profile].compiled_sizes(sizes), ()), self.schedule.last
+        if self._preludes:
+            call = self._preludes[profile].run(call, values, launch)
+        return met(last, call, [values[x] for x in last.graph.inputs])
 
     def close(self) -> None:
         with self.lock:
@@ -280,10 +290,11 @@ class Engine:
         volumes = [math.prod(x.sizes_at("opt").values()) for x in self.profiles]
         for profile in sorted(range(len(volumes)), key=lambda x: -volumes[x]):
             sizes = {**self.signature.fixed, **self.profiles[profile].replacements}
-            for stage, general in graphs.items():
+            for number, (stage, general) in enumerate(graphs.items()):
                 graph = specialize(general, sizes)
                 program = backend.compile(graph, self.precision, choices)
-                stages[profile].append(CompiledStage(stage, graph, program))
+                prefix = f"stage_{number}." if self.schedule.prelude else ""
+                stages[profile].append(CompiledStage(stage, graph, program, prefix))
                 shared = {x.packing: "" for x in stages[profile][-1].decisions if x.packing}
                 choices = {**choices, **shared}
         return stages

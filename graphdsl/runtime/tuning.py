@@ -22,8 +22,9 @@ from graphdsl.ir.tensor import Array
 from graphdsl.runtime.accuracy import default_tolerance, relative_error
 from graphdsl.runtime.candidates import Launch, shortlist, time_shares
 from graphdsl.runtime.device import backend_of
-from graphdsl.runtime.engine import CompiledStage, Engine
+from graphdsl.runtime.engine import Engine
 from graphdsl.runtime.sample_inputs import sample_input, sample_weight
+from graphdsl.runtime.stages import CompiledStage
 
 _REPEATS = 7
 _LEAST_GAIN = 0.03

@@ -1,17 +1,18 @@
 """Turns the arguments of `check` and of the cost model into a model and the inputs of one run."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from graphdsl.backends.interface import Probe
 from graphdsl.builder import GraphBuilder, saved_from
 from graphdsl.errors import ArgumentError, ArgumentTypeError, IndexRangeError
 from graphdsl.graph.arguments import as_mapping
 from graphdsl.ir.evaluation import Sizes, evaluate
+from graphdsl.ir.forking import cached_property
+from graphdsl.ir.interpreter import interpret
 from graphdsl.ir.scalar import Lookup, walk
 from graphdsl.ir.tensor import Array, Tensor
 from graphdsl.runtime.arrays import as_input
@@ -21,6 +22,7 @@ from graphdsl.runtime.model import Model, compile_saved, engine_of
 from graphdsl.runtime.profiles import nearest
 from graphdsl.runtime.sample_inputs import sample_input, sample_weight
 from graphdsl.runtime.size_checks import describe_sizes
+from graphdsl.runtime.stages import StageRun
 
 
 @dataclass(frozen=True)
@@ -37,24 +39,34 @@ class Workload:
     def engine(self) -> Engine:
         return engine_of(self.model)
 
-    @property
-    def compiled_sizes(self) -> Sizes:
-        return self.engine.compiled_sizes(self.profile, self.sizes)
-
-    def probe(self) -> Probe | None:
-        return self.engine.probe(self.profile, self.sizes, [*self.inputs, *self.states.values()])
+    def trace(self, visit: Callable[[StageRun], Sequence[Array] | None]) -> StageRun:
+        """Visit the stages that the run takes before its last, and return that one."""
+        engine = self.engine
+        given = {x.buffer: y for x, y in zip(engine.signature.sources, self.inputs, strict=True)}
+        given |= {x.source.buffer: self.states[x.name] for x in engine.network.states}
+        return engine.trace(self.profile, self.sizes, given, visit)
 
     def run(self) -> list[Array]:
         """Run the model, and return its outputs and then its states, as the graph does."""
         inputs = dict(zip(self.model.inputs, self.inputs, strict=True))
         return _run(self.model, inputs | dict(self.states))
 
-    def sources(self) -> dict[Tensor, Array]:
-        """Return the data of the network's inputs, states, weights and constants."""
-        engine = self.engine
-        given = {**engine.arrays, **dict(zip(engine.signature.sources, self.inputs, strict=True))}
-        given |= {x.source: self.states[x.name] for x in engine.network.states}
-        return {**engine.network.graph.constants, **{x.buffer: data for x, data in given.items()}}
+    def run_on_reference(self) -> list[Array]:
+        """Return what `run` would on the reference, which takes its own branches."""
+
+        def compute(run: StageRun) -> list[Array]:
+            return interpret(run.graph, self.sources(run), run.sizes)
+
+        return compute(self.trace(compute))
+
+    def sources(self, run: StageRun) -> dict[Tensor, Array]:
+        """Return the data of a stage's inputs, weights and constants."""
+        inputs = dict(zip(run.graph.inputs, run.inputs, strict=True))
+        return {**run.graph.constants, **self._weights, **inputs}
+
+    @cached_property
+    def _weights(self) -> Mapping[Tensor, Array]:
+        return {source.buffer: data for source, data in self.engine.arrays.items()}
 
 
 def as_model(subject: Any, device: Device | str | None = None) -> Model:

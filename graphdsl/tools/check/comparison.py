@@ -9,14 +9,15 @@ from graphdsl.builder import GraphBuilder
 from graphdsl.compiler.passes.binding_time import varying_tensors
 from graphdsl.errors import ArgumentError
 from graphdsl.graph.arguments import as_number
-from graphdsl.graph.records import Operator
+from graphdsl.graph.records import Operator, Source
 from graphdsl.ir.interpreter import compute, interpret
 from graphdsl.ir.primitives import Graph, Map, Primitive
 from graphdsl.ir.tensor import FLOAT16, Array, Tensor, is_float
 from graphdsl.runtime.accuracy import default_tolerance, relative_error
 from graphdsl.runtime.model import Model
+from graphdsl.runtime.stages import StageRun
 from graphdsl.tools.check.report import CheckReport, KernelCheck
-from graphdsl.tools.single_operator import SingleOperator
+from graphdsl.tools.single_operator import SingleOperator, work_by_operator
 from graphdsl.tools.workload import Workload, as_model, prepare_workload
 
 _LARGEST_HALF = float(np.finfo(np.float16).max)
@@ -32,6 +33,10 @@ class _Verdict(NamedTuple):
     message: str
 
 
+class _Found(Exception):
+    """Ends the run at the first kernel that is wrong. Its arguments are a verdict and that name."""
+
+
 def check(
     model: Model | GraphBuilder,
     inputs: Any = None,
@@ -42,7 +47,8 @@ def check(
     """Run a model one kernel at a time, and compare each kernel with the NumPy reference.
 
     The reference is given the kernel's own inputs, so earlier errors do not count against it. The
-    report names the first operator that diverges, overflows half precision or makes a NaN.
+    report names the first operator that diverges, overflows half precision or makes a NaN. Only
+    the side that each branch takes is checked, and every round of a loop.
 
     Without `inputs`, sample data is generated, at `sizes` for a symbolic model. The `tolerance` on
     the relative error is 1e-4, or 1e-2 where there is lower precision.
@@ -57,55 +63,108 @@ def check(
 
 
 class _Checker:
+    """Checks each stage that a run takes, and then the whole run."""
+
     def __init__(self, workload: Workload, tolerance: float) -> None:
-        self._workload, self._tolerance = workload, tolerance
-        self._engine, self._graph = workload.engine, workload.engine.network.graph
-        self._known = workload.sources()
+        self.workload, self.tolerance = workload, tolerance
+        self._checked: dict[str, KernelCheck] = {}
+        self._subjects: dict[Tensor, Source | Operator] = {}
+        for each in workload.engine.network.declarations:
+            made = [x for primitive in each.primitives for x in primitive.outputs]
+            made += [each.subject.buffer] if isinstance(each.subject, Source) else []
+            self._subjects |= dict.fromkeys([*made, *each.results.values()], each.subject)
+
+    def report(self) -> CheckReport:
+        try:
+            self._check_stage(self.workload.trace(self._check_stage))
+        except _Found as found:
+            verdict, kernel = found.args
+            return self._report(verdict, kernel, {})
+        return self._compare_outputs()
+
+    def blame(self, problem: str, tensor: Tensor, text: str) -> _Verdict:
+        """Blame the operator or source that gives `tensor`, whose name goes in `text`'s `{}`."""
+        subject = self._subjects[tensor]
+        who = subject if isinstance(subject, Operator) else f"the {subject.role} {subject.name!r}"
+        return _Verdict(problem, subject.name, text.format(who))
+
+    def _check_stage(self, run: StageRun) -> None:
+        """Check a stage's kernels. One that a loop repeats keeps its largest error."""
+        for kernel, verdict in _StageChecker(self, run).kernels():
+            earlier = self._checked.get(kernel.name)
+            if verdict:
+                self._checked.pop(kernel.name, None)
+                self._checked[kernel.name] = kernel
+                raise _Found(verdict, kernel.name)
+            if not earlier or (kernel.error or 0) > (earlier.error or 0):
+                self._checked[kernel.name] = kernel
+
+    def _compare_outputs(self) -> CheckReport:
+        """Compare a whole run with the reference, as errors that each pass may still add up."""
+        workload, network = self.workload, self.workload.engine.network
+        measured = map(relative_error, workload.run(), workload.run_on_reference())
+        by_tensor = dict(zip(network.graph.outputs, measured, strict=True))
+        errors = {name: by_tensor[tensor] for name, tensor in network.results.items()}
+        verdict = _Verdict(None, None, "every kernel agrees with the reference")
+        for name, error in errors.items():
+            if not error <= self.tolerance:
+                text = "no kernel is wrong alone, but together they make {} differ by "
+                verdict = self.blame("diverges", network.results[name], f"{text}{error:.1e}")
+                break
+        return self._report(verdict, None, errors)
+
+    def _report(
+        self, verdict: _Verdict, kernel: str | None, outputs: Mapping[str, float]
+    ) -> CheckReport:
+        problem, operator, message = verdict
+        device, checked = str(self.workload.engine.device), tuple(self._checked.values())
+        return CheckReport(
+            device, self.tolerance, problem, operator, kernel, message, checked, outputs
+        )
+
+
+class _StageChecker:
+    def __init__(self, checker: _Checker, run: StageRun) -> None:
+        self._run, self._graph, self._engine = run, run.graph, checker.workload.engine
+        self._tolerance, self._blame = checker.tolerance, checker.blame
+        self._known = checker.workload.sources(run)
         """The sources, and what the device has computed so far. The reference starts from these."""
         primitives = self._graph.primitives
         self._producers = {x: i for i, each in enumerate(primitives) for x in each.outputs}
         """For each computed tensor, the position of its primitive in the graph."""
-        self._declarations = {x.subject.name: x for x in self._engine.network.declarations}
 
-    def report(self) -> CheckReport:
-        checked: list[KernelCheck] = []
-        for name, operators, results in self._kernels():
+    def kernels(self) -> Iterator[tuple[KernelCheck, _Verdict | None]]:
+        """Yield each kernel's error, and what is wrong with it if anything is."""
+        for name, operators, results in self._launches():
             needed, expected = self._reference(list(results))
             found = {x: expected[x] if array is None else array for x, array in results.items()}
             errors = {x: relative_error(array, expected[x]) for x, array in found.items()}
-            checked.append(KernelCheck(name, operators, max(errors.values(), default=None)))
-            for tensor, array in found.items():
-                if verdict := self._diagnose(tensor, array, errors[tensor], needed, expected):
-                    return self._report(verdict, checked, name, {})
+            verdicts = (self._diagnose(x, y, errors[x], needed, expected) for x, y in found.items())
+            checked = KernelCheck(name, operators, max(errors.values(), default=None))
+            yield checked, next(filter(None, verdicts), None)
             self._known |= found
-        return self._compare_outputs(checked)
 
-    def _kernels(self) -> Iterator[tuple[str, tuple[str, ...], Mapping[Tensor, Array | None]]]:
+    def _launches(self) -> Iterator[tuple[str, tuple[str, ...], Mapping[Tensor, Array | None]]]:
         """Launch each kernel, and yield its name, its operators and the tensors that it stored.
 
         The reference device has no kernels, so there each operator is yielded, with None as data.
         """
-        workload, engine = self._workload, self._engine
-        program, probe = engine.programs[workload.profile], workload.probe()
-        if not probe or not program.compiled:  # On the reference, only look for NaN and overflow.
-            for name, declaration in self._declarations.items():
-                if isinstance(declaration.subject, Operator):
-                    yield name, (name,), dict.fromkeys(declaration.results.values())
+        stage, probe = self._run.compiled, self._run.probe()
+        if not probe or not stage.program.compiled:  # Only look for NaN and overflow.
+            for work in work_by_operator(self._graph, self._engine.network):
+                if work.name:
+                    yield work.name, (work.name,), dict.fromkeys(work.results)
             return
-        plan, sizes = program.compiled.running, workload.compiled_sizes
-        # A profile's graph is a copy of the network's, with tensors of its own.
-        pairs = zip(
-            engine.stages[workload.profile][-1].graph.primitives,
-            self._graph.primitives,
-            strict=True,
-        )
+        plan, sizes = stage.program.compiled.running, self._run.program_sizes
+        # A profile's graph is a copy of the stage's, with tensors of its own.
+        pairs = zip(stage.graph.primitives, self._graph.primitives, strict=True)
         originals = {
             x: y
             for a, b in pairs
             for x, y in zip(a.outputs, b.outputs, strict=True)
             if y not in self._graph.loop_steps
         }
-        launches = [number for number, _ in plan.launches(sizes)]
+        launches, kernels = [number for number, _ in plan.launches(sizes)], stage.kernels
         last = {number: launch for launch, number in enumerate(launches)}
         for launch, number in enumerate(launches):
             probe.launch(launch)
@@ -116,7 +175,7 @@ class _Checker:
                         buffer = {place.tensor: probe.read(place.tensor)}
                         (array,) = compute(Map("", (tensor,), (place,)), buffer, sizes)
                         results[originals[tensor]] = array
-                yield program.kernels[number].name, program.kernels[number].operators, results
+                yield kernels[number].name, kernels[number].operators, results
 
     def _reference(self, tensors: Sequence[Tensor]) -> tuple[list[Primitive], Arrays]:
         """Compute `tensors` on the reference, from what is known.
@@ -132,7 +191,7 @@ class _Checker:
         needed = [self._graph.primitives[place] for place in sorted(places)]
         outside = [x for x in needed if x.outputs[0] not in self._graph.loop_steps]
         outputs = tuple(tensor for primitive in outside for tensor in primitive.outputs)
-        arrays = interpret(Graph((), (), tuple(needed), outputs), self._known, self._workload.sizes)
+        arrays = interpret(Graph((), (), tuple(needed), outputs), self._known, self._run.sizes)
         return needed, self._known | dict(zip(outputs, arrays, strict=True))
 
     def _diagnose(
@@ -175,49 +234,14 @@ class _Checker:
 
     def _first_diverging_unfused(self, needed: list[Primitive], expected: Arrays) -> Tensor | None:
         """Compile a fused kernel's operators one by one, and return the first wrong result."""
-        varying, sizes = varying_tensors(self._graph), self._workload.sizes
-        for name in dict.fromkeys(x.operator for x in needed if x.operator):
-            declaration = self._declarations[name]
-            wanted = [*declaration.operands, *declaration.results.values()]
+        varying, fused = varying_tensors(self._graph), {x.operator for x in needed}
+        for work in work_by_operator(self._graph, self._engine.network):
+            if not work.name or work.name not in fused:
+                continue
+            wanted = [*work.operands, *work.results]
             arrays = self._reference([x for x in wanted if x not in self._known])[1] | expected
-            single = SingleOperator(self._engine, declaration, arrays, varying, sizes)
+            single = SingleOperator(self._engine, work, arrays, varying, self._run.sizes)
             for tensor, array in single.results.items():
                 if not relative_error(array, arrays[tensor]) <= self._tolerance:
                     return tensor
         return None
-
-    def _compare_outputs(self, checked: list[KernelCheck]) -> CheckReport:
-        """Compare a whole run with the reference, as errors that each pass may still add up."""
-        workload, network = self._workload, self._engine.network
-        expected = interpret(self._graph, workload.sources(), workload.sizes)
-        measured = map(relative_error, workload.run(), expected)
-        by_tensor, results = dict(zip(self._graph.outputs, measured, strict=True)), network.results
-        errors = {name: by_tensor[tensor] for name, tensor in results.items()}
-        verdict = _Verdict(None, None, "every kernel agrees with the reference")
-        for name, error in errors.items():
-            if not error <= self._tolerance:
-                text = "no kernel is wrong alone, but together they make {} differ by "
-                verdict = self._blame("diverges", results[name], f"{text}{error:.1e}")
-                break
-        return self._report(verdict, checked, None, errors)
-
-    def _blame(self, problem: str, tensor: Tensor, text: str) -> _Verdict:
-        """Blame the operator or source that gives `tensor`, whose name goes in `text`'s `{}`."""
-        place = self._producers.get(tensor)
-        name = "" if place is None else self._graph.primitives[place].operator
-        subject = self._declarations[name or tensor.name].subject
-        who = subject if isinstance(subject, Operator) else f"the {subject.role} {subject.name!r}"
-        return _Verdict(problem, subject.name, text.format(who))
-
-    def _report(
-        self,
-        verdict: _Verdict,
-        checked: list[KernelCheck],
-        kernel: str | None,
-        outputs: Mapping[str, float],
-    ) -> CheckReport:
-        problem, operator, message = verdict
-        device, tolerance = str(self._engine.device), self._tolerance
-        return CheckReport(
-            device, tolerance, problem, operator, kernel, message, tuple(checked), outputs
-        )

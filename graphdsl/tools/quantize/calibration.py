@@ -1,17 +1,23 @@
 """Runs a network on calibration inputs, for its activations' ranges and for the error."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from graphdsl.builder import GraphBuilder
+from graphdsl.builder import GraphBuilder, saved_from
 from graphdsl.errors import ArgumentError, ArgumentTypeError, IndexRangeError, ShapeError
 from graphdsl.graph.operator_graph import Network
+from graphdsl.graph.regions import place_declarations
+from graphdsl.ir.interpreter import interpret
+from graphdsl.ir.shapes import symbols_in
 from graphdsl.ir.tensor import FLOAT32, Array, Tensor
 from graphdsl.ops import library as dml
-from graphdsl.ops.core.expression import Expression
+from graphdsl.ops.core.expression import Expression, tensor_of
+from graphdsl.runtime.stages import StageRun
+from graphdsl.tools.workload import Workload, prepare_workload
 
 Sample = Mapping[str, Any]
 Results = dict[str, Array]
@@ -62,13 +68,20 @@ def as_samples(calibration: Any, network: Network) -> list[Sample]:
     return samples
 
 
-def run_each(builder: GraphBuilder, samples: Iterable[Sample]) -> Iterator[Results]:
-    """Yield each run's outputs. Any state carries on from one run to the next."""
+def run_each(
+    builder: GraphBuilder,
+    samples: Iterable[Sample],
+    watch: Callable[[Workload], None] | None = None,
+) -> Iterator[Results]:
+    """Yield each run's outputs, after showing it to `watch`. Any state carries on to the next."""
     with builder.build() as model:
-        runner = model.create_context() if model.states else model
+        context = model.create_context() if model.states else None
         for number, sample in enumerate(samples):
             try:
-                results = runner.run(sample).items()
+                if watch:
+                    states = context.state if context and number else {}
+                    watch(prepare_workload(model, {**sample, **states}, None))
+                results = (context or model).run(sample).items()
             except (ArgumentError, ArgumentTypeError, IndexRangeError, ShapeError) as error:
                 raise type(error)(f"calibration sample {number}: {error}") from None
             yield {x: np.array(y.get() if hasattr(y, "get") else y) for x, y in results}
@@ -77,20 +90,70 @@ def run_each(builder: GraphBuilder, samples: Iterable[Sample]) -> Iterator[Resul
 def measure_ranges(
     builder: GraphBuilder, watched: Mapping[Tensor, Expression], samples: Iterable[Sample]
 ) -> tuple[dict[Tensor, Range], list[Results]]:
-    """Return the range of each watched tensor, and each run's outputs. This marks more outputs."""
-    outputs, ranges = list(builder.outputs), dict.fromkeys(watched, Range())
-    for number, x in enumerate(watched.values()):
-        builder.output(f"least {number}", x.min())
-        builder.output(f"largest {number}", x.max())
-    expected = []
-    for run, results in enumerate(run_each(builder, samples)):
-        for number, (tensor, x) in enumerate(watched.items()):
-            seen = Range(float(results[f"least {number}"]), float(results[f"largest {number}"]))
-            if not all(map(math.isfinite, seen)):
-                raise ArgumentError(f"calibration sample {run} makes {x.name!r} NaN or infinite")
-            ranges[tensor] = ranges[tensor].including(seen)
-        expected.append({name: results[name] for name in outputs})
+    """Return the range of each watched tensor that some run reads, and each run's outputs.
+
+    This marks more outputs. A tensor that a run may not have once is read from its stage instead.
+    """
+    outputs, ranges = list(builder.outputs), dict[Tensor, Range]()
+    occasional = _occasional(saved_from(builder).network)
+    traced = {tensor_of(y): x for x, y in watched.items() if tensor_of(y) in occasional}
+    marked = [x for x, y in watched.items() if tensor_of(y) not in occasional]
+    for number, tensor in enumerate(marked):
+        builder.output(f"least {number}", watched[tensor].min())
+        builder.output(f"largest {number}", watched[tensor].max())
+    expected: list[Results] = []
+
+    def note(tensor: Tensor, least: Any, largest: Any) -> None:
+        seen = Range(float(least), float(largest))
+        if not all(map(math.isfinite, seen)):
+            raise _NotFinite(watched[tensor].name)
+        ranges[tensor] = ranges.get(tensor, Range()).including(seen)
+
+    def watch(workload: Workload) -> None:
+        for tensor, *limits in _extremes(workload, traced):
+            note(traced[tensor], *limits)
+
+    try:
+        for results in run_each(builder, samples, watch if traced else None):
+            for number, tensor in enumerate(marked):
+                note(tensor, results[f"least {number}"], results[f"largest {number}"])
+            expected.append({name: results[name] for name in outputs})
+    except _NotFinite as name:
+        raise ArgumentError(
+            f"calibration sample {len(expected)} makes {str(name)!r} NaN or infinite"
+        ) from None
     return ranges, expected
+
+
+class _NotFinite(Exception):
+    """An activation, which the message names, is NaN or infinite."""
+
+
+def _occasional(network: Network) -> set[Tensor]:
+    """Return what an arm or a loop reads, and what has a size from data and so may be empty."""
+    regions = place_declarations(network)
+    from_data = {size for x in regions for size in x.defined_sizes}
+    return {
+        x
+        for declaration, region in regions.items()
+        for x in declaration.operands
+        if region or not from_data.isdisjoint(symbols_in(x.shape))
+    }
+
+
+def _extremes(workload: Workload, wanted: Container[Tensor]) -> list[tuple[Tensor, Any, Any]]:
+    """Return the least and the largest element of each wanted tensor, each time it is read."""
+    found: list[tuple[Tensor, Any, Any]] = []
+
+    def visit(run: StageRun) -> None:
+        read = dict.fromkeys(y for x in run.graph.primitives for y in x.inputs if y in wanted)
+        if read:
+            graph = replace(run.graph, outputs=tuple(read))
+            arrays = zip(read, interpret(graph, workload.sources(run), run.sizes), strict=True)
+            found.extend((x, y.min(), y.max()) for x, y in arrays if y.size)
+
+    visit(workload.trace(visit))
+    return found
 
 
 def relative_errors(expected: Sequence[Results], actual: Iterable[Results]) -> dict[str, float]:
@@ -99,6 +162,9 @@ def relative_errors(expected: Sequence[Results], actual: Iterable[Results]) -> d
     for after, before in zip(actual, expected, strict=True):
         for name in before:
             old, new = before[name].astype(np.float64), after[name].astype(np.float64)
+            if old.shape != new.shape:  # Rounding has changed a size from data.
+                lost[name] = math.inf
+                continue
             differs = (old != new) & ~(np.isnan(old) & np.isnan(new))
             lost[name] += float(np.square(new[differs] - old[differs]).sum())
             whole[name] += float(np.square(old[np.isfinite(old)]).sum())

@@ -8,6 +8,7 @@ from graphdsl.builder import GraphBuilder, expression_of, graph_of
 from graphdsl.graph.attributes import from_json
 from graphdsl.graph.operator_graph import Network
 from graphdsl.graph.records import Declaration, Operand, Operator, Source
+from graphdsl.ir.control import Branch, Entry, Repeat
 from graphdsl.ir.tensor import FLOAT32, Array, Tensor, is_float
 from graphdsl.ops.core.expression import Expression, tensor_of
 from graphdsl.ops.core.recording import Invocation, each_operand, record
@@ -50,6 +51,7 @@ class NetworkCopy:
         """Declare an operator again. `given` has others to put in place of some of its operands."""
         operator = declaration.subject
         assert isinstance(operator, Operator)
+        control = next(iter(declaration.controls), None)
 
         def operand(old: Operand) -> Operand:
             value, dtype = old.value, FLOAT32 if in_float32 and is_float(old.dtype) else old.dtype
@@ -58,6 +60,9 @@ class NetworkCopy:
                 dtype = (
                     value.dtype if operator.kind == "cast" else dtype
                 )  # It need not round twice.
+                if value.dtype != dtype and isinstance(control, Branch | Entry | Repeat):
+                    with self.beside(declaration):  # It must be converted in its arm or its body.
+                        value = tensor_of(expression_of(self.builder, value).astype(dtype))
             return Operand(value, dtype)
 
         arguments = each_operand(declaration.arguments, operand)

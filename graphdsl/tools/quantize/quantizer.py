@@ -154,7 +154,7 @@ class _Quantizer:
         copy, pairs = NetworkCopy(self._network, builder), dict[Tensor, Expression]()
         # Dequantised weights are float32, and rounding them to 16 bits would undo the format.
         wide = {x for use in self._uses if rounded for x in (use.declaration, *use.views)}
-        activations = {(x.declaration, x.activation) for x in self._uses if ranges}
+        activations = {(x.declaration, x.activation) for x in self._uses if x.activation in ranges}
         for declaration in self._network.declarations:
             subject = declaration.subject
             if isinstance(subject, Source) and subject in rounded:

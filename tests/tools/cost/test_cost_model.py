@@ -75,7 +75,7 @@ def test_memory_is_that_of_the_plan():
 def test_an_estimate_runs_nothing_and_follows_the_sizes(device, monkeypatch):
     model = declare(device).build(profiles=[dml.Profile(N=(1, 4, 10**4))])
     monkeypatch.delattr("graphdsl.runtime.engine.Engine._execute")
-    monkeypatch.delattr("graphdsl.runtime.engine.Engine.probe")
+    monkeypatch.delattr("graphdsl.runtime.engine.Engine.trace")
     usual, large = dml.CostModel().estimate(model), dml.CostModel().estimate(model, N=10**4)
     assert (usual.flops, large.flops) == (4 * PRODUCTS, 10**4 * PRODUCTS)
     assert large.bytes > 10**4 * 4 * (3 * 64 + 8 * 25)
