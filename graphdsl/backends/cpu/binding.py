@@ -11,6 +11,7 @@ from functools import partial
 from graphdsl.backends.cpu.runner import CpuRunner, Part
 from graphdsl.backends.cpu.runtime.memory import address, allocate_together
 from graphdsl.backends.interface import Release
+from graphdsl.backends.recipes import find_recipes
 from graphdsl.compiler.passes.arena import byte_size
 from graphdsl.compiler.pipeline import Compiled
 from graphdsl.ir.evaluation import evaluate
@@ -56,8 +57,7 @@ class _Binding:
         self._arrays = dict(zip(buffers[count:], compiled.constants, strict=True))
         everything = buffers + self._plan.outputs
         self._prepared = [everything[place] for place in compiled.weight_sources]
-        self.recipes = self._find_recipes()
-        """A key for each output, which is equal for outputs that are computed alike."""
+        self.recipes = find_recipes(compiled)
         self.work: dict[int, list[int]] = {}
         """Each kernel to run, by number, and the places of the weights that it reads or packs."""
 
@@ -103,19 +103,6 @@ class _Binding:
                 yield part
                 part = []
         yield part
-
-    def _find_recipes(self) -> dict[Tensor, Hashable]:
-        """Describe a buffer by its kernel and what that reads, if one launch makes all of it."""
-        plan, writers = self._plan, Counter(x for each in self._plan.kernels for x in each.writes)
-        found: dict[Tensor, Hashable] = {x: ("weight", y) for x, y in self._places.items()}
-        found |= {buffer: ("constant", id(array)) for buffer, array in self._arrays.items()}
-        for kernel, fingerprint in zip(plan.kernels, plan.fingerprints, strict=True):
-            # A set remembers its hash, which keeps a long chain of kernels linear.
-            read = frozenset(enumerate(found.get(x) or object() for x in kernel.reads))
-            for number, buffer in enumerate(kernel.writes):
-                is_whole = writers[buffer] == 1 and not kernel.step
-                found[buffer] = (fingerprint, number, read) if is_whole else object()
-        return {buffer: found.get(buffer) or object() for buffer in plan.outputs}
 
 
 def _unpack(graph: Graph, packed: Array) -> Array:

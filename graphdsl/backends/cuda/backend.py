@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 
+from graphdsl.backends.cuda.binding import bind
 from graphdsl.backends.cuda.codegen.tiling import CudaTarget
 from graphdsl.backends.cuda.executable import Executable
 from graphdsl.backends.cuda.probe import CudaProbe
@@ -12,8 +13,7 @@ from graphdsl.backends.cuda.runtime.driver import Driver, Memory
 from graphdsl.backends.cuda.runtime.rates import nominal_rates
 from graphdsl.backends.cuda.simulator import SimulatedDriver
 from graphdsl.backends.cuda.storage import CudaStorage
-from graphdsl.backends.interface import Call, Rates, Release, describe_kernels
-from graphdsl.compiler.passes.arena import byte_size
+from graphdsl.backends.interface import Rates, Release, describe_kernels
 from graphdsl.compiler.pipeline import Compiled, compile_graph
 from graphdsl.compiler.target import Choices
 from graphdsl.ir.evaluation import Sizes
@@ -54,7 +54,7 @@ class CudaBackend:
         release: Release | None = None,
     ) -> list[tuple[Memory, ...]]:
         """Release nothing, as the packed weights are in device memory."""
-        return [program.prepare(weights) for program in programs]
+        return bind([program.binder() for program in programs], weights, self.driver, self.isolated)
 
 
 class CudaProgram:
@@ -66,15 +66,8 @@ class CudaProgram:
             compiled.running, [partial(str, x.text.source) for x in self._running.codes]
         )
 
-    def prepare(self, weights: Sequence[Array]) -> tuple[Memory, ...]:
-        with self._driver.current():
-            runner = CudaRunner(self._binding, self._isolated)
-            given = [runner.upload(array) for array in (*weights, *self.compiled.constants)]
-            prepared = [self._driver.allocate(byte_size(x, {})) for x in self._binding.plan.outputs]
-            runner.launch(Call({}, ()), given, [memory.address for memory in prepared])
-            runner.synchronize()
-        everything = (*given, *prepared)
-        return tuple(everything[place] for place in self.compiled.weight_sources)
+    def binder(self) -> tuple[Compiled, Executable]:
+        return self.compiled, self._binding
 
     def create_runner(self) -> CudaRunner:
         return CudaRunner(self._running, self._isolated)
