@@ -182,6 +182,9 @@ from graphdsl.ops.sampling import roi_align as roi_align
 from graphdsl.ops.selection import UniqueOutputs as UniqueOutputs
 from graphdsl.ops.selection import non_zero as non_zero
 from graphdsl.ops.selection import unique as unique
+from graphdsl.ops.signals import dft as dft
+from graphdsl.ops.signals import mel_weight_matrix as mel_weight_matrix
+from graphdsl.ops.signals import stft as stft
 from graphdsl.ops.sizes import shape_of as shape_of
 from graphdsl.ops.sizes import size_from as size_from
 from graphdsl.ops.slicing import join as join
@@ -222,20 +225,20 @@ __all__ = [
     'abs', 'acos', 'acosh', 'activation_celu', 'activation_elu', 'activation_gelu', 'activation_hard_max', 'activation_hard_sigmoid', 'activation_hard_swish', 'activation_identity', 'activation_leaky_relu', 'activation_linear', 'activation_log_soft_max', 'activation_mish', 'activation_parameterized_relu', 'activation_parametric_softplus', 'activation_relu', 'activation_scaled_elu', 'activation_scaled_tanh', 'activation_shrink', 'activation_sigmoid', 'activation_soft_max', 'activation_softplus', 'activation_softsign', 'activation_swish', 'activation_tanh', 'activation_thresholded_relu', 'add', 'argmax', 'argmin', 'argsort', 'asin', 'asinh', 'atan', 'atan2', 'atan_yx', 'atanh', 'attention', 'average_pooling',
     'batch_normalization', 'bit_and', 'bit_count', 'bit_not', 'bit_or', 'bit_shift_left', 'bit_shift_right', 'bit_xor', 'broadcast_to',
     'cast', 'ceil', 'clip', 'cond', 'convolution', 'convolution_integer', 'cos', 'cosh', 'cumulative_product', 'cumulative_summation',
-    'depth_to_space', 'dequantize_linear', 'diagonal_matrix', 'difference_square', 'divide',
+    'depth_to_space', 'dequantize_linear', 'dft', 'diagonal_matrix', 'difference_square', 'divide',
     'einsum', 'elementwise', 'equals', 'erf', 'exp', 'expm1',
     'fill_value_constant', 'fill_value_sequence', 'floor', 'floor_divide', 'fold',
     'gather', 'gather_elements', 'gather_nd', 'gemm', 'greater_than', 'greater_than_or_equal', 'grid_sample', 'group_normalization', 'gru',
     'identity', 'instance_normalization', 'is_infinity', 'is_nan',
     'join',
     'layer_normalization', 'less_than', 'less_than_or_equal', 'local_response_normalization', 'log', 'log1p', 'logical_and', 'logical_not', 'logical_or', 'logical_xor', 'lower_triangle', 'lp_normalization', 'lp_pooling', 'lstm',
-    'matmul', 'matmul_integer', 'max', 'max_pooling', 'maximum', 'mean', 'mean_variance_normalization', 'min', 'minimum', 'modulus_floor', 'modulus_truncate', 'multiply',
+    'matmul', 'matmul_integer', 'max', 'max_pooling', 'maximum', 'mean', 'mean_variance_normalization', 'mel_weight_matrix', 'min', 'minimum', 'modulus_floor', 'modulus_truncate', 'multiply',
     'negate', 'non_max_suppression', 'non_zero', 'not_equals',
     'one_hot',
     'padding', 'pow',
     'quantize_linear', 'quantized_linear_convolution', 'quantized_linear_matmul',
     'random_categorical', 'random_normal', 'random_uniform', 'recip', 'reciprocal', 'reduce', 'reduce_l1', 'reduce_l2', 'reduce_log_sum', 'reduce_log_sum_exp', 'reduce_max', 'reduce_mean', 'reduce_min', 'reduce_product', 'reduce_sum', 'reduce_sum_square', 'reinterpret', 'resample', 'reshape', 'reverse_subsequences', 'rms_normalization', 'rnn', 'roi_align', 'round',
-    'scan', 'scatter_elements', 'scatter_nd', 'shape_of', 'sign', 'sin', 'sinh', 'size_from', 'slice', 'sort', 'space_to_depth', 'split', 'sqrt', 'subtract',
+    'scan', 'scatter_elements', 'scatter_nd', 'shape_of', 'sign', 'sin', 'sinh', 'size_from', 'slice', 'sort', 'space_to_depth', 'split', 'sqrt', 'stft', 'subtract',
     'take', 'tan', 'tanh', 'threshold', 'tile', 'top_k', 'transpose', 'true_divide',
     'unique', 'up_sample_2d', 'upper_triangle',
     'value_scale_2d',

@@ -25,6 +25,7 @@ LIST = Path(__file__).with_name("refused.txt")
 PAGE = Path(__file__).parents[2] / "docs" / "onnx.md"
 NEAR_MISS = "it runs, but misses the tolerance: values are up to two steps of their type off"
 DRAWN = "it runs, but expects the numbers that NumPy's own generator drew"
+ROUNDED = "it runs, but gives an exact 0 where the test expects NumPy's rounding error"
 MARKER = "<!-- From here on the page is written by `python -m tests.onnx.conformance`. -->\n"
 
 
@@ -49,6 +50,8 @@ def refusal(case, device):
                 if _is_drawn(case):
                     assert (result.dtype, result.shape) == (expected.dtype, expected.shape)
                     reason = DRAWN
+                elif _expects_rounding_error(result, expected, case):
+                    reason = ROUNDED
                 elif _is_near_miss(result, expected, case):
                     reason = NEAR_MISS
                 elif is_float(result.dtype):
@@ -108,6 +111,14 @@ def support_table():
 def _is_drawn(case):
     """Whether the expected values are random. ONNX leaves the generator to each engine."""
     return bool(re.match("test_(bernoulli|training_dropout(?!_zero_ratio))", case.name))
+
+
+def _expects_rounding_error(result, expected, case):
+    """The inverse DFT's expected values are NumPy's in float32, whose terms fail to cancel."""
+    if not case.name.startswith("test_dft_inverse") or result.shape != expected.shape:
+        return False
+    missed = ~np.isclose(result, expected, case.rtol, case.atol)
+    return missed.any() and not result[missed].any() and abs(expected[missed]).max() < 2e-7
 
 
 def _is_near_miss(result, expected, case):

@@ -242,6 +242,17 @@ CASES = [
     (lambda a, b: (dml.maximum(a > 0, b > 0), dml.minimum(a > 0, b > 0)), X, Y),
     (lambda x: ((x > 1).argmax(1), (x > -1).argmin(), (x > 1).any(1), (x > -1).all(1)), X),
     (lambda x: ((x > 0).any(1), (x > 0).all(1)), noise(3, 0)),
+    # Signals
+    (call("dft", 12, 1), noise(3, 10, 4, 2)),
+    (call("dft", inverse=True), noise(8, 1)),
+    (call("dft", onesided=True), noise(3, 16, 1)),
+    (call("dft", inverse=True, onesided=True), noise(3, 9, 2)),
+    (call("dft", 24, inverse=True, onesided=True), noise(3, 9, 2)),
+    (call("dft", 6, onesided=True), noise(3, 9, 1)),
+    (call("dft", 15, inverse=True, onesided=True), noise(3, 9, 2)),
+    (lambda x, window: dml.stft(x, 3, window), noise(2, 3, 30, 1), ROW),
+    (call("stft", 5, None, 8, False), noise(30, 2)),
+    (lambda builder, x: x @ dml.mel_weight_matrix(builder, 5, 14, 8000, 300, 4000), X),
     # Random numbers
     (lambda builder, seed: dml.random_uniform(builder, [3, 4], seed), integers(2)),
     (lambda builder, x: x + dml.random_normal(builder, x.shape, 5), X),
