@@ -14,8 +14,9 @@ def dft(
     result: Result, input: Value, length: int | None, axis: int, inverse: bool, onesided: bool
 ) -> Value:
     graph, axis = result.graph, axis % input.rank
-    if inverse and onesided and length:  # ONNX Runtime would use any bins beyond the middle one.
-        input = input.apply("Slice", *(graph.sizes([x]) for x in (0, length // 2 + 1, axis)))
+    if inverse and onesided and length:  # ONNX Runtime mirrors the bins before it crops or pads.
+        amounts = graph.sizes([0, length // 2 + 1 - input.shape[axis]])
+        input = input.apply("Pad", amounts, None, graph.sizes([axis]))
     return input.astype(computed_as(input.dtype)).apply(
         "DFT",
         None if length is None else graph.number(length, INT64),
