@@ -13,8 +13,9 @@ from benchmarks.cpu import kernels
 from benchmarks.cpu.speed import Comparison, judge
 from benchmarks.cpu.tables import Row, Table, parse_with_shared_options, report, verdict
 from benchmarks.timing import three_digits
+from benchmarks.transformers import quality
 from benchmarks.transformers.attention import ATTENTIONS, LONG
-from benchmarks.transformers.decoding import DECODINGS
+from benchmarks.transformers.decoding import DECODINGS, Decoding
 from benchmarks.transformers.encoders import ENCODERS
 from benchmarks.transformers.work import Weighed, Work
 from graphdsl.tools.cost.data import KernelCost
@@ -77,6 +78,16 @@ def _footprints(options: Namespace) -> Iterator[Row]:
             )
 
 
+def _qualities(options: Namespace) -> Iterator[Row]:
+    works = (WORKS[name] for name in options.rows)
+    for repository in dict.fromkeys(x.repository for x in works if isinstance(x, Decoding)):
+        for x in quality.measure(repository):
+            cells = f"{x.perplexity:.1f}", f"{x.divergence:.3f}", f"{x.agreement:.0%}"
+            yield Row(
+                [repository, x.bits or "As stored", *cells], {"model": repository, **x._asdict()}
+            )
+
+
 def _profiles(options: Namespace) -> Iterator[Row]:
     for work, threads in _chosen(options):
         yield from kernels.kernel_rows(work.title, threads, _merged(work.profile(threads).kernels))
@@ -102,8 +113,10 @@ def _merged(launches: Sequence[KernelCost]) -> list[KernelCost]:
 
 _SPEED = "graphdsl, ms", "Peers, ms", "Speed ratio (range)", "Target", "Verdict", "Error"
 _MEMORY = "Peak, MB", "Its data, MB", "Beyond that", "Ratio", "Target for the peak", "Verdict"
+_QUALITY = "Model", "Bits", "Perplexity", "KL divergence", "Same likeliest token"
 _TABLES = {
     "speed": lambda options: Table(("Work", "Threads", *_SPEED), _speeds(options)),
     "memory": lambda options: Table(("Work", "Threads", *_MEMORY), _footprints(options)),
+    "quality": lambda options: Table(_QUALITY, _qualities(options)),
     "kernels": lambda options: Table(kernels.COLUMNS, _profiles(options)),
 }

@@ -110,6 +110,12 @@ def test_quantised_decoding_is_checked_and_timed_beside_the_original(
     assert list(row["milliseconds"]) == ["graphdsl", "graphdsl unquantised"]
 
 
+@pytest.mark.slow
+def test_fewer_bits_diverge_further(measure, tiny_decoding):
+    stored, eight, four = measure("quality", tiny_decoding)
+    assert 0 == stored["divergence"] < eight["divergence"] < four["divergence"]
+
+
 def test_decoding_is_profiled(measure, tiny_decoding):
     assert any("mlp" in str(x["operators"]) for x in measure("kernels", tiny_decoding))
 

@@ -47,7 +47,8 @@ def as_samples(calibration: Any, network: Network) -> list[Sample]:
     rank = len(network.inputs[0].desc.sizes) if len(names) == 1 else None
     if isinstance(calibration, Mapping) or getattr(calibration, "ndim", -1) == rank:
         calibration = [calibration]
-    if isinstance(calibration, str) or not isinstance(calibration, Iterable):
+    is_number = getattr(calibration, "ndim", None) == 0
+    if is_number or isinstance(calibration, str) or not isinstance(calibration, Iterable):
         raise ArgumentTypeError(
             f"calibration must hold the inputs of some runs, not be {type(calibration).__name__}"
         )

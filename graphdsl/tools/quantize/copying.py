@@ -1,8 +1,8 @@
 """Declares a network again on another builder, with some of its tensors replaced."""
 
 import inspect
-from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 from graphdsl.builder import GraphBuilder, expression_of, graph_of
 from graphdsl.graph.attributes import from_json
@@ -11,6 +11,7 @@ from graphdsl.graph.records import Declaration, Operand, Operator, Source
 from graphdsl.ir.control import Branch, Entry, Repeat
 from graphdsl.ir.tensor import FLOAT32, Array, Tensor, is_float
 from graphdsl.ops.core.expression import Expression, tensor_of
+from graphdsl.ops.core.operator import declared_in
 from graphdsl.ops.core.recording import Invocation, each_operand, record
 from graphdsl.ops.library import OPERATORS
 from graphdsl.runtime.device import Device
@@ -34,9 +35,17 @@ class NetworkCopy:
     def __setitem__(self, old: Tensor, new: Expression) -> None:
         self._new[old] = tensor_of(new)
 
-    def beside(self, declaration: Declaration) -> AbstractContextManager[None]:
-        """Within the block, name new operators after this declaration, and give them its scope."""
-        return self._graph.naming(declaration.subject.name, self._names, declaration.subject.scope)
+    @contextmanager
+    def beside(self, declaration: Declaration, reader: Declaration | None = None) -> Iterator[None]:
+        """Within the block, new operators take a declaration's name, scope and location.
+
+        A source has no location, so they then take that of its `reader`.
+        """
+        cause = (reader or declaration).subject
+        assert isinstance(cause, Operator)
+        name, scope = declaration.subject.name, declaration.subject.scope
+        with self._graph.naming(name, self._names, scope), declared_in(cause.location):
+            yield
 
     def unused(self, name: str) -> str:
         """Return a name like this one that the network does not have."""
@@ -57,9 +66,8 @@ class NetworkCopy:
             value, dtype = old.value, FLOAT32 if in_float32 and is_float(old.dtype) else old.dtype
             if isinstance(value, Tensor):
                 value = tensor_of(given[value] if value in given else self[value])
-                dtype = (
-                    value.dtype if operator.kind == "cast" else dtype
-                )  # It need not round twice.
+                if operator.kind == "cast":  # It need not round to the old type first.
+                    dtype = value.dtype
                 if value.dtype != dtype and isinstance(control, Branch | Entry | Repeat):
                     with self.beside(declaration):  # It must be converted in its arm or its body.
                         value = tensor_of(expression_of(self.builder, value).astype(dtype))

@@ -138,10 +138,11 @@ class _Quantizer:
             if not np.isfinite(value).all():
                 raise ArgumentError(f"{weight.name!r} holds NaN or an infinity, so exclude it")
             axis = use.depth_axis if bits == 4 else None
+            is_filter = kind_of(use.declaration) == "convolution"
             if axis is not None and value.shape[axis] >= block_size and value.shape[axis] % 2 == 0:
-                rounded[weight] = by_block(value, axis, block_size)
+                rounded[weight] = by_block(value, axis, block_size, is_filter)
             else:
-                rounded[weight] = by_channel(value, use.channel_axis)
+                rounded[weight] = by_channel(value, use.channel_axis, is_filter)
         return rounded
 
     def copy(
@@ -155,10 +156,11 @@ class _Quantizer:
         # Dequantised weights are float32, and rounding them to 16 bits would undo the format.
         wide = {x for use in self._uses if rounded for x in (use.declaration, *use.views)}
         activations = {(x.declaration, x.activation) for x in self._uses if x.activation in ranges}
+        readers = {x.weight: x.declaration for x in self._uses}
         for declaration in self._network.declarations:
             subject = declaration.subject
             if isinstance(subject, Source) and subject in rounded:
-                with copy.beside(declaration):
+                with copy.beside(declaration, readers[subject]):
                     names = (copy.unused(f"{subject.name}.{x}") for x in ("codes", "scales"))
                     copy[subject.buffer] = rounded[subject].declare(builder, *names)
             elif isinstance(subject, Source):

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from graphdsl.display.markup import counted
+from graphdsl.display.markup import amount, counted
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class QuantizationReport:
     def __str__(self) -> str:
         worst = max(self.weight_errors, key=self.weight_errors.__getitem__)
         activations = f" and {counted(self.activations, 'activation')}" * bool(self.activations)
-        sizes = f"from {self.bytes_before / 1e6:.3g} MB to {self.bytes_after / 1e6:.3g} MB"
+        sizes = f"from {amount(self.bytes_before, 'B')} to {amount(self.bytes_after, 'B')}"
         return "\n".join(
             [
                 f"Quantised {counted(len(self.weight_errors), 'weight')}{activations}, {sizes}.",

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, Self
 
 from graphdsl.backends.interface import Affinity
@@ -16,8 +15,9 @@ from graphdsl.ir.primitives import Precision
 from graphdsl.onnx.importer import from_onnx
 from graphdsl.runtime.binding_indices import known_shape
 from graphdsl.runtime.device import Device
-from graphdsl.runtime.model import Model, compile_saved, engine_of, load
+from graphdsl.runtime.model import Model, engine_of, load
 from graphdsl.runtime.profiles import Profile
+from graphdsl.tools.quantize.copying import builder_from
 from graphdsl.tools.quantize.quantizer import quantize
 from graphdsl.tools.session.shape_inference import infer_shapes
 
@@ -67,14 +67,12 @@ class Session:
         folder = as_path(modelDirectory, "modelDirectory")
         name = str(as_path(modelName, "modelName")).removesuffix(".onnx")
         # A saved model holds no code, so only calibration needs a device that compiles.
-        device = (
-            Device("reference") if calibration is None else Device("cpu", threads=self._threads)
-        )
-        builder = from_onnx(folder / f"{name}.onnx", device, shapes=shapes, values=values)
+        builder = from_onnx(folder / f"{name}.onnx", "reference", shapes=shapes, values=values)
         if precision == "INT8":
-            builder = quantize(builder, 8, calibration)
-        path, saved = folder / f"{name}{ending}", replace(saved_from(builder), precision=permitted)
-        with compile_saved(saved, Device("reference"), profiles) as model:
+            on_cpu = builder_from(saved_from(builder), Device("cpu", threads=self._threads))
+            builder = builder_from(saved_from(quantize(on_cpu, 8, calibration)), "reference")
+        path = folder / f"{name}{ending}"
+        with builder.build(precision=permitted, profiles=profiles) as model:
             model.save(path, overwrite=overwrite)
         return str(path)
 

@@ -80,6 +80,7 @@ def test_the_original_is_untouched_and_names_and_scopes_are_kept():
     assert_close(builder.build()(X), exact(X))
     assert {(x.name, x.scope) for x in before} < {(x.name, x.scope) for x in copy.operators}
     assert {x.scope for x in copy.operators if x.name.startswith("hidden.")} == {("hidden",)}
+    assert {x.location for x in copy.operators} == {x.location for x in before}
     model = copy.build()
     model.bind({"hidden.b": np.full(192, -1e3)})
     assert not model(X).any()
@@ -172,6 +173,15 @@ def test_each_output_channel_has_its_own_scales(network, shape, weight, axis, bi
     copy, error = single(lambda x, w: network(x, w) / SPREAD, w, shape, bits)
     assert 0 < error < most
     assert copy.weights["w.codes"].dtype == ("uint8" if bits == 4 else "int8")
+
+
+def test_the_errors_of_a_filter_cancel_on_an_even_input():
+    w = noise(6, 64, 3, 3)
+    copy, _ = single(F.conv2d, w, (1, 64, 3, 3))
+    steps = np.abs(w).max((1, 2, 3)) / 127
+    misses = copy.build()(np.ones((1, 64, 3, 3))).ravel() - w.sum((1, 2, 3), np.float64)
+    assert np.abs(misses / steps).max() < 0.51  # Rounding each to the nearest gives about 7.
+    assert copy.report.weight_errors["w"] < 0.009
 
 
 def test_a_float64_weight_beside_float32_is_quantised():

@@ -70,11 +70,12 @@ def test_any_number_of_rows_is_multiplied(cpu, monkeypatch, shape, format):  # n
         assert_close(model(x), x @ w.T, 1e-6)
 
 
-def test_a_long_sum_is_split_between_groups():
-    model, w = product("cpu", (32, 12_010), "uint4", 64, 8, rows=2)
+@pytest.mark.parametrize("rows", [1, 2])
+def test_a_long_sum_is_split_between_groups(rows):
+    model, w = product("cpu", (32, 12_010), "uint4", 64, 8, rows=rows)
     assert "K cut in" in model.explain()
     assert bits_of(model) == [4]
-    x = noise(2, 12_010)
+    x = noise(rows, 12_010)
     assert_close(model(x), x @ w.T, 1e-6)
 
 
