@@ -9,14 +9,18 @@ import numpy as np
 
 import graphdsl as dml
 from benchmarks.cpu.cases import CASES, Case
-from benchmarks.cpu.peers import PEERS, TITLES, import_peer
+from benchmarks.cpu.peers import PEERS, TITLES, import_peer, onnx_runtime
 from benchmarks.cpu.speed import compare
-from benchmarks.transformers.work import Outcome, Rival
+from benchmarks.sizes import minilm_file
+from benchmarks.timing import check, short_turns
+from benchmarks.transformers.work import Outcome, Rival, Work
 from graphdsl.cache import cache_folder
 from graphdsl.files import replacing
 from models import hub
 
 _TARGET = 1.25
+_AS_FAST = 0.95
+"""The target for two builds that should do the same work, which leaves 5% for noise."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,42 @@ class Encoder:
 
     def profile(self, threads: int) -> dml.CostData:
         return dml.CostModel().profile_measure(self.case.build(threads), self.case.inputs())
+
+
+class OptimisedMiniLM:
+    """The file from ONNX Runtime's transformer optimiser, beside that engine and the plain file."""
+
+    title = "MiniLM after ONNX Runtime's optimiser, 128 tokens"
+
+    def time(self, threads: int, rounds: int) -> Outcome:
+        case = self._case()
+        inputs, peer = case.inputs(), onnx_runtime(case.onnx(), threads)
+        model, plain = case.build(threads), CASES["minilm"].build(threads)
+        error = check(
+            self.title, model(*inputs.values()), plain(*inputs.values()), "the plain file"
+        )
+        tasks = [functools.partial(run, inputs) for run in (model.run, plain.run, peer)]
+        ours, plains, theirs = short_turns(tasks, rounds)
+        same = Rival({"graphdsl on the plain file": plains}, _AS_FAST)
+        return Outcome(ours, [same, Rival({TITLES["onnxruntime"]: theirs}, 1.0)], error)
+
+    def profile(self, threads: int) -> dml.CostData:
+        return Encoder(self._case()).profile(threads)
+
+    def _case(self) -> Case:
+        file, plain = optimised_bert(minilm_file()), CASES["minilm"]
+        shapes = {name: x.shape for name, x in plain.inputs().items()}
+        builder = functools.partial(dml.from_onnx, file, shapes=shapes)
+        return replace(plain, builder=builder, published=file.SerializeToString)
+
+
+def optimised_bert(path: Path | str) -> Any:
+    """The `ModelProto` that ONNX Runtime's transformer optimiser makes of a BERT's file."""
+    import_peer("onnxruntime")
+    optimizer = import_peer("onnxruntime.transformers.optimizer")
+    optimised = optimizer.optimize_model(str(path), "bert", opt_level=0)
+    optimised.topological_sort()
+    return optimised.model
 
 
 def _exported(repository: str, input: str, shape: tuple[int, ...], part: str) -> Path:
@@ -74,8 +114,9 @@ def _encoder(
     return Encoder(case)
 
 
-ENCODERS = {
+ENCODERS: dict[str, Work] = {
     "minilm": Encoder(replace(CASES["minilm"], target=_TARGET)),
+    "minilm_optimised": OptimisedMiniLM(),
     "dinov2": _encoder(
         "DINOv2-small, 224x224", "facebook/dinov2-small", "pixel_values", (1, 3, 224, 224)
     ),

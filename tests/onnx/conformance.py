@@ -19,7 +19,7 @@ from graphdsl.onnx import backend
 from graphdsl.onnx.importer.folding import NotKnownError
 from graphdsl.onnx.importer.functions import is_function
 from graphdsl.onnx.importer.refusals import RefusedModelError
-from graphdsl.onnx.importer.registry import MICROSOFT, converters
+from graphdsl.onnx.importer.registry import MICROSOFT, converters, declared_schema
 
 LIST = Path(__file__).with_name("refused.txt")
 PAGE = Path(__file__).parents[2] / "docs" / "onnx.md"
@@ -82,14 +82,16 @@ def support_table():
             if name in refused:
                 reasons[operator].add(re.sub(r"type \w+ is", "type is", refused[name]))
     schemas = {x.name: x for x in onnx.defs.get_all_schemas() if not x.domain}
-    theirs = {name for name in converters() if name.startswith(MICROSOFT)}
+    theirs = {name for name in converters() if declared_schema(name)}
     converted = converters().keys() - theirs
     expanded = {name for name, x in schemas.items() if is_function(x)} - converted
     groups = {
         "Converted": converted & schemas.keys(),
         "Expanded from ONNX's own definitions": expanded,
         "Retired from ONNX, and converted": converted - schemas.keys(),
-        f"ONNX Runtime's, of the domain `{MICROSOFT}`": {x.split(".")[-1] for x in theirs},
+        f"ONNX Runtime's, all but one of the domain `{MICROSOFT}`": {
+            x.split(".")[-1] for x in theirs
+        },
         "Not supported": schemas.keys() - converted - expanded,
     }
     passed = len(cases()) - len(refused)

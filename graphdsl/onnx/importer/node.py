@@ -192,6 +192,20 @@ class Node:
         """Give up on this node. The error names the node, so `reason` need not."""
         raise UnsupportedError(reason)
 
+    def refuse_any(self, *names: str) -> None:
+        """Give up if the node has one of these inputs or outputs, or changes such an attribute."""
+        assert self.schema
+        outputs = [formal.name for formal in self.schema.outputs]
+        for name in names:
+            if name in outputs and self.wants(outputs.index(name)):
+                self.refuse(f"its output {name!r} is not supported")
+            if self.optional(name) is not None:
+                self.refuse(f"its input {name!r} is not supported")
+            if name in self._attributes:
+                default = self.schema.attributes[name].default_value
+                if self[name] != self._decode(onnx.helper.get_attribute_value(default)):
+                    self.refuse(f"its attribute {name}={self[name]!r} is not supported")
+
     def _fold(self, key: Key, *, symbolic: bool) -> Array | None:
         if isinstance(key, str) and (attribute := self[key]) is not None:
             return np.asarray(attribute)

@@ -39,11 +39,18 @@ def converter(*op_types: str) -> Callable[[C], C]:
     return register
 
 
-def microsoft(op_type: str, inputs: str, **attributes: Any) -> Callable[[C], C]:
+def microsoft(
+    op_type: str,
+    inputs: str,
+    outputs: str = "output",
+    *,
+    domain: str = MICROSOFT,
+    **attributes: Any,
+) -> Callable[[C], C]:
     """Register a converter for one of ONNX Runtime's operators, with the schema that onnx lacks.
 
-    `inputs` names them in order, with `?` after an optional one and `*` after a list. An attribute
-    is given as its default, or as its `OpSchema.AttrType` if it has none. There is one output.
+    `inputs` and `outputs` name them in order, with `?` after an optional one and `*` after a list.
+    An attribute is given as its default, or as its `OpSchema.AttrType` if it has none.
     """
 
     def formal(name: str) -> OpSchema.FormalParameter:
@@ -55,16 +62,17 @@ def microsoft(op_type: str, inputs: str, **attributes: Any) -> Callable[[C], C]:
             return OpSchema.Attribute(name, given, required=False)
         return OpSchema.Attribute(name, make_attribute(name, given))
 
-    _SCHEMAS[f"{MICROSOFT}.{op_type}"] = OpSchema(
+    key = f"{domain}.{op_type}".removeprefix(".")
+    _SCHEMAS[key] = OpSchema(
         op_type,
-        MICROSOFT,
+        domain,
         1,
         inputs=[formal(name) for name in inputs.split()],
-        outputs=[formal("output")],
+        outputs=[formal(name) for name in outputs.split()],
         type_constraints=[("T", [], "")],
         attributes=[attribute(*item) for item in attributes.items()],
     )
-    return converter(f"{MICROSOFT}.{op_type}")
+    return converter(key)
 
 
 def declared_schema(name: str) -> OpSchema | None:

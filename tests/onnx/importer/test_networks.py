@@ -1,6 +1,7 @@
 """Whole networks against ONNX Runtime."""
 
 import math
+import re
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,7 @@ import onnx
 import pytest
 
 import graphdsl as dml
+from benchmarks.transformers.encoders import optimised_bert
 from tests.onnx.support import assert_matches, onnx_runtime
 from tests.support import assert_close, deferred, missing, noise, onnx_folder
 
@@ -185,3 +187,14 @@ def test_a_transformer_builds_once_for_any_batch_and_length():
 @pytest.mark.slow
 def test_a_transformer_at_a_small_size_with_cuda(cuda_device):
     assert_matches(minilm(), cuda_device, sentences(2, 5), tolerance=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.needs("transformers")
+def test_a_transformer_that_onnx_runtime_has_optimised_gives_the_plain_files_embeddings():
+    optimised = optimised_bert(minilm())
+    assert {"Attention", "EmbedLayerNormalization"} < {x.op_type for x in optimised.graph.node}
+    model, plain = dml.from_onnx(optimised, "cpu").build(), onnx_runtime(minilm())
+    for inputs in (sentences(3, 37), sentences(1, 1), sentences(2, 512)):
+        assert_close(*model.run(inputs).values(), *plain(inputs).values(), 1e-4)
+    assert len(re.findall(r"attention_\d+:", model.explain())) == 6
