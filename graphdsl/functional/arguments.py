@@ -15,7 +15,7 @@ from graphdsl.ir.index import Index, expand, high
 from graphdsl.ir.shapes import describe, unproven
 from graphdsl.ir.tensor import FLOAT64, INT64, is_float
 from graphdsl.ops import library as dml
-from graphdsl.ops.core.expression import Expression, scope_of, tensor_of
+from graphdsl.ops.core.expression import Expression, expect_own, scope_of, tensor_of
 from graphdsl.ops.core.operator import is_stored_double, users_line
 from graphdsl.ops.core.outputs import expect_not_outputs
 from graphdsl.ops.core.promotion import float_beside
@@ -127,6 +127,7 @@ def _bind(signature: inspect.Signature, arguments: Any, keywords: Any) -> inspec
     if not given:
         found = ", ".join(type(x).__name__ for x in tensors.values())
         raise ArgumentTypeError(f"one of the tensors must be an Expression, but got {found}")
+    expect_own(bound.arguments, scope_of(given[0]))
     floats = float_beside([x.dtype for x in given if not is_stored_double(x)] or [FLOAT64])
     for key, value in tensors.items():
         if not isinstance(value, Expression):

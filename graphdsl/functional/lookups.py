@@ -3,7 +3,7 @@
 import math
 
 from graphdsl.builder import builder_of
-from graphdsl.errors import ArgumentError, ArgumentTypeError, UnsupportedError
+from graphdsl.errors import ArgumentError, ArgumentTypeError
 from graphdsl.functional.arguments import arange, expect_rank, expect_shape, layer, require
 from graphdsl.functional.normalizations import p_norm
 from graphdsl.graph.arguments import as_choice, as_integer, as_number, as_size
@@ -69,9 +69,12 @@ def embedding_bag(
 
 @layer
 def one_hot(input: Expression, num_classes: Index = -1) -> Expression:
-    """Give each index a last axis of int64 zeros, with a 1 in its place."""
+    """Give each index a last axis of int64 zeros, with a 1 in its place.
+
+    By default that axis is just long enough, which is a size from data.
+    """
     if (count := as_size(num_classes, "num_classes")) == -1:
-        raise UnsupportedError("give num_classes, since a shape cannot depend on data")
+        count = dml.size_from(input.astype(INT64).max() + 1)
     classes = arange(input, count)
     checked = dml.take(classes, never_negative(input, count))
     return (checked[..., None] == classes).astype(INT64)

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 from graphdsl.errors import ArgumentError, ShapeError
 from graphdsl.functional.arguments import layer, require
-from graphdsl.graph.arguments import as_choice, as_integer, as_list, as_number, as_size
+from graphdsl.graph.arguments import as_choice, as_integer, as_list, as_number
 from graphdsl.ir.index import Index, maximum, minimum, product
 from graphdsl.ir.shapes import describe
+from graphdsl.numpy_api.bounds import as_offset
 from graphdsl.ops import library as dml
 from graphdsl.ops.core.expression import Expression
 
@@ -26,7 +27,7 @@ def pad(
 
     `mode` is "constant", "reflect", "replicate" or "circular".
     """
-    amounts = [as_size(amount, "pad") for amount in as_list(pad, "pad")]
+    amounts = [as_offset(amount, "pad") for amount in as_list(pad, "pad")]
     if len(amounts) % 2 or len(amounts) > 2 * input.ndim:
         raise ShapeError(
             f"pad {amounts} must hold a pair for each of the last axes of {describe(input.shape)}"

@@ -34,6 +34,9 @@ _FEWEST_MAPPED_BYTES = 1 << 17
 class ExpressionBase:
     """The base class of `Expression`, which can be iterated but is never taken for a list."""
 
+    def _as_size(self, what: str) -> Symbolic:
+        raise NotImplementedError
+
 
 _NOT_LISTS = (str, bytes, set, frozenset, Mapping, ExpressionBase)
 
@@ -125,7 +128,12 @@ def _as_integers(data: Any, what: str, dtype: DType) -> Array:
 
 
 def as_size(value: Any, what: str) -> Index:
-    """Return an integer or a symbolic size. A string is a symbol or a formula, like `12*N`."""
+    """Return an integer or a symbolic size. A string is a symbol or a formula, like `12*N`.
+
+    An expression of one integer becomes a size from data, which is the same symbol at each use.
+    """
+    if isinstance(value, ExpressionBase):
+        return value._as_size(what)
     if isinstance(value, str):
         if isinstance(size := parse_size(value), int):
             raise ArgumentError(f"{what}: {value!r} names no symbol; give a number as an integer")

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from graphdsl.graph import enums
-from graphdsl.graph.arguments import as_dtype, as_list, is_pytorch_type
+from graphdsl.graph.arguments import ExpressionBase, as_dtype, as_list, as_size, is_pytorch_type
 from graphdsl.graph.descriptions import FusedActivation, Size2D
 from graphdsl.graph.size_text import parse_size
 from graphdsl.ir.index import Symbolic
@@ -40,6 +40,8 @@ def to_json(value: Any) -> Any:
             return {type(value).__name__: value.name}
         case Symbolic():
             return {"size": str(value)}
+        case ExpressionBase():  # The operator has taken it as a size.
+            return to_json(as_size(value, "an argument"))
         case slice():
             return {"slice": to_json([value.start, value.stop, value.step])}
         case EllipsisType():

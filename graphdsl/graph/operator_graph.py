@@ -1,10 +1,11 @@
 """The graph of sources and operators that one builder has recorded."""
 
 import itertools
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from copy import copy
 from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -29,6 +30,8 @@ from graphdsl.ir.shapes import axes_over, position, symbols_in
 from graphdsl.ir.size_limits import expect_shape_in_limits
 from graphdsl.ir.tensor import Array, Tensor
 from graphdsl.limits import SCOPE_DEPTH
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -108,6 +111,7 @@ class OperatorGraph:
         self._symbols: set[Symbol] = set()
         self._definers: dict[Symbol, Declaration] = {}
         """For each size from data, the operator that finds it."""
+        self._made_once: dict[Hashable, Any] = {}
         self._naming = _Naming()
 
     @property
@@ -155,6 +159,16 @@ class OperatorGraph:
             if symbol.name.isidentifier() and symbol not in self._symbols and symbol not in taken:
                 return symbol
         raise ArgumentError(f"{name!r} cannot name a new size")
+
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Return what `make` gave when this key was first used, so that it declares nothing twice.
+
+        Two sizes from data are known to be equal only if they are one symbol.
+        """
+        if key not in self._made_once:
+            self._made_once[key] = make()
+        result: T = self._made_once[key]
+        return result
 
     def definer_of(self, symbol: Symbol) -> Declaration | None:
         """Return the operator that finds a size from data, or None for any other symbol."""

@@ -11,6 +11,7 @@ from graphdsl.numpy_api import (  # noqa: F401
     joining,
     products,
     reductions,
+    selection,
     signals,
     sorting,
     views,

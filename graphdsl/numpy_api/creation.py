@@ -11,13 +11,15 @@ import numpy as np
 
 from graphdsl.errors import ArgumentError
 from graphdsl.graph.arguments import as_array, as_dtype, as_integer, as_number, as_size
-from graphdsl.ir.index import Symbolic, ceil_divide, maximum
-from graphdsl.ir.tensor import FLOAT32, INT64, DType, is_float
+from graphdsl.ir.index import Index, Symbolic, ceil_divide, maximum
+from graphdsl.ir.tensor import FLOAT32, FLOAT64, INT64, DType, is_float
+from graphdsl.numpy_api.bounds import as_offset
 from graphdsl.numpy_api.dispatch import implements
 from graphdsl.numpy_api.operands import as_floats, as_operand, as_type, counting, filled, listed
 from graphdsl.numpy_api.views import expand_dims, moveaxis
 from graphdsl.ops import library as ops
-from graphdsl.ops.core.expression import Expression
+from graphdsl.ops.core.expression import Expression, scope_of, tensor_of
+from graphdsl.ops.core.promotion import float_beside
 from graphdsl.ops.tracing import as_expression, builder_for
 
 
@@ -72,7 +74,8 @@ implements("ones_like")(functools.partial(_uniform_like, 1))
 
 @implements("eye")
 def _eye(N: Any, M: Any = None, k: Any = 0, dtype: Any = None, *, like: Expression) -> Expression:
-    return ops.diagonal_matrix(builder_for(like), [N, N if M is None else M], _real_type(dtype), k)
+    shape = [N, N if M is None else M]
+    return ops.diagonal_matrix(builder_for(like), shape, _real_type(dtype), as_offset(k, "k"))
 
 
 @implements("identity")
@@ -82,7 +85,8 @@ def _identity(n: Any, dtype: Any = None, *, like: Expression) -> Expression:
 
 @implements("tri")
 def _tri(N: Any, M: Any = None, k: Any = 0, dtype: Any = None, *, like: Expression) -> Expression:
-    return ops.lower_triangle(_uniform(1, [N, N if M is None else M], dtype, like=like), k)
+    ones = _uniform(1, [N, N if M is None else M], dtype, like=like)
+    return ops.lower_triangle(ones, as_offset(k, "k"))
 
 
 @implements("arange")
@@ -91,8 +95,10 @@ def _arange(
 ) -> Expression:
     start, stop = (0, start) if stop is None else (0 if start is None else start, stop)
     bounds = start, stop, step = start, stop, 1 if step is None else step
-    if step == 0:
+    if not isinstance(step, Expression) and step == 0:
         raise ArgumentError("the step cannot be 0")
+    if any(isinstance(x, Expression) for x in bounds):
+        return _range_from_data(bounds, dtype, like)
     if all(isinstance(x, int | np.integer | Symbolic) for x in bounds):
         step = as_integer(step, "step")
         span = (as_size(stop, "stop") - as_size(start, "start")) * (1 if step > 0 else -1)
@@ -102,6 +108,25 @@ def _arange(
         count, natural = max(math.ceil((stop - start) / step), 0), FLOAT32
     dtype = natural if dtype is None else _real_type(dtype)
     return ops.fill_value_sequence(builder_for(like), [count], dtype, start, step)
+
+
+def _range_from_data(bounds: tuple[Any, ...], dtype: Any, like: Expression) -> Expression:
+    """Return `arange` of bounds that are expressions. Equal bounds give one size from data."""
+    floats = [x.dtype for x in bounds if isinstance(x, Expression) and is_float(x.dtype)]
+    is_real = floats or any(isinstance(x, float | np.floating) for x in bounds)
+    wide = FLOAT64 if is_real else INT64  # NumPy counts the steps in float64.
+    start, stop, step = (_asarray(x, wide, like=like).reshape(()) for x in bounds)
+
+    def count() -> Index:
+        steps = ops.ceil((stop - start) / step) if is_real else -((start - stop) // step)
+        is_endless = (step == 0) | (steps != steps)
+        return ops.size_from(ops.where(is_endless, -1, ops.maximum(steps, 0).astype(INT64)))
+
+    key = (tensor_of(x) if isinstance(x, Expression) else repr(x) for x in bounds)
+    size = scope_of(like).graph.once(("range", *key), count)
+    natural = float_beside(floats) if is_real else INT64
+    values = start + counting(like, size, wide) * step
+    return as_type(values, natural if dtype is None else _real_type(dtype))
 
 
 @implements("linspace")

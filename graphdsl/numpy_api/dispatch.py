@@ -15,7 +15,7 @@ from typing import Any, NoReturn, TypeVar
 from graphdsl.errors import ArgumentTypeError, GraphDSLError
 from graphdsl.graph.arguments import as_bool, as_list
 from graphdsl.numpy_api.operands import as_array_operand
-from graphdsl.ops.core.expression import Expression
+from graphdsl.ops.core.expression import Expression, expect_own, scope_of
 from graphdsl.ops.core.operator import users_line
 from graphdsl.ops.core.outputs import expect_not_outputs
 from graphdsl.ops.core.registry import OPERATORS
@@ -71,6 +71,7 @@ def call(name: str, like: Expression, arguments: Any, keywords: Mapping[str, Any
             bound = signature.bind(*arguments, **keywords)
         except TypeError as error:
             raise ArgumentTypeError(str(error)) from None
+        expect_own(bound.arguments, scope_of(like))
         _convert(bound, like)
         return FUNCTIONS[name](*bound.args, **bound.kwargs)
 

@@ -12,17 +12,18 @@ from graphdsl.ir.index import high
 from graphdsl.ir.tensor import is_float
 from graphdsl.numpy_api.dispatch import implements
 from graphdsl.numpy_api.operands import as_floats, as_operand, as_type, filled, joint_type
+from graphdsl.numpy_api.selection import nonzero
 from graphdsl.numpy_api.signals import SHORT_TABLE, searchsorted
 from graphdsl.ops import library as ops
 from graphdsl.ops.core.expression import Expression
 
 
 @implements("where")
-def _where(condition: Any, x: Any = None, y: Any = None, *, like: Expression) -> Expression:
+def _where(condition: Any, x: Any = None, y: Any = None, *, like: Expression) -> Any:
+    if x is None and y is None:
+        return nonzero(as_operand(condition, [like]))
     if x is None or y is None:
-        raise ArgumentTypeError(
-            "it needs both x and y, since the size of a list of places would depend on the data"
-        )
+        raise ArgumentTypeError("it needs both x and y, or neither")
     return _select([condition], [x], y, like=like)
 
 

@@ -1,5 +1,6 @@
 """Indexing with arrays and integer tensors, and NumPy's functions that pick elements."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,14 +8,16 @@ import numpy as np
 
 from graphdsl.errors import ArgumentTypeError, IndexRangeError, ShapeError
 from graphdsl.graph.arguments import as_choice, as_shape, is_list
-from graphdsl.ir.index import product
+from graphdsl.ir.index import Index, Shape, product
 from graphdsl.ir.shapes import describe
-from graphdsl.ir.tensor import INT64
+from graphdsl.ir.tensor import INT64, Array
+from graphdsl.numpy_api.bounds import with_sizes
 from graphdsl.numpy_api.dispatch import implements, reporting
-from graphdsl.numpy_api.operands import along, as_indices, as_type, counting, listed
+from graphdsl.numpy_api.operands import along, as_indices, as_type, counting, listed, requiring
+from graphdsl.numpy_api.selection import as_mask, places_of
 from graphdsl.numpy_api.views import broadcast_arrays, moveaxis
 from graphdsl.ops import library as ops
-from graphdsl.ops.core.expression import Expression, scope_of, tensor_of
+from graphdsl.ops.core.expression import Expression, expect_own, scope_of, tensor_of
 from graphdsl.ops.core.lowering import broadcasts, replace_axis
 from graphdsl.ops.core.registry import OPERATORS
 from graphdsl.ops.core.subscripts import expand_ellipsis
@@ -25,6 +28,12 @@ def subscript(x: Expression, key: tuple[Any, ...]) -> Expression:
     key = tuple(
         item[()] if isinstance(item, np.ndarray) and not item.ndim else item for item in key
     )
+    if any(map(_is_mask, key)):
+        with reporting("subscript"):
+            x, key = _without_masks(x, key)
+    if any(map(_has_expressions, key)):
+        with reporting("subscript"):
+            key = _with_sizes(x, key)
     if not any(map(_is_array, key)):
         view: Expression = OPERATORS["subscript"](x, key)
         return view
@@ -40,6 +49,55 @@ def subscript(x: Expression, key: tuple[Any, ...]) -> Expression:
         places = [place for place, item in enumerate(key) if not _is_range(item)]
         are_adjacent = places[-1] - places[0] == len(places) - 1
         return _gather(view, arrays, min(arrays) if are_adjacent else 0)
+
+
+def _is_mask(item: Any) -> bool:
+    if isinstance(item, list | tuple):
+        return bool(item) and all(map(_is_mask, item))
+    return isinstance(item, bool) or str(getattr(item, "dtype", "")) in ("bool", "torch.bool")
+
+
+def _has_expressions(item: Any) -> bool:
+    bounds = (item.start, item.stop) if isinstance(item, slice) else ()
+    return any(isinstance(x, Expression) for x in bounds)
+
+
+def _axes_of_items(x: Expression, key: Sequence[Any]) -> list[Shape]:
+    """Return the sizes of the axes of `x` that each item of a subscript stands for."""
+    counts = [y.ndim if _is_mask(y) else int(y is not None and y is not ...) for y in key]
+    spare, dots = x.ndim - sum(counts), [place for place, y in enumerate(key) if y is ...]
+    if spare < 0 or len(dots) > 1:
+        raise ShapeError(f"{key!r} has too many indices for the input {describe(x.shape)}")
+    if dots:
+        counts[dots[0]] = spare
+    return [x.shape[a:b] for a, b in itertools.pairwise(itertools.accumulate(counts, initial=0))]
+
+
+def _without_masks(x: Expression, key: tuple[Any, ...]) -> tuple[Expression, tuple[Any, ...]]:
+    """Merge the axes under each mask into one, which the places of the mask then index."""
+    key = tuple(as_mask(item, x) if _is_mask(item) else item for item in key)
+    covered, shape, items = _axes_of_items(x, key), list[Index](), list[Any]()
+    for item, sizes in zip(key, covered, strict=True):
+        shape += [product(sizes)] if _is_mask(item) else sizes
+        items.append(_places(item, x, sizes) if _is_mask(item) else item)
+    shape += x.shape[sum(map(len, covered)) :]
+    return x if tuple(shape) == x.shape else x.reshape(shape), tuple(items)
+
+
+def _places(mask: Expression | Array, x: Expression, sizes: Shape) -> Expression:
+    """Return the places of a mask, which must have these sizes."""
+    if mask.shape == sizes:
+        return places_of(mask, x)
+    message = f"the mask {describe(mask.shape)} does not match the axes {describe(sizes)}"
+    excess = [a - b for a, b in zip(mask.shape, sizes, strict=True)]
+    # The places may serve other tensors too, so the check belongs to a view of them.
+    return requiring(places_of(mask, x)[:], message, *excess, *(-y for y in excess))
+
+
+def _with_sizes(x: Expression, key: tuple[Any, ...]) -> tuple[Any, ...]:
+    expect_own(key, scope_of(x))
+    pairs = zip(key, _axes_of_items(x, key), strict=True)
+    return tuple(with_sizes(y, sizes[0]) if _has_expressions(y) else y for y, sizes in pairs)
 
 
 def _is_array(item: Any) -> bool:

@@ -10,20 +10,26 @@ from graphdsl.errors import ArgumentError, ArgumentTypeError, ShapeError
 from graphdsl.graph.arguments import as_array, as_axis, as_choice, as_integer, as_size, is_list
 from graphdsl.graph.enums import PaddingMode
 from graphdsl.ir.index import Index, maximum
+from graphdsl.ir.shapes import describe
+from graphdsl.ir.tensor import INT64
+from graphdsl.numpy_api.bounds import as_offset
 from graphdsl.numpy_api.dispatch import implements
 from graphdsl.numpy_api.operands import (
     along,
     as_array_operand,
+    as_indices,
     as_type,
     axes_of,
+    filled,
     listed,
     requiring,
     sliced,
     window,
 )
+from graphdsl.numpy_api.selection import repeated_places
 from graphdsl.numpy_api.views import as_volume, expand_dims, moveaxis, with_leading_ones
 from graphdsl.ops import library as ops
-from graphdsl.ops.core.expression import Expression
+from graphdsl.ops.core.expression import Expression, one_integer
 from graphdsl.ops.core.lowering import replace_axis
 from graphdsl.ops.core.subscripts import from_start
 
@@ -96,6 +102,9 @@ def _block(arrays: Any, *, like: Expression) -> Expression:
 @implements("insert")
 def _insert(arr: Expression, obj: Any, values: Expression, axis: Any = None) -> Expression:
     x, axis = along(arr, axis)
+    if isinstance(obj, Expression):
+        obj = as_type(one_integer(obj, "obj"), INT64)
+        obj = ops.where(obj < 0, obj + x.shape[axis], obj)
     place = from_start(as_size(obj, "obj"), x.shape[axis])
     new = moveaxis(with_leading_ones(as_type(values, x.dtype), x.ndim), 0, axis)
     new = ops.broadcast_to(new, replace_axis(x.shape, axis, new.shape[axis]))
@@ -145,8 +154,13 @@ def _unstack(x: Expression, *, axis: int = 0) -> tuple[Expression, ...]:
 @implements("delete")
 def _delete(arr: Expression, obj: Any, axis: Any = None) -> Expression:
     x, axis = along(arr, axis)
+    if isinstance(obj, Expression):
+        if obj.dtype.kind != "b":
+            nothing = filled(x, [x.shape[axis]], bool, False)
+            obj = ops.scatter_elements(nothing, obj.ravel(), filled(x, [obj.size], bool, True))
+        return x[(*[slice(None)] * axis, ~obj)]
     try:
-        kept = np.delete(np.arange(_known_size(x, axis)), _known(obj, "obj"))
+        kept = np.delete(np.arange(_known_size(x, axis)), obj)
     except (IndexError, ValueError) as error:
         raise ArgumentError(str(error)) from None
     return ops.take(x, kept, axis)
@@ -161,7 +175,15 @@ def _tile(A: Expression, reps: Any) -> Expression:
 @implements("repeat")
 def _repeat(a: Expression, repeats: Any, axis: Any = None) -> Expression:
     x, axis = along(a, axis)
-    counts = listed(_known(repeats, "repeats"))
+    if is_list(repeats) and len(repeats) > 1 and any(isinstance(y, Expression) for y in repeats):
+        repeats = as_indices(list(repeats), x)
+    if isinstance(repeats, Expression) and repeats.size != 1:
+        if repeats.ndim != 1:
+            raise ShapeError(f"repeats {describe(repeats.shape)} must be a number or a vector")
+        result, spare = ops.take(x, repeated_places(repeats), axis), repeats.size - x.shape[axis]
+        message = f"there are {repeats.size} repeats for {x.shape[axis]} elements"
+        return requiring(result, message, spare, -spare)
+    counts = listed(repeats)
     if len(counts) != 1:
         counts = [as_integer(count, "each of repeats", 0) for count in counts]
         if len(counts) != _known_size(x, axis):
@@ -176,12 +198,12 @@ def _repeat(a: Expression, repeats: Any, axis: Any = None) -> Expression:
 def _roll(a: Expression, shift: Any, axis: Any = None) -> Expression:
     if axis is None:
         return _roll(a.ravel(), shift, 0).reshape(a.shape)
-    shifts = listed(_known(shift, "shift"))
+    shifts = listed(shift)
     count = max(len(shifts), len(listed(axis)))
     for amount, each in zip(_spread(shifts, count), _spread(listed(axis), count), strict=True):
         rolled = as_axis(each, a.ndim)
         size = a.shape[rolled]
-        if (moved := as_size(amount, "shift") % maximum(size, 1)) != 0:
+        if (moved := as_offset(amount, "shift") % maximum(size, 1)) != 0:
             parts = [window(a, rolled, size - moved, moved), window(a, rolled, 0, size - moved)]
             a = ops.join(parts, rolled)
     return a
@@ -194,7 +216,7 @@ def _pad(
     if isinstance(pad_width, Mapping):
         named = dict(zip(axes_of(list(pad_width), array.ndim), pad_width.values(), strict=True))
         pad_width = [_spread(listed(named.get(axis, 0)), 2) for axis in range(array.ndim)]
-    pairs = _pairs(pad_width, array.ndim, "pad_width")
+    pairs = _pairs(_as_widths(pad_width), array.ndim, "pad_width")
     before, after = ([as_size(x, "pad_width") for x in pairs[:, side]] for side in (0, 1))
     mode = as_choice(mode, ["constant", *_COPYING_MODES, *_STATISTIC_MODES], "mode")
     if mode == "constant":
@@ -208,6 +230,13 @@ def _pad(
         pad_axis = functools.partial(_pad_with_statistic, mode, before, after)
         result = functools.reduce(pad_axis, range(array.ndim), array)
     return requiring(result, "pad_width must not be negative", *before, *after)
+
+
+def _as_widths(value: Any) -> Any:
+    """Return nested lists of widths, with sizes in place of their expressions."""
+    if is_list(value) or (isinstance(value, Expression) and value.ndim):
+        return [_as_widths(x) for x in value]
+    return as_size(value, "pad_width") if isinstance(value, Expression) else value
 
 
 def _pad_with_values(

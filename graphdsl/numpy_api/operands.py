@@ -52,12 +52,7 @@ def as_indices(value: Any, like: Expression) -> Expression:
     if not isinstance(value, Expression):
         array = as_array(value, "an index")
         value = array if array.size or not isinstance(value, Sequence) else array.astype(INT64)
-    if value.dtype.kind == "b":
-        raise ArgumentTypeError(
-            "a mask cannot be an index, since the result's size would depend on the data. Choose "
-            "values with np.where(mask, a, b), or reduce with where=mask."
-        )
-    if is_float(value.dtype):
+    if value.dtype.kind not in "iu":
         raise ArgumentTypeError(f"indices must be integers, not {value.dtype}")
     return as_expression(value, [like], value.dtype)
 

@@ -5,18 +5,11 @@ from typing import Any
 import numpy as np
 
 from graphdsl.errors import ArgumentError, ArgumentTypeError, ShapeError
-from graphdsl.graph.arguments import (
-    as_axes,
-    as_axis,
-    as_choice,
-    as_dtype,
-    as_integer,
-    as_size,
-    is_list,
-)
+from graphdsl.graph.arguments import as_axes, as_axis, as_choice, as_dtype, as_integer, is_list
 from graphdsl.ir.index import Index, Shape, Symbolic, maximum, minimum, product
 from graphdsl.ir.shapes import describe
 from graphdsl.ir.tensor import DType
+from graphdsl.numpy_api.bounds import as_offset
 from graphdsl.numpy_api.dispatch import implements
 from graphdsl.numpy_api.operands import (
     as_operand,
@@ -204,17 +197,17 @@ def _as_matrices(m: Expression) -> Expression:
 
 @implements("tril")
 def _tril(m: Expression, k: Any = 0) -> Expression:
-    return ops.lower_triangle(_as_matrices(m), k)
+    return ops.lower_triangle(_as_matrices(m), as_offset(k, "k"))
 
 
 @implements("triu")
 def _triu(m: Expression, k: Any = 0) -> Expression:
-    return ops.upper_triangle(_as_matrices(m), k)
+    return ops.upper_triangle(_as_matrices(m), as_offset(k, "k"))
 
 
 @implements("diagonal")
 def _diagonal(a: Expression, offset: Any = 0, axis1: int = 0, axis2: int = 1) -> Expression:
-    x, shift = moveaxis(a, [axis1, axis2], [-2, -1]), as_size(offset, "offset")
+    x, shift = moveaxis(a, [axis1, axis2], [-2, -1]), as_offset(offset, "offset")
     rows, columns = x.shape[-2:]
     top, left = minimum(maximum(-shift, 0), rows), minimum(maximum(shift, 0), columns)
     length = minimum(rows - top, columns - left)

@@ -5,7 +5,7 @@ from graphdsl.ir.index import Symbol
 from graphdsl.ir.scalar import Scalar, constant, guard, number
 from graphdsl.ir.shapes import describe, volume
 from graphdsl.ir.tensor import INT64, Tensor, is_float
-from graphdsl.ops.core.expression import Expression, scope_of, tensor_of
+from graphdsl.ops.core.expression import Expression, size_of
 from graphdsl.ops.core.lowering import Indices, map_over, measure, read, same_size
 from graphdsl.ops.core.operator import operator
 from graphdsl.ops.core.registry import public
@@ -31,10 +31,10 @@ def size_from(input: Expression, *, name: str | None = None) -> Symbol:
         count = dml.size_from(lengths.max())
         used = tokens[:, :count]
 
-    A run in which it is negative raises an error.
+    A run in which it is negative raises an error. An integer expression that is passed as a size
+    goes through this, and one expression always gives one symbol.
     """
-    result = _size_from(input, name=name)
-    return scope_of(result).graph.declaration_of(tensor_of(result)).defined_sizes[0]
+    return size_of(input, name)
 
 
 @operator

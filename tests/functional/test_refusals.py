@@ -45,7 +45,6 @@ W, C = np.ones((4, 4, 3, 3)), np.ones(4)
         (lambda x: F.interpolate(x, 3, align_corners=True), "does not apply"),
         (lambda x: F.interpolate(x, 3, None, "bicubic", True, antialias=True), "not supported"),
         (lambda x: F.embedding(x, W[0, 0]), "must be integers"),
-        (lambda x: F.one_hot(x.astype("int64")), "give num_classes"),
         (lambda x: F.scaled_dot_product_attention(x, x, x, dropout_p=0.1), "dropout_p=0"),
         (lambda x: F.scaled_dot_product_attention(x, x, x, x, is_causal=True), "not both"),
         (lambda x: F.scaled_dot_product_attention(x, x[:, :2], x[:, :2]), "enable_gqa"),

@@ -148,6 +148,16 @@ ANY_SIZE = [
     np.digitize(f, [-1, 0, 1], keep), np.digitize(f, [1, 0, -1], keep)
     np.interp(f, [-1, 0, 2], [3, 1, 5]), np.interp(x, abs(v).cumsum(), v, -5, 5)
 
+    *np.nonzero(b), *v.nonzero(), *np.where(j), np.flatnonzero(f), np.argwhere(i), np.argwhere(s)
+    np.compress(w > 0, x, 1), m.compress(v > 0), np.extract(b, x), np.extract(v > 0, v)
+    x[b], x[:, c], x[..., v > 0], x[s > 0], x[0, w > 0, -1], np.delete(m, w > 0, 0)
+    np.unique(i), *np.unique(f, True, True, True), *np.unique(b, return_counts=True, axis=axis)
+    *np.unique(abs(f[..., :1]), True, True, True, 1), np.unique(f, equal_nan=False)
+    *np.unique_all(f), *np.unique_counts(u), *np.unique_inverse(j), np.sort(np.unique_values(b))
+    np.union1d(i, j), np.intersect1d(f, g), np.setxor1d(f, g[0]), np.setdiff1d(i, j)
+    np.bincount(u.ravel(), minlength=n), np.bincount(abs(j).ravel(), m.ravel()).astype("f4")
+    np.repeat(x, c.sum(1), 1), np.repeat(v, c.sum()), np.delete(u, abs(i[0, :, 0]) % 2)
+
     np.zeros_like(x), np.ones_like(b), np.full_like(i, 2.7), np.zeros_like(x, "int8", shape=(2,))
     np.full_like(x, s), np.empty_like(x).astype(bool) & False, np.full_like(i, i.shape[1])
     np.ones(x.shape, like=x), np.full(m.shape, 2, like=m), np.full((2, 1), 0.5, like=m)

@@ -51,11 +51,60 @@ def test_an_index_outside_is_refused_as_soon_as_it_is_known():
         model(noise(2, 2))
 
 
-def test_masks_and_floats_are_not_indices():
+def with_masks(rng, key):
+    """A subscript with some of its items replaced by masks, of as many axes as there are left."""
+    masks = [rng.random(shape) < 0.5 for shape in [(), (3,), (3,), (3, 3)]]
+    key = list(key)
+    key[rng.integers(len(key))] = masks[rng.integers(4)]
+    return tuple(key)
+
+
+@pytest.mark.parametrize("shape", [(3, 3, 3, 3), "ABCD"], ids=["known", "symbolic"])
+def test_masks_mix_with_other_indices_as_in_numpy(shape):
+    rng, x, tried = np.random.default_rng(1), noise(3, 3, 3, 3), 0
+    for key in (with_masks(rng, random_key(rng)) for _ in range(50)):
+        builder = dml.GraphBuilder("reference")
+        given = builder.input("x", list(shape))
+        try:
+            expected = x[key]
+        except IndexError:
+            with pytest.raises(dml.GraphDSLError):
+                given[key].eval(x)
+            continue
+        assert_same(given[key].eval(x), expected)
+        (place,) = (i for i, y in enumerate(key) if getattr(y, "dtype", None) == np.bool_)
+        if key[place].sum() != 1:  # A size from data that is 1 does not broadcast.
+            mask = builder.input("mask", key[place].shape, "bool")
+            result = given[(*key[:place], mask, *key[place + 1 :])]
+            assert_same(result.eval({"x": x, "mask": key[place]}), expected)
+            tried += 1
+    assert tried > 10
+
+
+@pytest.mark.slow_on("cuda-sim")
+def test_one_mask_selects_from_several_tensors_with_one_size(device):
+    def network(x, y):
+        keep = y > 0
+        assert x[:, keep].shape[1] == y[keep].shape[0]
+        return x[:, keep] * y[keep], x[x > 1]
+
+    model = build(device, network, [2, "N"], ["N"])
+    for y in (noise(70), -abs(noise(5)), noise(0)):
+        x = noise(2, len(y))
+        for result, expected in zip(model(x, y), network(x, y), strict=True):
+            assert_same(result, expected)
+
+
+def test_a_mask_must_match_its_axes():
+    with refused(dml.ShapeError, "test_indexing.py", "the mask [2] does not match the axes [3]"):
+        declare([2, 3])[:, [True, False]]
+    model = build("reference", lambda x, y: x[y > 0], ["N"], ["M"])
+    with refused(dml.ShapeError, "test_indexing.py", "does not match"):
+        model(noise(4), noise(3))
+
+
+def test_floats_are_not_indices():
     x = declare([2, 3])
-    for mask in (x > 0, [True, False], np.ones(2, bool), True, np.array(True)):
-        with refused(dml.ArgumentTypeError, "test_indexing.py", "a mask", "np.where"):
-            x[mask]
     for index in (x, [0.0], np.ones(2)):
         with refused(dml.ArgumentTypeError, "must be integers"):
             x[index]

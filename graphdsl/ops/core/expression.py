@@ -11,9 +11,9 @@ from graphdsl.errors import ArgumentError, ArgumentTypeError
 from graphdsl.graph.arguments import ExpressionBase, as_choice, as_dtype, as_list, is_list
 from graphdsl.graph.descriptions import TensorDesc
 from graphdsl.graph.operator_graph import OperatorGraph
-from graphdsl.ir.index import Index, Shape, product
+from graphdsl.ir.index import Index, Shape, Symbol, Symbolic, product
 from graphdsl.ir.shapes import describe
-from graphdsl.ir.tensor import DType, Tensor
+from graphdsl.ir.tensor import DType, Tensor, is_float
 from graphdsl.ops.core.outputs import expect_not_outputs
 from graphdsl.ops.core.registry import OPERATORS
 
@@ -112,6 +112,19 @@ class Expression(ExpressionBase):
     def eval(self, inputs: Mapping[str, Any] | Any = None) -> Any:
         """Compile and run what this value needs. `inputs` is a dict by name, or the only input."""
         return self._scope.evaluate(self._tensor, inputs)
+
+    def _as_size(self, what: str) -> Symbolic:
+        return size_of(one_integer(self, what))
+
+    def compress(self, condition: Any, *arguments: Any, **keywords: Any) -> Expression:
+        """See `numpy.compress`."""
+        given = (condition, self, *arguments)
+        result: Expression = self._scope.numpy.call("compress", self, given, keywords)
+        return result
+
+    def nonzero(self) -> tuple[Expression, ...]:
+        """See `numpy.nonzero`."""
+        return tuple(self._scope.numpy.call("nonzero", self, (self,), {}))
 
     def reshape(self, *shape: Any, order: str = "C", copy: bool | None = None) -> Expression:
         """See `numpy.reshape`. `copy` has no effect, since an expression never changes."""
@@ -232,7 +245,8 @@ class Expression(ExpressionBase):
         raise ArgumentTypeError(
             f"{self!r} has no values until the model runs. Use operators like dml.exp on it, or "
             "get an array with .eval(inputs). To index an array with it, make that array a "
-            "builder.constant; to gather several in one, use np.stack."
+            "builder.constant; to gather several in one, use np.stack; and to use it as a size in "
+            "np.arange or np.ones, pass it as like= too."
         )
 
     __float__ = __int__ = __array__
@@ -261,6 +275,36 @@ def tensor_of(expression: Any, scope: Scope | None = None) -> Tensor:
     if scope is not None and expression._scope is not scope:
         raise ArgumentError(f"{expression!r} belongs to another GraphBuilder")
     return expression._tensor
+
+
+def expect_own(value: Any, scope: Scope) -> None:
+    """Raise if an argument holds another builder's expression, whose size means nothing here."""
+    if isinstance(value, Expression):
+        tensor_of(value, scope)
+    elif isinstance(value, slice):
+        expect_own((value.start, value.stop), scope)
+    elif isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            expect_own(item, scope)
+
+
+def one_integer(value: Expression, what: str) -> Expression:
+    """Return `value`, or raise if it cannot stand for an integer argument."""
+    if value.dtype.kind not in "iu" or (isinstance(value.size, int) and value.size != 1):
+        advice = "; round it, and use .astype('int64')" * is_float(value.dtype)
+        raise ArgumentTypeError(f"{what} must be one integer, not {value!r}{advice}")
+    return value
+
+
+def size_of(value: Expression, name: str | None = None) -> Symbol:
+    """Return the size from data that `value` holds. With no name, it is declared only once."""
+    tensor, graph = tensor_of(value), scope_of(value).graph
+
+    def declare() -> Symbol:
+        result = OPERATORS["size_from"](value, name=name)
+        return graph.declaration_of(tensor_of(result)).defined_sizes[0]
+
+    return graph.once(("size", tensor), declare) if name is None else declare()
 
 
 def _declare(kind: str, *arguments: Any) -> Expression:

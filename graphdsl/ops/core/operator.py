@@ -27,7 +27,7 @@ from graphdsl.graph.operator_graph import declare_source
 from graphdsl.graph.records import Declaration, Operand, Operator
 from graphdsl.ir.index import Symbolic
 from graphdsl.ir.tensor import FLOAT64, DType, Tensor
-from graphdsl.ops.core.expression import Expression, Scope, scope_of, tensor_of
+from graphdsl.ops.core.expression import Expression, Scope, expect_own, scope_of, tensor_of
 from graphdsl.ops.core.lowering import BuilderBase
 from graphdsl.ops.core.outputs import expect_not_outputs
 from graphdsl.ops.core.promotion import VIEWS, float_beside, operand_type, size_type, types_beside
@@ -113,6 +113,7 @@ class _Call:
                 "one through builder.constant"
             )
         scope: Scope = builder._scope if builder else scope_of(given[0])
+        expect_own(attributes, scope)
         graph = scope.graph
         if self._name is None:
             self._name = graph.fresh_name(self._kind)
