@@ -74,7 +74,17 @@ def passed_on(builder, x, n):
     return a, *dml.scan(lambda pair, _: (pair[::-1], None), (b, -b), length=3)[0]
 
 
-NETWORKS = [cut, branch, scanned, backwards, counted, growing, nested, passed_on]
+def limited(builder, x, n):
+    """A loop with a count and a condition, which stacks rows and reads the number of its round."""
+
+    def step(index, y):
+        return index + 1 < n, y[1:] * 2, (y.sum(0) + index, x[:, 1])
+
+    last, (sums, columns) = dml.loop(step, x, 4, n > 0, name="halving")
+    return last.reshape(2 * last.shape[0], 2), sums, columns
+
+
+NETWORKS = [limited, cut, branch, scanned, backwards, counted, growing, nested, passed_on]
 FEEDS = [{"x": noise(rows, 4), "n": np.array(n)} for rows, n in [(5, 2), (3, 0), (0, 3), (2, 7)]]
 
 

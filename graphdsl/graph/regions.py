@@ -6,12 +6,12 @@ is the same in every round then leaves the loop's body, and is computed before t
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 from graphdsl.errors import ArgumentError
 from graphdsl.graph.operator_graph import Network
-from graphdsl.graph.records import Declaration, Operator, Requirement
+from graphdsl.graph.records import Declaration, Operator
 from graphdsl.ir.control import Branch, Entry, Repeat
 from graphdsl.ir.index import Symbol
 from graphdsl.ir.shapes import symbols_in
@@ -26,19 +26,23 @@ inside that a body.
 Value: TypeAlias = Tensor | Symbol
 
 PREHEADER, BODY = 0, 1
-Requirements: TypeAlias = Callable[[Declaration], Iterable[Requirement]]
+Needs: TypeAlias = Callable[[Declaration], Iterable[Value]]
+"""Gives what a declaration needs beyond what its own record says."""
 
 
 class Nesting:
     """A network's operators as a program with nested blocks would have them, each block in order.
 
-    A preheader is part of its loop's body here, and a loop's start is in no block.
+    A preheader is part of its loop's body here, and a loop's start is in no block. `before` has
+    tensors that must be computed outside a loop, even if only its body reads them.
     """
 
-    def __init__(self, network: Network) -> None:
+    def __init__(
+        self, network: Network, before: Mapping[Repeat, Sequence[Tensor]] | None = None
+    ) -> None:
         self._blocks = defaultdict[tuple[Branch | Repeat, int] | None, list[Declaration]](list)
         self._starts: dict[Entry, Declaration] = {}
-        regions = place_declarations(network)
+        regions = place_declarations(network, before)
         for x in network.declarations:
             if x.controls and isinstance(entry := x.controls[0], Entry):
                 self._starts[entry] = x
@@ -63,19 +67,27 @@ class Nesting:
         return self._starts[loop.entry]
 
 
-def place_declarations(network: Network) -> dict[Declaration, Region]:
+def place_declarations(
+    network: Network, before: Mapping[Repeat, Sequence[Tensor]] | None = None
+) -> dict[Declaration, Region]:
     """Return the region of each declaration that the network's results need."""
-    return regions_for(network.graph.outputs, network.declarations, network.requirements_of)
+
+    def needs(x: Declaration) -> Iterator[Value]:
+        yield from symbols_in(y for each in network.requirements_of(x) for y in each.conditions)
+        for loop in (y for y in x.controls if isinstance(y, Repeat)):
+            yield from (before or {}).get(loop, ())
+
+    return regions_for(network.graph.outputs, network.declarations, needs)
 
 
 def regions_for(
-    outputs: Iterable[Tensor], declarations: Sequence[Declaration], requirements: Requirements
+    outputs: Iterable[Tensor], declarations: Sequence[Declaration], needs: Needs
 ) -> dict[Declaration, Region]:
     """Return the region of each of the declarations, which are in order, that `outputs` need."""
     makers: dict[Value, Declaration] = {}
     loops: dict[Declaration, frozenset[Entry]] = {}
     for x in declarations:
-        outer = (loops[makers[value]] for value, _ in _uses(x, requirements) if value in makers)
+        outer = (loops[makers[value]] for value, _ in _uses(x, needs) if value in makers)
         entered = {each for each in x.controls if isinstance(each, Entry)}
         left = {each.entry for each in x.controls if isinstance(each, Repeat)}
         loops[x] = frozenset(entered.union(*outer) - left)
@@ -99,16 +111,15 @@ def regions_for(
         if (region := regions.get(x)) is not None:
             if region and loops[x].isdisjoint(own := _loops_around(region[-1:])) and own:
                 regions[x] = region = region[:-1]
-            for value, inner in _uses(x, requirements):
+            for value, inner in _uses(x, needs):
                 if makers.get(value) is not x:
                     use(value, region + inner)
     return regions
 
 
-def _uses(declaration: Declaration, requirements: Requirements) -> Iterator[tuple[Value, Region]]:
+def _uses(declaration: Declaration, needs: Needs) -> Iterator[tuple[Value, Region]]:
     """Yield what a declaration needs, each with the part of its own branch or loop that does."""
-    conditions = (x for each in requirements(declaration) for x in each.conditions)
-    yield from ((x, ()) for x in declaration.symbols | symbols_in(conditions))
+    yield from ((x, ()) for x in (*declaration.symbols, *needs(declaration)))
     yield from ((x, ()) for primitive in declaration.primitives for x in primitive.inputs)
     match declaration.controls:
         case [Branch() as branch]:

@@ -137,6 +137,46 @@ def scan(
     return with_leaves(initial, results[: len(start)]), with_leaves(forms[-1], stacks)
 
 
+@public
+def loop(
+    fn: Callable[[Any, Any], Any],
+    initial: Any,
+    count: Any = None,
+    condition: Any = None,
+    *,
+    name: str | None = None,
+) -> tuple[Any, Any]:
+    """Repeat `going, value, y = fn(index, value)`, up to `count` times or until `going` fails.
+
+        last, powers = dml.loop(lambda i, v: (v.max() < 100, v * 2, v + i), x, 10, condition=True)
+
+    This is the general loop. It returns the last value, and every `y` stacked along a new first
+    axis. `condition` says whether to take the first round. Without one, `going` is ignored.
+    """
+    _expect_functions("loop", fn)
+    start, forms = _as_carried("loop", initial, [condition]), []
+    like = next(x for x in (*start, condition) if isinstance(x, Expression))
+    if count is None and condition is None:
+        raise ArgumentTypeError(f"{_title('loop')}: it needs a count, a condition or both")
+
+    def body(
+        index: Expression, carried: list[Expression]
+    ) -> tuple[Any, list[Expression], list[Any]]:
+        result = fn(index, with_leaves(initial, carried))
+        if not isinstance(result, tuple | list) or len(result) != 3:
+            raise ArgumentTypeError(
+                f"{_title('loop')}: fn must return (going, value, y), not {form_of(result)}"
+            )
+        forms.append(result[2])
+        rows = [_typed(x, _joint_type([x], [like, *carried]), like) for x in leaves_of(result[2])]
+        return result[0], _as_following("loop", initial, result[1], carried, like), rows
+
+    counts = [] if count is None else [as_size(count, "count")]
+    results = repeat(like, start, body, counts=counts, condition=condition, name=name)
+    last, stacks = results[: len(start)], results[len(start) :]
+    return with_leaves(initial, last), with_leaves(forms[-1], stacks)
+
+
 def repeat(
     like: Expression,
     initial: Sequence[Expression],

@@ -66,6 +66,7 @@ from graphdsl.ops.arithmetic import value_scale_2d as value_scale_2d
 from graphdsl.ops.arithmetic import where as where
 from graphdsl.ops.attention import attention as attention
 from graphdsl.ops.control import cond as cond
+from graphdsl.ops.control import loop as loop
 from graphdsl.ops.control import scan as scan
 from graphdsl.ops.control import while_loop as while_loop
 from graphdsl.ops.convolution import convolution as convolution
@@ -231,7 +232,7 @@ __all__ = [
     'gather', 'gather_elements', 'gather_nd', 'gemm', 'greater_than', 'greater_than_or_equal', 'grid_sample', 'group_normalization', 'gru',
     'identity', 'instance_normalization', 'is_infinity', 'is_nan',
     'join',
-    'layer_normalization', 'less_than', 'less_than_or_equal', 'local_response_normalization', 'log', 'log1p', 'logical_and', 'logical_not', 'logical_or', 'logical_xor', 'lower_triangle', 'lp_normalization', 'lp_pooling', 'lstm',
+    'layer_normalization', 'less_than', 'less_than_or_equal', 'local_response_normalization', 'log', 'log1p', 'logical_and', 'logical_not', 'logical_or', 'logical_xor', 'loop', 'lower_triangle', 'lp_normalization', 'lp_pooling', 'lstm',
     'matmul', 'matmul_integer', 'max', 'max_pooling', 'maximum', 'mean', 'mean_variance_normalization', 'mel_weight_matrix', 'min', 'minimum', 'modulus_floor', 'modulus_truncate', 'multiply',
     'negate', 'non_max_suppression', 'non_zero', 'not_equals',
     'one_hot',

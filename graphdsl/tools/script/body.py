@@ -1,18 +1,43 @@
 """Collects the statements of a script's `declare` function, and declares its sources."""
 
+import contextlib
+import itertools
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
+from graphdsl.errors import UnsupportedError
 from graphdsl.graph.descriptions import TensorDesc
 from graphdsl.graph.operator_graph import Network
-from graphdsl.graph.records import Operator, ScopePath, Source, name_prefix
-from graphdsl.ir.index import Symbol, Symbolic
+from graphdsl.graph.records import Declaration, Operator, ScopePath, Source, name_prefix
+from graphdsl.ir.control import Branch, Entry, Repeat
+from graphdsl.ir.index import (
+    Index,
+    Maximum,
+    Minimum,
+    Quotient,
+    Remainder,
+    Sum,
+    Symbol,
+    Symbolic,
+    symbols,
+)
 from graphdsl.ir.tensor import Array, Tensor
-from graphdsl.tools.script.layout import INDENT, Brackets, Code, call, fits, prefixed, statement
+from graphdsl.tools.script.layout import (
+    INDENT,
+    Brackets,
+    Code,
+    call,
+    fits,
+    prefixed,
+    statement,
+    unprefixed,
+)
 from graphdsl.tools.script.literals import elements, formula, literal, quoted
 from graphdsl.tools.script.names import Names, is_automatic, is_key
 
 _MOST_INLINE_ELEMENTS = 8
+_LONGEST_SUM = 24
+_FLOW = Branch, Entry, Repeat
 
 
 class Body:
@@ -36,8 +61,20 @@ class Body:
         self._sizes: dict[Symbolic, str] = {}
         self._uses = Counter(x for each in network.declarations for x in each.operands)
         self._uses.update(network.results.values())
-        self._used_in = {x: y.subject.scope for y in network.declarations for x in y.operands}
+        self._used_in = {
+            x: None if isinstance(next(iter(y.controls), None), _FLOW) else y.subject.scope
+            for y in network.declarations
+            for x in y.operands
+        }
         self._scope: ScopePath = ()
+        self._base: ScopePath = ()
+        """The scope in which the function that is being written is called."""
+        self._depth = 1
+        self._last: tuple[int, Code] = 0, ""
+        """The latest statement, and the number of its first line."""
+        self._definers: dict[Symbolic, Declaration] = {}
+        self._symbol_users = Counter(x for each in network.declarations for x in each.symbols)
+        self._from_data = {x for each in network.declarations for x in each.defined_sizes}
         subjects = (x.subject for x in network.declarations)
         self._unprefixed = {x.scope for x in subjects if _lacks_prefix(x)}
         """Scopes with a name that does not start with theirs, as an imported one may not."""
@@ -49,20 +86,64 @@ class Body:
 
     def enter(self, scope: ScopePath) -> None:
         """Put the next statements in this scope. Blocks are not nested: Python allows only 20."""
-        if scope and scope != self._scope:
+        if scope != self._base and scope != self._scope:
             options = ["prefix=False"] * (scope in self._unprefixed)
-            opening = Brackets("with builder.scope(", [quoted(".".join(scope)), *options], "):")
-            self.lines += statement(opening)
+            name = quoted(".".join(scope[len(self._base) :]))
+            opening = Brackets("with builder.scope(", [name, *options], "):")
+            self.lines += statement(opening, "", INDENT * self._depth)
         self._scope = scope
 
+    def scope_around(self, scopes: Sequence[ScopePath]) -> ScopePath:
+        """Return the innermost scope from which a function can enter each of these."""
+        levels = itertools.takewhile(lambda x: len(set(x)) == 1, zip(*scopes, strict=False))
+        shared = tuple(names[0] for names in levels)
+        return shared if self._unprefixed.isdisjoint([*scopes, shared]) else self._base
+
+    @contextlib.contextmanager
+    def function(self, name: str, parameters: Sequence[str]) -> Iterator[None]:
+        """Within the block, write a nested function, which is called in the current scope."""
+        if self.lines and self.lines[-1] and not self.lines[-1].lstrip().startswith("def "):
+            self.lines.append("")
+        self.add(Brackets(f"def {name}(", parameters, "):"))
+        before = self._base, self._scope, self._depth, self._sizes
+        self._depth = len(self._indent) // len(INDENT) + 1
+        self._base, self._sizes = self._scope, dict(self._sizes)
+        yield
+        self._base, self._scope, self._depth, self._sizes = before
+        self.lines.append("")
+
     def add(self, code: Code, comment: str = "") -> None:
+        self._last = len(self.lines), code
         self.lines += statement(code, comment, self._indent)
+
+    def add_return(self, code: Code) -> None:
+        """End a function. If it returns what it has just assigned, that statement does so."""
+        (place, last), target = self._last, f"{code} = "
+        if self.lines[place].lstrip().startswith(target) and self.lines[-1]:
+            del self.lines[place:]
+            code = unprefixed(target, last)
+        self.add(prefixed("return ", code))
 
     def fits(self, code: Code) -> bool:
         return fits(code, self._indent)
 
-    def new_variable(self, name: str) -> str:
-        return self._variables.like(name)
+    def new_variable(self, name: str, *, is_used: bool = True) -> str:
+        return "_" * (not is_used) + self._variables.like(name)
+
+    def is_used(self, tensor: Tensor) -> bool:
+        """Return whether a later statement may need a tensor, or a size from data that it has."""
+        sizes = self._from_data.intersection(tensor.shape)
+        return bool(self._uses[tensor]) or any(self._symbol_users[x] > 1 for x in sizes)
+
+    def assign_size(self, declaration: Declaration, code: Code) -> None:
+        """Write the statement for a `size_from`."""
+        (size,), (tensor,) = declaration.defined_sizes, declaration.results.values()
+        self._sizes[size] = variable = self.assign(size.name, code)
+        self.values[tensor] = call("dml.fill_value_constant", "builder", "[]", '"int64"', variable)
+
+    def define_sizes(self, declaration: Declaration) -> None:
+        """Let later statements read an operator's sizes from data off its results' shapes."""
+        self._definers |= dict.fromkeys(declaration.defined_sizes, declaration)
 
     def assign(self, name: str, code: Code, comment: str = "") -> str:
         variable = self.new_variable(name)
@@ -71,16 +152,48 @@ class Body:
 
     def size(self, size: Symbolic) -> Code:
         """Return code for a symbolic size: a variable for a symbol, and a call for a formula."""
-        self.helpers.add("size")
-        return self.named_size(size) if isinstance(size, Symbol) else call("size", formula(size))
+        is_named = isinstance(size, Symbol) or not self._from_data.isdisjoint(symbols(size))
+        return self.named_size(size) if is_named else self._size_code(size)
 
     def named_size(self, size: Symbolic) -> str:
         """Return the variable that holds a symbolic size, assigning it on first use."""
-        self.helpers.add("size")
         if size not in self._sizes:
             name = size.name if isinstance(size, Symbol) else "bound"
-            self._sizes[size] = self.assign(name, call("size", formula(size)))
+            self._sizes[size] = self.assign(name, self._size_code(size))
         return self._sizes[size]
+
+    def _size_code(self, size: Symbolic) -> Code:
+        """Parse a size from its text, unless it has one from data, which has no name until then."""
+        if self._from_data.isdisjoint(symbols(size)):
+            self.helpers.add("size")
+            return call("size", formula(size))
+        if isinstance(size, Symbol):
+            return self._axis(size)
+        if isinstance(size, Minimum | Maximum):
+            self.helpers |= {"size", "extreme"}
+            function = "min" if isinstance(size, Minimum) else "max"
+            return call("extreme", function, *map(self._size_name, size.operands))
+        if not isinstance(size, Sum):
+            sign = {Quotient: " // ", Remainder: " % "}.get(type(size), " * ")
+            return sign.join(map(self._size_name, size.operands))
+        text = ""
+        for term, scale in [*size.terms, *[(1, size.constant)] * bool(size.constant)]:
+            factors = [x for x in (str(abs(scale)), self._size_name(term)) if x != "1"] or ["1"]
+            if len(text) > _LONGEST_SUM:
+                text = self.assign("bound", text)
+            sign = (" - " if scale < 0 else " + ") if text else "-" * (scale < 0)
+            text += sign + " * ".join(factors)
+        return text
+
+    def _size_name(self, size: Index) -> str:
+        return str(size) if isinstance(size, int) else self.named_size(size)
+
+    def _axis(self, size: Symbolic) -> Code:
+        definer = self._definers.get(size)
+        for tensor in definer.results.values() if definer else ():
+            if size in tensor.shape:
+                return f"{self.values[tensor]}.shape[{tensor.shape.index(size)}]"
+        raise UnsupportedError(f"a script cannot name the size {size}, as no result has it")
 
     def declare(self, source: Source, tensor: Tensor) -> None:
         """Declare a source: in a statement, or inline where it is used."""
@@ -110,7 +223,7 @@ class Body:
 
     @property
     def _indent(self) -> str:
-        return INDENT * (2 if self._scope else 1)
+        return INDENT * (self._depth + (self._scope != self._base))
 
     def _may_inline(self, source: Source) -> bool:
         """Return whether a source may be declared at its use, and so after earlier operators.

@@ -36,6 +36,12 @@ def prefixed(prefix: str, code: Code) -> Code:
     return prefix + code if isinstance(code, str) else replace(code, opening=prefix + code.opening)
 
 
+def unprefixed(prefix: str, code: Code) -> Code:
+    if isinstance(code, str):
+        return code.removeprefix(prefix)
+    return replace(code, opening=code.opening.removeprefix(prefix))
+
+
 def fits(code: Code, indent: str) -> bool:
     """Return whether a statement fits on one line."""
     return len(f"{indent}{code}") <= WIDTH

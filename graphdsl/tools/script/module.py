@@ -7,15 +7,22 @@ from graphdsl.graph.operator_graph import Network
 from graphdsl.graph.records import Source
 from graphdsl.ir.tensor import Array, is_bfloat16
 from graphdsl.runtime.manifest import Saved
+from graphdsl.tools.script.blocks import BlockWriter
 from graphdsl.tools.script.body import Body
 from graphdsl.tools.script.layout import Brackets, Code, call, prefixed, statement
 from graphdsl.tools.script.literals import formula, literal, quoted
-from graphdsl.tools.script.operators import write_operator
 
 _SIZE = '''\
 def size(formula):
     """A symbolic size, which can go wherever a number can."""
     return dml.TensorDesc("int64", [formula]).sizes[0]
+'''
+_EXTREME = '''\
+def extreme(choose, a, b):
+    """The `min` or the `max` of two sizes, which may be symbolic."""
+    if isinstance(a - b, int):
+        return b + choose(a - b, 0)
+    return size(f"{choose.__name__}({a}, {b})")
 '''
 _LOAD = """\
     with np.load(Path(__file__).with_suffix(".npz")) as file:
@@ -44,7 +51,8 @@ def write_module(saved: Saved) -> tuple[str, Mapping[str, Array]]:
     declare += _LOAD * bool(body.arrays) + _RETYPE * _has_bfloat16(body)
     declare += _WEIGHT * ("weight" in body.helpers)
     declare += "\n".join(["", *body.lines, "    return builder", ""])
-    functions = [_SIZE] * ("size" in body.helpers) + [declare, _build(saved), _MAIN]
+    functions = [_SIZE] * ("size" in body.helpers) + [_EXTREME] * ("extreme" in body.helpers)
+    functions += [declare, _build(saved), _MAIN]
     return "\n\n".join([_header(body), *functions]), body.arrays
 
 
@@ -53,8 +61,7 @@ def _write_body(network: Network, weights: Mapping[Source, Array]) -> Body:
     for declaration in network.declarations:
         if isinstance(subject := declaration.subject, Source):
             body.declare(subject, *declaration.results.values())
-        else:
-            write_operator(subject, declaration, body)
+    BlockWriter(network, body).write()
     body.enter(())
     for _, requirement in network.further_requirements:
         # The public interface has no way to state a condition, so the reader is told of it.

@@ -9,7 +9,7 @@ from graphdsl.ops.library import OPERATORS
 
 _LONGEST = 24
 _OF_THE_SCRIPT = ["np", "dml", "builder", "device", "arrays", "weight", "size", "declare", "build"]
-_OF_THE_SCRIPT += ["file", "bfloat16"]
+_OF_THE_SCRIPT += ["file", "bfloat16", "extreme"]
 _RESERVED = {*keyword.kwlist, *keyword.softkwlist, *dir(builtins), *_OF_THE_SCRIPT, "l"}
 _KINDS = "|".join([*OPERATORS, "constant"])
 _AUTOMATIC = re.compile(rf"(?P<stem>.*)/(?:{_KINDS})(?:_\d+)?|(?:.*\.)?(?:{_KINDS})_\d+", re.DOTALL)

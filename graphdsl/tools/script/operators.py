@@ -51,6 +51,10 @@ def write_operator(operator: Operator, declaration: Declaration, body: Body) -> 
     operands = write_operands(declaration, body)
     attributes = _needed_attributes(operator, declaration, parameters)
     name = body.local_name(operator)
+    if operator.kind == "size_from":
+        named = [] if is_automatic(operator.name) else [f"name={quoted(name)}"]
+        body.assign_size(declaration, call("dml.size_from", operands["input"], *named))
+        return
     variable = body.new_variable(name)
     code: Code
     if operator.kind == "subscript":
@@ -70,6 +74,7 @@ def write_operator(operator: Operator, declaration: Declaration, body: Body) -> 
         declaration.results.values(), _result_accessors(declaration), strict=True
     ):
         body.values[tensor] = variable + path
+    body.define_sizes(declaration)
     viewed = declaration.operands if operator.kind in VIEWS else []
     if any(x in body.stored or x in body.views for x in viewed):
         body.views.update(declaration.results.values())

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import graphdsl as dml
+from tests import staged
 from tests.onnx.importer.test_networks import FILES, PUBLISHED, SAMPLES, minilm, sentences
 from tests.onnx.support import onnx_runtime
 from tests.random_graphs import declare_random_network
@@ -223,3 +224,40 @@ def test_a_view_of_a_double_weight_keeps_the_type_that_it_was_recorded_with(tmp_
     builder.output("y", x[1:] @ w.T)
     assert_reproduces(builder, tmp_path / "network.py", {"x": noise(3, 3)})
     assert "cast" not in (tmp_path / "network.py").read_text()
+
+
+def test_sizes_from_data_branches_and_loops_are_reproduced(tmp_path):
+    for network in staged.NETWORKS:
+        builder, path = staged.declare(network), tmp_path / f"{network.__name__}.py"
+        original, copy = builder.build(), rewritten(builder, path)
+        for feed in staged.FEEDS:
+            for result, expected in zip(
+                *(x.run(feed).values() for x in (copy, original)), strict=True
+            ):
+                np.testing.assert_array_equal(result, expected, strict=True)
+    assert_passes_ruff(tmp_path)
+
+
+def test_a_loop_reads_like_one_written_by_hand(tmp_path):
+    builder = dml.GraphBuilder("reference")
+    total, _ = dml.scan(lambda a, b: (a + b, None), 0.0, builder.input("xs", ["T"]) * 2)
+    builder.output("y", dml.while_loop(lambda x: x > 1, lambda x: x / 2, total))
+    (script,) = dml.to_script(builder, tmp_path / "network.py")
+    expected = """
+    multiply_0 = xs * 2.0
+
+    def step(carry, x):
+        add_3 = carry + x
+        return add_3, None
+
+    last, _ = dml.scan(step, builder.constant(0.0, "float32"), multiply_0)
+
+    def goes_on(value):
+        return value > 1.0
+
+    def step_2(value_2):
+        return value_2 / 2.0
+
+    last_2 = dml.while_loop(goes_on, step_2, last)
+"""
+    assert expected in script.read_text()
