@@ -30,6 +30,7 @@ PYTHON = SimpleNamespace(
     loop=_loop,
     while_loop=_while_loop,
     size_from=int,
+    non_zero=np.nonzero,
 )
 """What `dml`'s functions mean, for arrays."""
 
@@ -66,7 +67,7 @@ def random_program(seed, vectors, control=dml):
             case 4:
                 return [np.arange(control.size_from(a.sum() % 3), like=a) + b.shape[0]]
             case 5:
-                return [a[np.nonzero(a % 2)[0]]]
+                return [a[control.non_zero(a % 2)[0]]]
             case 6:
                 return [np.broadcast_to(a.sum() % 7, (b.shape[0],))]
             case 7 | 8:

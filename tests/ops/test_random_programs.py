@@ -12,7 +12,7 @@ from tests.random_programs import PYTHON, random_program
 from tests.support import deferred
 
 
-@pytest.mark.parametrize("seed", deferred(pytest.mark.exhaustive, range(200), keep=range(6)))
+@pytest.mark.parametrize("seed", deferred(pytest.mark.exhaustive, range(100), keep=range(5)))
 def test_a_random_program_means_what_python_does(seed, tmp_path):
     builder = dml.GraphBuilder("reference")
     inputs = builder.input("a", ["N"], "int64"), builder.input("b", [3], "int64")

@@ -20,9 +20,8 @@ def size(formula):
 _EXTREME = '''\
 def extreme(choose, a, b):
     """The `min` or the `max` of two sizes, which may be symbolic."""
-    if isinstance(a - b, int):
-        return b + choose(a - b, 0)
-    return size(f"{choose.__name__}({a}, {b})")
+    # A formula must have a symbol, even if its value turns out to be known.
+    return size(f"{choose.__name__}({a}, {b}) + spare") - size("spare")
 '''
 _LOAD = """\
     with np.load(Path(__file__).with_suffix(".npz")) as file:
