@@ -176,8 +176,9 @@ class Body:
         if not isinstance(size, Sum):
             sign = {Quotient: " // ", Remainder: " % "}.get(type(size), " * ")
             return sign.join(map(self._size_name, size.operands))
+        terms: list[tuple[Index, int]] = [*size.terms, (1, size.constant)]
         text = ""
-        for term, scale in [*size.terms, *[(1, size.constant)] * bool(size.constant)]:
+        for term, scale in (x for x in terms if x[1]):
             factors = [x for x in (str(abs(scale)), self._size_name(term)) if x != "1"] or ["1"]
             if len(text) > _LONGEST_SUM:
                 text = self.assign("bound", text)
