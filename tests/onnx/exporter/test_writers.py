@@ -14,6 +14,10 @@ def integers(*shape, low=-50, high=50, dtype=np.int32):
     return np.random.default_rng([*shape, high]).integers(low, high, shape).astype(dtype)
 
 
+def finite(*results):
+    return tuple(np.nan_to_num(x, nan=-7, posinf=7) for x in results)
+
+
 def octets(*shape):
     return integers(*shape, low=0, high=256, dtype=np.uint8)
 
@@ -58,6 +62,7 @@ def layer(gates, sides, *leading):
     return [noise(*leading, *shape) / 2 for shape in [*shapes, (sides, 3, 4)]]
 
 
+WITH_NAN = np.float32([[np.nan, 1, np.nan, -0.0, np.nan, 0, np.inf], [2, 1, 1, 3, 2, 3, 1]])
 CASES = [
     *((call(kind), UNIT[0, :2, :3]) for kind in ONE_FLOAT),
     *((call(kind), X * 3) for kind in ("abs", "sign", "floor", "ceil", "round")),
@@ -260,7 +265,9 @@ CASES = [
     # Sizes from data
     (lambda x: (dml.non_zero(x > 0), dml.non_zero(dml.floor(x)), dml.non_zero(x.sum())), X),
     (lambda x: (*dml.unique(x), *dml.unique(x > 0, 1, False)), integers(2, 9, low=-3, high=3)),
-    (lambda x: tuple(dml.unique(dml.floor(x), sorted=False)), X),
+    (lambda x: finite(*dml.unique(x, sorted=False), *dml.unique(x, equal_nan=False)), WITH_NAN),
+    (lambda x: finite(*dml.unique(x, -1), *dml.unique(x, 1, equal_nan=False)), WITH_NAN),
+    (lambda x: tuple(np.unique_all(x[x < -1])), WITH_NAN),
     (call("non_max_suppression"), noise(2, 9, 4), noise(2, 3, 9)),
     (call("non_max_suppression", 3, 0.1, -0.5, True), abs(noise(2, 9, 4)), noise(2, 3, 9)),
     # Quantisation
