@@ -21,6 +21,7 @@ import numpy as np
 
 import graphdsl as dml
 from graphdsl.builder import builder_of, graph_of
+from graphdsl.ir.index import Symbol
 from graphdsl.ir.size_limits import interpreter_cost
 from graphdsl.ir.tensor import Array, DType
 from graphdsl.ops.core.expression import tensor_of
@@ -88,6 +89,8 @@ def _spoil(call: SoundCall, place: int | str, value: Any, builder: dml.GraphBuil
 def _try_operator(name: str, place: int | str, value: Any, device: str) -> None:
     builder = dml.GraphBuilder("reference")
     result = _spoil(operator_call(name, builder), place, value, builder)
+    if isinstance(result, Symbol):  # A size from data is tried by making a tensor of it.
+        result = dml.fill_value_sequence(builder, [result], "int64")
     outputs = [
         x for x in (result if isinstance(result, list | tuple) else [result]) if x is not None
     ]

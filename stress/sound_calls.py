@@ -70,6 +70,8 @@ def operator_call(name: str, builder: dml.GraphBuilder) -> SoundCall:
         "local_response_normalization": lambda: [picture(), True, 3, 1.0, 0.5, 1.0],
         "scatter_elements": lambda: [x(4, 6), places(2, 6), x(2, 6)],
         "scatter_nd": lambda: [x(4, 6), places(3, 2), x(3)],
+        "non_max_suppression": lambda: [x(1, 6, 4), x(1, 2, 6), 3, 0.5, 0.1],
+        "size_from": lambda: [places()],
         "top_k": lambda: [picture(), 3, 2],
         "max_pooling": lambda: [picture(), [2, 2]],
         "lp_pooling": lambda: [picture(), [2, 2]],

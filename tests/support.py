@@ -67,10 +67,14 @@ def with_arena(device):
     return twin
 
 
+def network_of(builder):
+    outputs = {name: tensor_of(x) for name, x in builder.outputs.items()}
+    return scope_of(next(iter(builder.outputs.values()))).graph.extract(outputs)
+
+
 def graph_of(builder):
     """The primitives behind a builder's outputs."""
-    outputs = {name: tensor_of(x) for name, x in builder.outputs.items()}
-    return scope_of(next(iter(builder.outputs.values()))).graph.extract(outputs).graph
+    return network_of(builder).graph
 
 
 TARGETS = {"cpu": CpuTarget(host()), "cuda": CudaTarget(SIMULATED_CARD, "float32")}

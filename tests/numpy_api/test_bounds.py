@@ -79,6 +79,7 @@ def test_an_expression_that_is_used_twice_gives_one_symbol():
     assert sum(record.kind == "size_from" for record in builder.operators) == 3
 
 
+@pytest.mark.slow_on("cuda-sim")
 def test_operators_and_pytorch_functions_take_them_too(device):
     def network(x, n):
         hot = F.one_hot(x.argmax(1))

@@ -85,7 +85,14 @@ def exported(is_dynamo):
         return onnx.load_from_string(file.getvalue())
 
 
-@pytest.mark.slow
+@pytest.mark.parametrize(
+    "device",
+    [
+        pytest.param("cpu", marks=pytest.mark.slow),
+        pytest.param("cuda-sim", marks=pytest.mark.exhaustive),
+    ],
+    indirect=True,
+)
 @pytest.mark.parametrize("is_dynamo", [False, True], ids=["traced", "dynamo"])
 def test_a_detector_gives_the_boxes_of_onnx_runtime(device, is_dynamo):
     proto = exported(is_dynamo)

@@ -59,6 +59,7 @@ def test_the_records_are_whole():
     assert_all_same(results, expected_unique(x[:2] // 2, 1, False))
 
 
+@pytest.mark.slow_on("cpu")
 @pytest.mark.parametrize("is_sorted", [True, False])
 def test_unique_of_any_length(device, is_sorted):
     model = symbolic(device, lambda x: dml.unique(x, sorted=is_sorted), ["N", 2], "int16")
@@ -75,6 +76,7 @@ def test_unique_takes_nan_and_zeros_as_numpy_does(device, dtype, equal_nan):
     assert np.signbit(results[0][1])
 
 
+@pytest.mark.slow_on("cpu")
 def test_unique_slices_of_any_size_are_in_lexicographic_order(device):
     model = symbolic(device, lambda x: dml.unique(x, 1), ["A", "N", 2], "int8")
     for shape in [(2, 30, 2), (1, 5, 2), (2, 250, 2), (3, 0, 2), (0, 3, 2)]:

@@ -34,7 +34,7 @@ def by_onnx_runtime(boxes, scores, limit, overlap, least=None, is_centred=False)
     return open_session(model).run(None, feed)[0]
 
 
-@pytest.mark.parametrize("is_centred", [False, True])
+@pytest.mark.parametrize("is_centred", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_suppression_matches_onnx_runtime_at_any_size_and_thresholds(device, is_centred):
     def network(*operands):
         return dml.non_max_suppression(*operands, center_point_box=is_centred)

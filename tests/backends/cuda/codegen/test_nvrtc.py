@@ -17,9 +17,10 @@ from graphdsl.backends.cuda.runtime.driver import Card
 from graphdsl.backends.cuda.simulator import SIMULATED_CARD
 from graphdsl.backends.cuda.simulator.counting import total
 from graphdsl.compiler.pipeline import compile_graph
+from graphdsl.graph.schedule import Stage, each_action, schedule_of
 from tests.nvrtc import compile_cubin, require_disassembler
 from tests.random_graphs import declare_random_network
-from tests.support import deferred, graph_of, in_turn
+from tests.support import deferred, in_turn, network_of
 
 CARDS = {
     75: Card("T4", 75, 40, 64 * 1024),
@@ -33,10 +34,14 @@ compile_once = functools.cache(compile_cubin)
 
 def kernels_of(builder, precision, card=SIMULATED_CARD):
     """Each kernel, those for binding included, with its text."""
-    compiled = compile_graph(graph_of(builder), CudaTarget(card, precision))
-    for plan in (compiled.binding, compiled.running):
-        for kernel in plan.kernels:
-            yield kernel, generate(kernel, {*plan.inputs, *plan.outputs}, card).text
+    schedule = schedule_of(network_of(builder))
+    for stage in (
+        x for x in (*each_action(schedule.prelude), schedule.last) if isinstance(x, Stage)
+    ):
+        compiled = compile_graph(stage.graph, CudaTarget(card, precision))
+        for plan in (compiled.binding, compiled.running):
+            for kernel in plan.kernels:
+                yield kernel, generate(kernel, {*plan.inputs, *plan.outputs}, card).text
 
 
 @pytest.mark.slow

@@ -16,6 +16,8 @@ NETWORKS = {
     "top_k": lambda x, _: dml.top_k(x, 1, 10).values,
     "scan": lambda x, _: np.cumsum(x, 1),
     "scatter": lambda x, i: dml.scatter_elements(x, i, x, 1, reduction="add"),
+    "suppression": lambda x, _: dml.non_max_suppression(x.T[None], x[None], 100, 0.5, 0.1),
+    "unique": lambda _, i: dml.unique(i.astype("int8"), 1, False).counts,
 }
 
 
@@ -25,7 +27,12 @@ NETWORKS = {
     deferred(
         pytest.mark.exhaustive,
         list(itertools.product(NETWORKS, [100_000, "N"], [75, 90, 120])),
-        keep=[("sort", "N", 90), ("top_k", 100_000, 75), ("scan", "N", 120)],
+        keep=[
+            ("sort", "N", 90),
+            ("top_k", 100_000, 75),
+            ("scan", "N", 120),
+            ("suppression", "N", 90),
+        ],
     ),
 )
 def test_their_kernels_do_not_spill(name, length, architecture):
