@@ -37,7 +37,7 @@ NODES = 200_000
 NESTING = 48
 """Levels of nesting of an ONNX model's functions and subgraphs, taken together."""
 ROUNDS = 256
-"""Iterations of one `Loop` or `Scan`."""
+"""Iterations of a `Loop` or a `Scan` that is unrolled. A longer one is repeated by each run."""
 PARTS = 10_000
 """Items in a sequence, a split, or any other list that an ONNX node takes."""
 UNPACKED_BYTES = 2**32

@@ -1,18 +1,20 @@
 """ONNX's standard back-end interface: `prepare(model, device).run(inputs)`.
 
-ONNX lets an input decide a shape, and a compiled model does not. Such inputs are fixed when their
-values are first seen, and other values compile another model.
+ONNX lets an input decide an axis or a rank, and a compiled model does not. Such inputs are fixed
+when their values are first seen, and other values compile another model.
 """
 
+import contextlib
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import onnx
 from onnx.backend.base import Backend, BackendRep, namedtupledict
 
-from graphdsl.errors import ArgumentError, ArgumentTypeError, GraphDSLError
+import graphdsl.limits as limits
+from graphdsl.errors import ArgumentError, ArgumentTypeError, GraphDSLError, ShapeError
 from graphdsl.graph.arguments import as_array
 from graphdsl.onnx.importer import from_onnx
 from graphdsl.onnx.importer.folding import NotKnownError
@@ -29,7 +31,7 @@ Values = tuple[tuple[str, str, tuple[int, ...], bytes], ...]
 
 
 class PreparedModel(BackendRep):
-    """An ONNX model that is compiled once for each value of the inputs that decide shapes."""
+    """An ONNX model that is compiled once for each value of the inputs that a build must know."""
 
     def __init__(self, model: onnx.ModelProto, device: Device, precision: str) -> None:
         self._proto, self._device, self._precision = model, device, precision
@@ -53,7 +55,10 @@ class PreparedModel(BackendRep):
         given = self._by_name(inputs)
         while (model := self._attempt(given)) is None:
             pass
-        results = model.run({x: y for x, y in given.items() if x not in self._fixed_values})
+        try:
+            results = model.run({x: y for x, y in given.items() if x not in self._fixed_values})
+        except ShapeError as error:
+            results = self._run_specialised(given, error)
         for name, code in self._nibbles.items():
             array = as_array(results[name], f"the output {name!r}")
             results[name] = array.astype(onnx.helper.tensor_dtype_to_np_dtype(code))
@@ -72,11 +77,8 @@ class PreparedModel(BackendRep):
 
     def _attempt(self, given: Mapping[str, Any]) -> Model | None:
         """Compile for these inputs, or note more inputs to fix and return None, for a retry."""
-        arrays = {x: as_array(given[x], f"the input {x!r}") for x in sorted(self._fixed_values)}
-        values = tuple((name, x.dtype, x.shape, x.tobytes()) for name, x in arrays.items())
-        shapes = tuple((name, np.shape(given[name])) for name in sorted(self._fixed_shapes))
         try:
-            return self._compile(shapes, values)
+            return self._compile_for(given, self._fixed_shapes, self._fixed_values)
         except RefusedModelError as error:
             causes = [x.error for x in error.refusals if isinstance(x.error, NotKnownError)]
             if len(causes) < len(error.refusals):
@@ -89,10 +91,43 @@ class PreparedModel(BackendRep):
                 raise
             return None
 
+    def _run_specialised(self, given: Mapping[str, Any], error: ShapeError) -> dict[str, Any]:
+        """Run a model made for these shapes and short lists of integers, or else raise `error`.
+
+        That serves a run in which a symbolic size of 1 has to broadcast, or to change a rank.
+        """
+        arrays = {name: as_array(given[name], f"the input {name!r}") for name in self._names}
+        short = {x for x, y in arrays.items() if y.dtype.kind == "i" and y.size <= limits.RANK}
+        fixed = self._fixed_values | short
+        infos = run_time_inputs(self._proto.graph)
+        if all(_fits(info, arrays[info.name].shape) for info in infos):
+            with contextlib.suppress(GraphDSLError):
+                model = self._compile_for(given, self._names, fixed)
+                return model.run({x: y for x, y in given.items() if x not in fixed})
+        raise error
+
+    def _compile_for(
+        self, given: Mapping[str, Any], shapes: Iterable[str], values: Iterable[str]
+    ) -> Model:
+        arrays = {x: as_array(given[x], f"the input {x!r}") for x in sorted(values)}
+        return self._compile(
+            tuple((name, np.shape(given[name])) for name in sorted(shapes)),
+            tuple((name, x.dtype, x.shape, x.tobytes()) for name, x in arrays.items()),
+        )
+
     def _build(self, shapes: Shapes, values: Values) -> Model:
         arrays = {name: np.frombuffer(data, t).reshape(shape) for name, t, shape, data in values}
         builder = from_onnx(self._proto, self._device, shapes=dict(shapes), values=arrays)
         return builder.build(precision=self._precision)
+
+
+def _fits(info: onnx.ValueInfoProto, shape: Sequence[int]) -> bool:
+    """Whether a shape has the rank and the known sizes that the file declares for an input."""
+    declared = info.type.tensor_type.shape.dim
+    pairs = zip(declared, shape, strict=False)
+    return not info.type.tensor_type.HasField("shape") or (
+        len(declared) == len(shape) and all(x.dim_value <= 0 or x.dim_value == y for x, y in pairs)
+    )
 
 
 class GraphDSLBackend(Backend):

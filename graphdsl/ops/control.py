@@ -209,7 +209,8 @@ def repeat(
         if not changed:
             break
         varying += changed
-    given = () if condition is None else (condition, going)
+    is_counted = condition is None or (counts and condition is True and going is True)
+    given = () if is_counted else (condition, going)
     conditions = [_as_condition("a loop", x, like) for x in given]
     if not following and not rows:
         return []

@@ -10,18 +10,31 @@ from tests.support import assert_close, noise
 RESHAPE = "g (float[6] x, int64[2] s) => (float[A, B] y) { y = Reshape(x, s) }"
 
 
-def test_it_specialises_on_the_inputs_that_decide_shapes_and_on_no_others(device, monkeypatch):
-    prepared, fixed = backend.prepare(parse(RESHAPE), device), []
+def test_it_specialises_on_the_inputs_that_a_build_must_know_and_on_no_others(device, monkeypatch):
+    text = """g (float[6] x, int64[2] s, int64[1] axes) => (float[] y) {
+        matrix = Reshape(x, s)
+        y = Unsqueeze(matrix, axes)
+    }"""
+    prepared, fixed = backend.prepare(parse(text), device), []
 
     def recording(*arguments, shapes, values):
         fixed.append({name: value.tolist() for name, value in values.items()})
         return dml.from_onnx(*arguments, shapes=shapes, values=values)
 
     monkeypatch.setattr(backend, "from_onnx", recording)
-    for seed, shape in enumerate([[2, 3], [3, 2], [2, 3]]):
+    for seed, (shape, axis) in enumerate([([2, 3], 0), ([3, 2], 1), ([1, 6], 0)]):
         x = noise(6, seed=seed)
-        assert_close(prepared.run([x, np.int64(shape)])["y"], x.reshape(shape))
-    assert fixed == [{"s": [2, 3]}, {"s": [3, 2]}]
+        (y,) = prepared.run([x, np.int64(shape), np.int64([axis])])
+        assert_close(y, np.expand_dims(x.reshape(shape), axis))
+    assert fixed == [{"axes": [0]}, {"axes": [1]}]
+
+
+def test_a_size_from_data_that_is_one_broadcasts():
+    text = "g (float[3] x, int64[1] s) => (float[] y) { t = ConstantOfShape(s) y = Add(x, t) }"
+    prepared, x = backend.prepare(parse(text), "reference"), noise(3)
+    assert_close(prepared.run([x, np.int64([1])])[0], x)
+    with pytest.raises(dml.ShapeError, match="do not broadcast"):
+        prepared.run([x, np.int64([2])])
 
 
 @pytest.mark.parametrize("declared", ["float[]", "float[A, B]"])

@@ -28,7 +28,7 @@ def from_onnx(
     """A builder that holds an ONNX model, given as a path, bytes or a `ModelProto`.
 
     `shapes` overrides the declared shapes of inputs, with integers and names of symbols. `values`
-    turns inputs into constants, which those that decide a shape must be. Float initializers become
+    turns inputs into constants, which those that name an axis must be. Float initializers become
     weights under their own names, and `builder.tensor` finds any of the model's values by name.
 
     `state` maps inputs to outputs. Each such input becomes a state, which its output updates.

@@ -19,12 +19,11 @@ from graphdsl.onnx.importer.node import Node
 from graphdsl.onnx.importer.refusals import BlockedError
 from graphdsl.onnx.importer.registry import converters, declared_schema
 from graphdsl.onnx.importer.translation import Translation
+from graphdsl.onnx.importer.upgrading import OLDEST_OPSET, has_old_rules
 from graphdsl.ops.core.expression import Expression
 
 REFUSED = object()
 """Stands for the output of a node that could not be converted."""
-
-OLDEST_OPSET = 7
 
 
 @dataclass
@@ -92,7 +91,8 @@ class Frame:
         values = dict(zip((x.name for x in graph.input), arguments, strict=True))
         inner = self._nested(values=self.values.new_child(values), repeats=self.repeats * rounds)
         inner.declare_initializers(graph)
-        inner.run(graph.node)
+        with self.translation.sizes.apart():
+            inner.run(graph.node)
         return inner._results(x.name for x in graph.output)
 
     def _convert(self, proto: NodeProto) -> Sequence[Any]:
@@ -140,14 +140,11 @@ class Frame:
         if not domain and domain not in self.opsets:
             raise ArgumentError("the model does not say which opset it uses")
         version = self.opsets.get(domain, 0)
-        schema = functions.find_schema(proto.op_type, domain, version)
-        oldest = functions.find_schema(proto.op_type, domain, max(version, OLDEST_OPSET))
-        if not domain and schema and oldest and schema.since_version != oldest.since_version:
+        if not domain and version < OLDEST_OPSET and has_old_rules(proto.op_type, version):
             raise UnsupportedError(
-                f"its rules before opset {OLDEST_OPSET} are not supported; upgrade the model with "
-                "onnx.version_converter"
+                f"rules from before opset {OLDEST_OPSET} are supported only in the main graph"
             )
-        return schema
+        return functions.find_schema(proto.op_type, domain, version)
 
     def _inspect_graphs(self, proto: NodeProto) -> None:
         """Report the unsupported operators in the graphs of a node that cannot be converted."""

@@ -22,6 +22,7 @@ from graphdsl.onnx.importer.functions import versions
 from graphdsl.onnx.importer.reading import NIBBLES, as_bytes, holding_type, is_nibbles, read_model
 from graphdsl.onnx.importer.topological_sort import in_order
 from graphdsl.onnx.importer.translation import Translation
+from graphdsl.onnx.importer.upgrading import upgraded
 from graphdsl.onnx.scopes import marked_scope
 from graphdsl.ops import library as dml
 from graphdsl.ops.core.expression import Expression, scope_of, tensor_of
@@ -39,6 +40,7 @@ def import_model(
     state: Any = None,
 ) -> GraphBuilder:
     model, origin = read_model(source)
+    model = upgraded(model)
     frame = _open(model, Translation(model, origin, builder, "", weight_names))
     shapes, values = _by_input(shapes, "shapes", model), _by_input(values, "values", model)
     symbols, ties = _Symbols(model.graph, shapes), _checked_ties(state, values, model)
@@ -76,6 +78,7 @@ def import_model(
 
 def include_model(source: Any, inputs: Any, prefix: Any) -> dict[str, Expression]:
     model, origin = read_model(source)
+    model = upgraded(model)
     inputs = _by_input(inputs, "inputs", model)
     if not isinstance(prefix, str):
         raise ArgumentTypeError(f"prefix must be a string, not {prefix!r}")

@@ -14,10 +14,11 @@ from graphdsl.errors import ArgumentError, ArgumentTypeError, ShapeError, Unsupp
 from graphdsl.graph.records import Requirement
 from graphdsl.ir.index import Index, high
 from graphdsl.ir.shapes import unproven
-from graphdsl.ir.tensor import Array, DType, is_float
-from graphdsl.onnx.importer.folding import NotKnownError
+from graphdsl.ir.tensor import Array, DType
 from graphdsl.onnx.importer.reading import element_type
+from graphdsl.onnx.importer.sizes import Integer, as_integers
 from graphdsl.onnx.importer.translation import Translation
+from graphdsl.ops import library as dml
 from graphdsl.ops.core.expression import Expression, tensor_of
 
 Key = int | str
@@ -120,15 +121,20 @@ class Node:
 
         An input that is not known at build is refused.
         """
-        return self._fold(key, symbolic=False)
+        if isinstance(key, str) and (attribute := self[key]) is not None:
+            return np.asarray(attribute)
+        value = self.optional(key)
+        return None if value is None else self.value_of(value, self._describe(key))
 
-    def value_of(self, expression: Expression, what: str, *, symbolic: bool = False) -> Array:
-        """Return an expression's value at build. With `symbolic`, it may hold symbolic sizes."""
-        try:
-            return self.translation.folder.value(expression, symbolic)
-        except NotKnownError as error:
-            message = f"{what} must be known at build, but {error}"
-            raise NotKnownError(message, error.inputs) from None
+    def value_of(self, expression: Expression, what: str) -> Array:
+        """Return an expression's value, which must be known at build."""
+        return self.translation.folder.value(expression, what)
+
+    def known_size(self, size: Index, what: str) -> int:
+        """Return a size that must be known at build."""
+        if not isinstance(size, int):
+            raise self.translation.folder.not_known(what, size.symbols)
+        return size
 
     def is_known(self, key: Key) -> bool:
         """Whether an input is present and is a constant. A weight can be rebound, so it is not."""
@@ -137,20 +143,50 @@ class Node:
 
     def integers(self, key: Key, default: Any = None) -> Any:
         """An argument as a flat list of `int`, or `default` if it is absent."""
-        array = self.known(key)
-        return default if array is None else self._as_sizes(key, array)
+        if (array := self.known(key)) is None:
+            return default
+        self.expect_few_parts(array.size, self._describe(key))
+        return as_integers(array, self._describe(key))
+
+    def elements(self, key: Key, default: Any = None) -> Any:
+        """Like `integers`, but an item may be a symbolic size, or an expression if it is unknown.
+
+        A converter gives special values their meaning with operators, and then calls `as_size`.
+        """
+        if (value := self.optional(key)) is None:
+            return self.integers(key, default)
+        what = self._describe(key)
+        self.expect_few_parts(self.known_size(value.size, f"the length of {what}"), what)
+        return self.translation.sizes.integers(value, what)
+
+    def element(self, key: Key) -> Integer:
+        """The one item of `elements`, for an argument that must be present."""
+        items: list[Integer] = self.elements(key, [])
+        if len(items) != 1:
+            raise ArgumentError(f"{self._describe(key)} must be one number, but has {len(items)}")
+        return items[0]
+
+    def as_size(self, value: Integer, *, clamped: bool = False) -> Index:
+        """Return an integer as a size, which is a size from data if no formula gives it.
+
+        With `clamped` a negative one becomes 0. Otherwise a run that finds one raises.
+        """
+        return self.translation.sizes.size(value, clamped=clamped)
+
+    def as_tensor(self, value: Integer) -> Expression:
+        """Return an integer as an int64 with no axes."""
+        if isinstance(value, Expression):
+            return value
+        return dml.fill_value_constant(self.builder, [], "int64", value)
 
     def sizes(self, key: Key, default: Any = None) -> Any:
-        """Like `integers`, but an item may be a symbolic size."""
-        array = self._fold(key, symbolic=True)
-        return default if array is None else self._as_sizes(key, array)
+        """Like `integers`, but an item may be a symbolic size, or a size from data."""
+        items = self.elements(key)
+        return default if items is None else list(map(self.as_size, items))
 
     def size(self, key: Key) -> Index:
-        """An argument that must be present and have one element, which may be a symbolic size."""
-        sizes: list[Index] = self.sizes(key, [])
-        if len(sizes) != 1:
-            raise ArgumentError(f"{self._describe(key)} must be one number, but has {len(sizes)}")
-        return sizes[0]
+        """The one item of `sizes`, for an argument that must be present."""
+        return self.as_size(self.element(key))
 
     def integer(self, key: Key, default: Any = None) -> Any:
         """An argument with one element as an `int`, or `default` if it is absent."""
@@ -205,19 +241,6 @@ class Node:
                 default = self.schema.attributes[name].default_value
                 if self[name] != self._decode(onnx.helper.get_attribute_value(default)):
                     self.refuse(f"its attribute {name}={self[name]!r} is not supported")
-
-    def _fold(self, key: Key, *, symbolic: bool) -> Array | None:
-        if isinstance(key, str) and (attribute := self[key]) is not None:
-            return np.asarray(attribute)
-        if (value := self.optional(key)) is None:
-            return None
-        return self.value_of(value, self._describe(key), symbolic=symbolic)
-
-    def _as_sizes(self, key: Key, array: Array) -> list[Index]:
-        self.expect_few_parts(array.size, self._describe(key))
-        if is_float(array.dtype) and not np.isfinite(array).all():
-            raise ArgumentError(f"{self._describe(key)} must be integers, not {array.tolist()}")
-        return [x if array.dtype == object else int(x) for x in array.flat]
 
     def _describe(self, key: Key) -> str:
         if isinstance(key, int) and self.schema and key < len(self.schema.inputs):

@@ -5,6 +5,9 @@ from dataclasses import dataclass
 
 from graphdsl.errors import GraphDSLError, UnsupportedError
 
+_REASONS, _SUBJECTS = 10, 3
+"""How many reasons the message gives, and how many nodes for each."""
+
 
 @dataclass(frozen=True)
 class Refusal:
@@ -28,5 +31,15 @@ class RefusedModelError(UnsupportedError):
         subjects: dict[str, dict[str, None]] = {}
         for refusal in self.refusals:
             subjects.setdefault(str(refusal.error), {})[refusal.subject] = None
-        lines = (f"  {', '.join(names)}: {reason}" for reason, names in subjects.items())
+        lines = [f"  {reason} ({_a_few(list(names))})" for reason, names in subjects.items()]
+        if len(lines) > _REASONS + 1:
+            lines[_REASONS:] = [f"  and {len(lines) - _REASONS:,} more reasons, in .refusals"]
         return "\n".join(["the ONNX model cannot be imported:", *lines])
+
+
+def _a_few(subjects: Sequence[str]) -> str:
+    """Return the one subject, or else their number and the first few."""
+    if len(subjects) == 1:
+        return subjects[0]
+    shown = [*subjects[:_SUBJECTS], *["..."] * (len(subjects) > _SUBJECTS)]
+    return f"{len(subjects):,} times: {', '.join(shown)}"

@@ -1,14 +1,13 @@
 """Folds shape arithmetic: evaluates a small primitive whose elements may be symbolic sizes.
 
-An element is a Python number, a symbolic size, a `Ratio`, or None if it is unknown. So one element
-of a shape can be known although its neighbour is not. A bool that depends on sizes is itself a
-size: 0 or 1.
+An element is a Python number, a symbolic size, a `Ratio` or an `Unknown`. So one element of a shape
+can be known although its neighbour is not. A bool that depends on sizes is itself a size: 0 or 1.
 """
 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -24,11 +23,12 @@ from graphdsl.ir.index import (
     never_negative,
     substitute,
 )
-from graphdsl.ir.primitives import Concat, Map, Primitive, Reduce
+from graphdsl.ir.interned import Interned
+from graphdsl.ir.primitives import Concat, Map, Reduce
 from graphdsl.ir.scalar import Call, Constant, Guard, IndexValue, Load, Lookup, Scalar, Slot
 from graphdsl.ir.shapes import extents
 from graphdsl.ir.size_limits import expect_formula_in_limits
-from graphdsl.ir.tensor import Array, DType, Tensor, is_float
+from graphdsl.ir.tensor import INT64, Array, DType, Tensor, is_float, is_narrow_float
 
 _MOST_ELEMENTS = 1024
 _LARGEST_DENOMINATOR = 1024
@@ -48,22 +48,42 @@ class Ratio:
         return self.bottom.bit_count() == 1
 
 
-def is_sizes(array: Array) -> bool:
-    return all(isinstance(element, int | Symbolic) for element in array.flat)
+class Unknown(metaclass=Interned):
+    """An element that only a run can work out. Its `arguments` say how.
+
+    The same function of the same operands is the same object, wherever it has been moved to.
+    """
+
+    arguments: tuple[Any, ...]
+
+    def __init__(self, *arguments: Any) -> None:
+        pass
+
+
+def is_small(step: object, most: int = _MOST_ELEMENTS) -> TypeGuard[Concat | Map | Reduce]:
+    """Whether this is a primitive of the kind that shape arithmetic uses, with few elements."""
+    if not isinstance(step, Concat | Map | Reduce):
+        return False
+    loops: Any = extents(step.loops())
+    return all(isinstance(size, int) for size in loops) and math.prod(loops) <= most
+
+
+def elements_of(tensor: Tensor, arrays: Mapping[Tensor, Array]) -> Array:
+    """Return a small tensor as an array of objects, which are unknown if `arrays` lacks it."""
+    if tensor in arrays:
+        return arrays[tensor].astype(object)
+    shape: Any = tensor.shape
+    return np.array([Unknown(tensor, *x) for x in np.ndindex(*shape)], object).reshape(shape)
 
 
 def compute_symbolically(
-    primitive: Primitive, arrays: Mapping[Tensor, Array]
-) -> list[Array] | None:
-    """Return a primitive's outputs, or None if it is not the kind that shape arithmetic uses."""
+    primitive: Concat | Map | Reduce, arrays: Mapping[Tensor, Array]
+) -> list[Array]:
+    """Return the outputs of a small primitive. An input that `arrays` lacks is unknown."""
     loops: Any = extents(primitive.loops())
-    if not all(isinstance(size, int) for size in loops) or math.prod(loops) > _MOST_ELEMENTS:
-        return None
     if isinstance(primitive, Concat):
-        parts = [arrays[part].astype(object) for part in primitive.parts]
+        parts = [elements_of(part, arrays) for part in primitive.parts]
         return [_narrowed(np.concatenate(parts, primitive.axis), primitive.output.dtype)]
-    if not isinstance(primitive, Map | Reduce):
-        return None
     shape = loops[: len(primitive.axes)]
     results = [np.empty(shape, object) for _ in primitive.outputs]
     for place in np.ndindex(*shape):
@@ -94,7 +114,11 @@ def _reduce(
 
 def _narrowed(array: Array, dtype: DType) -> Array:
     """Convert an array of objects to `dtype`, if all of them are plain numbers."""
-    return array.astype(dtype) if all(map(_is_number, array.flat)) else array
+    if all(map(_is_number, array.flat)):
+        return array.astype(dtype)
+    if is_narrow_float(dtype):  # Storing them rounds them.
+        return np.array([Unknown(dtype, x) for x in array.flat], object).reshape(array.shape)
+    return array
 
 
 def _is_number(element: Any) -> bool:
@@ -125,8 +149,10 @@ class _ScalarEvaluator:
                 return node.value
             case IndexValue():
                 return indices[0]
-            case Load() if known:
+            case Load() if known and node.tensor in self._arrays:
                 return self._arrays[node.tensor].item(*indices)
+            case Load():
+                return Unknown(node.tensor, *indices)
             case Guard() if known:
                 return self.value(node.operands[0 if min(indices) >= 0 else 1])
             case Lookup() if known and isinstance(place := self.value(node.operands[0]), int):
@@ -135,14 +161,17 @@ class _ScalarEvaluator:
                 inside = {**self._indices, node.variable: min(max(place, 0), indices[0] - 1)}
                 return _ScalarEvaluator(self._arrays, inside, self._values).value(node.operands[1])
             case Call():
-                result = _call(node, [self.value(operand) for operand in node.operands])
+                operands = [self.value(operand) for operand in node.operands]
+                if (result := _call(node, operands)) is None:
+                    return Unknown(node.function, node.dtype, node.operands[0].dtype, *operands)
                 if isinstance(size := getattr(result, "top", result), Symbolic):
                     expect_formula_in_limits(size)
                 return result
-        return None
+        return Unknown(node, *self._indices.items())
 
 
 def _call(node: Call, operands: list[Any]) -> Any:
+    """Return a function of elements, or None if there is no formula for it."""
     if node.function == "select":
         return _select(*operands)
     if all(map(_is_number, operands)):
@@ -151,8 +180,8 @@ def _call(node: Call, operands: list[Any]) -> Any:
             if node.function in CONVERSIONS:
                 return CONVERSIONS[node.function](arrays[0], node.dtype).item()
             return np.asarray(FUNCTIONS[node.function](*arrays), node.dtype).item()
-    if any(operand is None for operand in operands):
-        return None
+    if any(isinstance(operand, Unknown) for operand in operands):
+        return _distance(*operands) if (node.function, node.dtype) == ("subtract", INT64) else None
     if node.function == "cast":
         return _cast(operands[0], node.dtype)
     match node.operands[0].dtype.kind:
@@ -163,6 +192,14 @@ def _call(node: Call, operands: list[Any]) -> Any:
             return _on_ratios(node.function, *ratios) if len(ratios) == len(operands) else None
     size = _on_sizes(node.function, *operands)
     return None if node.dtype.kind == "u" and size and not never_negative(size) else size
+
+
+def _distance(end: Any, start: Any) -> int | None:
+    """Return `end - start` if `end` is `start` plus a number, as in `x[i : i + 1]`."""
+    match getattr(end, "arguments", ()):
+        case ("add", _, _, int(step), other) | ("add", _, _, other, int(step)) if other is start:
+            return step
+    return None
 
 
 def _select(condition: Any, chosen: Any, otherwise: Any) -> Any:

@@ -18,6 +18,7 @@ from graphdsl.onnx.importer.folding import ConstantFolder
 from graphdsl.onnx.importer.reading import as_bytes, is_nibbles, read_tensor
 from graphdsl.onnx.importer.refusals import Refusal, RefusedModelError
 from graphdsl.onnx.importer.seeds import Seeds
+from graphdsl.onnx.importer.sizes import SizeFinder
 from graphdsl.onnx.nibbles import pack_nibbles, unpack_nibbles
 from graphdsl.onnx.scopes import FileScopes
 from graphdsl.ops.core.expression import Expression, tensor_of
@@ -44,6 +45,7 @@ class Translation:
         self.prefix = prefix = self.graph.qualified(prefix)
         self.scopes = FileScopes(model.graph, model.producer_name)
         self.folder = ConstantFolder(self.graph)
+        self.sizes = SizeFinder(self.folder)
         self.batches = BatchSizes(self.folder)
         self.functions = {(functions.domain_of(x), x.name, x.overload): x for x in model.functions}
         expect_small_expansion(model.graph.node, self.functions)

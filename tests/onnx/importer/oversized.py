@@ -112,7 +112,6 @@ CASES = {
     "nested functions": (lambda: run(calls(2000, "b = next(a)")), "more than 48 deep"),
     "nested graphs": (lambda: run(branches(2000)), "more than 48 deep"),
     "nested loops": (lambda: run(loops(4, 256)), "200,000 nodes"),
-    "a long loop": (lambda: run(loops(1, 2**62)), "more than 256 rounds"),
     "rank": (lambda: run(model("y = Reshape(x, s)", s=[1] * 5000)), "5,000 axes"),
     "an input's rank": (lambda: run(model("y = Neg(x)", f"float{[1] * 33} x")), "33 axes"),
     "an input's size": (lambda: run(model("y = Neg(x)", f"float[{2**62}] x")), "elements"),

@@ -40,7 +40,7 @@ def test_each_item_gets_the_result_that_it_would_alone(device, target):
     ],
 )
 def test_otherwise_the_error_names_the_node_and_the_remedy(target, batch, order):
-    with pytest.raises(dml.GraphDSLError, match=r"Reshape 'flat'.*batch of 1.*dynamic batch axis"):
+    with pytest.raises(dml.GraphDSLError, match=r"batch of 1.*dynamic batch axis.*Reshape 'flat'"):
         dml.from_onnx(reshaper(target, order=order), "reference", shapes={"x": [batch, 4, 6]})
 
 

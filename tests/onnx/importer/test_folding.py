@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-import graphdsl as dml
 from tests.onnx.support import assert_matches, parse
 from tests.support import noise
 
@@ -117,11 +116,12 @@ def test_a_float_initializer_that_decides_a_shape_is_not_a_weight():
     [
         "t = Cast<to = 1>(n) u = Sqrt(t) size = Cast<to = 7>(u)",
         "t = Cast<to = 1>(n) u = Mul(t, inexact) size = Cast<to = 7>(u)",
+        "t = Expand(two, n) size = ReduceSum(t)",
     ],
 )
-def test_what_cannot_be_decided_is_refused_until_the_size_is_fixed(steps):
+def test_a_formula_that_is_not_index_arithmetic_keeps_the_files_rounding(device, steps):
     text = f"g (float[N] x) => (float[] y) {{ n = Shape(x) {steps} y = ConstantOfShape(size) }}"
     model = parse(text, inexact=np.float32(0.7), **NUMBERS)
-    with pytest.raises(dml.UnsupportedError, match="fix them with shapes="):
-        dml.from_onnx(model, "reference")
-    assert_matches(model, "reference", {"x": noise(10)}, shapes={"x": [10]})
+    feeds = [{"x": noise(n)} for n in (0, 10, 13, 30, 90, 170, 2049)]
+    builder = assert_matches(model, device, *feeds)
+    assert ("inexact" in builder.weights) == ("inexact" not in steps)

@@ -91,10 +91,8 @@ def test_real_names_tie_axes_together_even_if_they_are_not_identifiers():
     assert rows == columns != other
 
 
-def test_an_input_that_decides_a_shape_must_be_given_a_value():
+def test_an_input_that_is_given_a_value_is_known_at_build():
     model = parse("g (float[6] x, int64[2] s) => (float[] y) { y = Reshape(x, s) }")
-    assert "Reshape 'y': its 'shape' must be known at build" in refusal(model)
-    assert "depends on the data of 's'" in refusal(model)
     builder = dml.from_onnx(model, "reference", values={"s": [3, 2]})
     assert list(builder.inputs) == ["x"]
     assert builder.outputs["y"].shape == (3, 2)
@@ -136,13 +134,34 @@ def test_one_error_lists_every_unsupported_node():
             else_branch = no () => (float[] b) { b = Identity(second) }>
     }"""
     lines = refusal(parse(text, domains=', "com.example": 1')).splitlines()
-    assert [line.strip().partition(":")[0] for line in lines[1:]] == [
-        "the input 's'",
-        "Det 'first', Det 'second', Det 'a' in If 'y'",
-        "Mystery 'custom'",
-        "Cast 'narrow'",
-        "If 'y'",
+    assert [line.strip() for line in lines[1:]] == [
+        "the element type string is not supported (the input 's')",
+        "the operator Det is not supported (3 times: Det 'first', Det 'second', Det 'a' in If 'y')",
+        "the operator com.example.Mystery is not supported (Mystery 'custom')",
+        "the element type float8e5m2 is not supported (Cast 'narrow')",
     ]
+
+
+def test_a_refusal_is_short_however_many_nodes_it_has():
+    nodes = " ".join(f"d{n} = Det(x) m{n} = com.example.M{n}(x)" for n in range(500))
+    text = f"g (float[2, 2] x) => (float[] d0) {{ {nodes} }}"
+    lines = refusal(parse(text, domains=', "com.example": 1')).splitlines()
+    assert lines[1].endswith("(500 times: Det 'd0', Det 'd1', Det 'd2', ...)")
+    assert lines[11:] == ["  and 491 more reasons, in .refusals"]
+
+
+@pytest.mark.parametrize(
+    ("source", "ending"),
+    [
+        ("a = Identity(k)", "the data of 'k', which values= can fix (Unsqueeze 'y')"),
+        ("a = Shape(x)", "varies with N, which shapes= can fix (Unsqueeze 'y')"),
+        ("a = ArgMax(x)", "the data of 'x' (Unsqueeze 'y')"),
+        ("t = Tile(x, k) a = Shape(t)", "the data of 'k', which values= can fix (Unsqueeze 'y')"),
+    ],
+)
+def test_a_refusal_offers_only_a_remedy_that_can_work(source, ending):
+    text = f"g (float[N] x, int64[1] k) => (float[] y) {{ {source} y = Unsqueeze(x, a) }}"
+    assert refusal(parse(text)).endswith(ending)
 
 
 @pytest.mark.parametrize(
@@ -155,7 +174,7 @@ def test_one_error_lists_every_unsupported_node():
         ("ReduceSum<axes = [0]>(x)", 13, "version 13 has no attribute 'axes'"),
         ("Neg(nowhere)", 18, "no input, initializer or earlier node gives the value 'nowhere'"),
         ("Erf(x)", 8, "opset 8 does not have this operator"),
-        ("Add(x, x)", 6, "its rules before opset 7 are not supported"),
+        ("Add(x)", 6, "opset 6 cannot be converted to 7: it has 1 inputs"),
         ("Neg(x)", 999, "the model uses opset 999"),
     ],
 )

@@ -37,10 +37,11 @@ def test_a_model_at_the_limits_runs():
 
 
 def test_loops_with_no_stated_length_are_counted_as_they_unroll(monkeypatch):
-    endless = loops(1, 2**62)
+    body = "g (int64 i, bool go, float[1] x) => (more, y) { more = Less(i, n) y = Neg(x) }"
+    counting = model(f'y = Loop("", yes, x) <body = {body}>', n=200, yes=True)
     monkeypatch.setattr(limits, "NODES", 100)
     with pytest.raises(dml.UnsupportedError, match="limit of 100 nodes"):
-        run(endless)
+        run(counting)
 
 
 def test_a_tensor_in_a_function_counts_for_each_call(monkeypatch):

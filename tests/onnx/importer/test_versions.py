@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
+import graphdsl as dml
 from tests.onnx.support import assert_matches, parse
-from tests.support import noise
+from tests.support import assert_close, noise
 
 STORED = {
     "two": np.int64([2]),
@@ -46,3 +47,18 @@ STORED = {
 def test_old_versions_follow_their_own_rules(opset, nodes):
     model = parse(f"g (float[N, 4, 3, 6] x) => (float[] y) {{ {nodes} }}", opset, **STORED)
     assert_matches(model, "reference", {"x": noise(2, 4, 3, 6)})
+
+
+def test_a_file_from_before_opset_7_is_upgraded():
+    text = """g (float[N, 4, 3] x, float[4] channels) => (float[] y) {
+        shifted = Add<broadcast = 1, axis = 1>(x, channels)
+        rectified = Relu(shifted)
+        scaled = Mul<broadcast = 1, axis = 1>(rectified, channels)
+        y = Reshape<shape = [0, 12]>(scaled)
+    }"""
+    model, x = parse(text, 4, channels=STORED["channels"]), noise(2, 4, 3)
+    builder = dml.from_onnx(model, "reference")
+    column = STORED["channels"][:, None]
+    assert_close(builder.build()(x), (np.maximum(x + column, 0) * column).reshape(2, 12))
+    assert list(builder.weights) == ["channels"]
+    assert model.opset_import[0].version == 4

@@ -15,7 +15,6 @@ from graphdsl.ir.index import Index, maximum, minimum
 from graphdsl.ir.shapes import describe
 from graphdsl.ir.tensor import computed_as
 from graphdsl.onnx.importer.converters.fused import plus
-from graphdsl.onnx.importer.folding import NotKnownError
 from graphdsl.onnx.importer.node import Node, with_type
 from graphdsl.onnx.importer.registry import microsoft
 from graphdsl.ops import library as dml
@@ -124,7 +123,7 @@ def group_query_attention(node: Node) -> tuple[Expression, ...]:
     node.refuse_any("q_norm_epsilon", "k_norm_epsilon", "qk_norm_epsilon")
     node.refuse_any("causal", "query_seqlens", "sliding_window_cache", "qk_output", "output_qk")
     query, key, value = _grouped_heads(node)
-    (batch, _, length, _), total = query.shape, _total_length(node)
+    (batch, _, length, _), total = query.shape, node.size("total_sequence_length")
     cached = _of_rank(node, "past_key", 4).shape[2] if _has_past(node) else 0
     room = maximum(total, cached)
 
@@ -255,13 +254,6 @@ def _grouped_heads(node: Node) -> list[Expression]:
         spare = other.shape[2] - query.shape[2]
         node.require(other, "'key' and 'value' must be as long as 'query'", [spare, -spare])
     return [query, *others]
-
-
-def _total_length(node: Node) -> Index:
-    try:
-        return node.size("total_sequence_length")
-    except NotKnownError:
-        return dml.size_from(node.input("total_sequence_length"))
 
 
 def _caches(

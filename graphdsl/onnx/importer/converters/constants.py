@@ -1,13 +1,14 @@
 """Converters that make a tensor from attributes and sizes."""
 
 import math
+from typing import Any
 
 import numpy as np
 
 from graphdsl.errors import ArgumentError, ShapeError
 from graphdsl.ir.index import ceil_divide, maximum, product
 from graphdsl.ir.shapes import describe
-from graphdsl.ir.tensor import is_float
+from graphdsl.ir.tensor import FLOAT64, INT64, is_float
 from graphdsl.onnx.importer.folding import NotKnownError
 from graphdsl.onnx.importer.node import Node
 from graphdsl.onnx.importer.reading import is_nibbles
@@ -51,13 +52,22 @@ def size(node: Node) -> Expression:
 
 @converter("Range")
 def range_(node: Node) -> Expression:
-    dtype, delta = node.input(0).dtype, node.number("delta")
+    dtype, delta = node.input(0).dtype, _number_if_known(node, "delta")
     if any(x.shape not in ((), (1,)) for x in node.inputs) or delta == 0:
         raise ArgumentError("it needs three single numbers, and a delta that is not 0")
+    if delta is None:
+        return _range_of_tensors(node)
     if is_float(dtype):
         return _range_of_floats(node, delta)
-    start, limit = node.size("start"), node.size("limit")
-    count = maximum(ceil_divide(limit - start if delta > 0 else start - limit, abs(delta)), 0)
+    start, limit = node.element("start"), node.element("limit")
+    if isinstance(start, Expression) or (
+        isinstance(limit, Expression) and (start, delta) != (0, 1)
+    ):
+        return _range_of_tensors(node)
+    if isinstance(limit, Expression):
+        count = node.as_size(limit, clamped=True)
+    else:
+        count = maximum(ceil_divide(limit - start if delta > 0 else start - limit, abs(delta)), 0)
     return dml.fill_value_sequence(node.builder, [count], dtype, start, delta)
 
 
@@ -69,16 +79,38 @@ def eye_like(node: Node) -> Expression:
     return dml.diagonal_matrix(node.builder, x.shape, node.dtype("dtype", x.dtype), node["k"])
 
 
+def _number_if_known(node: Node, name: str) -> Any:
+    try:
+        return node.number(name)
+    except NotKnownError:
+        return None
+
+
+def _range_of_tensors(node: Node) -> Expression:
+    """A range whose ends or whose step only a run knows. A step of 0 gives no elements."""
+    first, last, step = (x.reshape(()) for x in node.inputs)
+    if is_float(first.dtype):
+        length = dml.ceil((last - first).astype(FLOAT64) / step.astype(FLOAT64))
+        length = dml.where(step == 0, 0, length).astype(INT64)
+    else:
+        length = -((first.astype(INT64) - last.astype(INT64)) // step.astype(INT64))
+    count = node.as_size(length, clamped=True)
+    return first + dml.fill_value_sequence(node.builder, [count], first.dtype, 0, 1) * step
+
+
 def _range_of_floats(node: Node, delta: float) -> Expression:
     first, last, _ = node.inputs
-    try:
-        start, limit = node.number("start"), node.number("limit")
-    except NotKnownError:
+    start, limit = _number_if_known(node, "start"), _number_if_known(node, "limit")
+    if start is None or limit is None:
         # The ends may be made from symbolic sizes, as in PyTorch's `arange(width, dtype=float)`.
         span = last - first if delta > 0 else first - last
-        length = dml.ceil(span / abs(delta)).astype("int64")
-        count = maximum(node.value_of(length, "its length", symbolic=True).item(), 0)
-        return first + dml.fill_value_sequence(node.builder, [count], first.dtype, 0, delta)
+        length = dml.ceil(span / abs(delta)).astype(INT64)
+        (size,) = node.translation.sizes.integers(length, "its length")
+        if isinstance(size, Expression):
+            return _range_of_tensors(node)
+        return first + dml.fill_value_sequence(
+            node.builder, [maximum(size, 0)], first.dtype, 0, delta
+        )
     if not math.isfinite(steps := (limit - start) / delta):
         raise ArgumentError(f"the range from {start} to {limit} by {delta} has no length")
     count = max(math.ceil(steps), 0)

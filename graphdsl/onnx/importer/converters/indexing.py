@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from graphdsl.errors import ShapeError
 from graphdsl.graph.arguments import as_axes, as_axis, as_choice
-from graphdsl.ir.index import Index
+from graphdsl.ir.index import Index, total
 from graphdsl.onnx.importer.folding import NotKnownError
 from graphdsl.onnx.importer.node import Node
 from graphdsl.onnx.importer.registry import converter
@@ -54,7 +54,7 @@ def one_hot(node: Node) -> Expression:
 def pad(node: Node) -> Expression:
     x, mode = node.input(0), _PADDING_MODES[as_choice(node["mode"], _PADDING_MODES, "mode")]
     axes = as_axes(node.integers("axes", range(x.ndim)), x.ndim)
-    pads = node.sizes("pads", [])
+    pads = list(map(node.translation.sizes.signed, node.elements("pads", [])))
     if len(pads) != 2 * len(axes):
         raise ShapeError(f"the pads {pads} must have two values for each of {len(axes)} axes")
     sides = [dict(zip(axes, side, strict=True)) for side in (pads[: len(axes)], pads[len(axes) :])]
@@ -79,7 +79,11 @@ def move_blocks(node: Node) -> Expression:
 @converter("Trilu")
 def triangle(node: Node) -> Expression:
     keep = dml.upper_triangle if node["upper"] else dml.lower_triangle
-    return keep(node.input(0), 0 if node.optional("k") is None else node.size("k"))
+    x, offset = node.input(0), 0 if node.optional("k") is None else node.element("k")
+    if isinstance(offset, Expression):  # An offset past the matrix does what one at its edge does.
+        reach = node.as_tensor(total(x.shape[-2:]))
+        offset = node.translation.sizes.signed(dml.clip(offset, -reach, reach))
+    return keep(x, offset)
 
 
 @converter("ReverseSequence")

@@ -10,6 +10,8 @@ import numpy as np
 from graphdsl.errors import ArgumentError, ShapeError
 from graphdsl.graph.arguments import as_axes, as_choice
 from graphdsl.ir.index import Index
+from graphdsl.ir.tensor import FLOAT32, INT64, is_float
+from graphdsl.onnx.importer.folding import NotKnownError
 from graphdsl.onnx.importer.node import Node
 from graphdsl.onnx.importer.registry import converter
 from graphdsl.ops import library as dml
@@ -49,7 +51,12 @@ _BORDERS = {
 def resize(node: Node) -> Expression:
     x, mode = node.input(0), _chosen(node, "mode", _MODES)
     axes = as_axes(node.get("axes", range(x.ndim)), x.ndim)
-    sizes, scales = _target(node, x, axes)
+    try:
+        sizes, scales = _target(node, x, axes)
+    except NotKnownError:
+        if not _can_take_any_scales(node, mode, len(axes)):
+            raise
+        return _by_scales_from_data(node, mode, axes)
     if node.op_type == "Upsample" or node.opset < 11:
         return _early_resize(x, sizes, mode, scales)
     options = {
@@ -123,6 +130,69 @@ def _target(node: Node, x: Expression, axes: Sequence[int]) -> tuple[list[Index]
     )
 
 
+def _can_take_any_scales(node: Node, mode: dml.InterpolationMode, count: int) -> bool:
+    scales = node.optional("scales")
+    is_plain = not (node["antialias"] or node["exclude_outside"])
+    blends_floats = mode is dml.InterpolationMode.LINEAR and is_float(node.input(0).dtype)
+    return (
+        scales is not None
+        and scales.shape == (count,)
+        and node["coordinate_transformation_mode"] != "tf_crop_and_resize"
+        and (mode is dml.InterpolationMode.NEAREST_NEIGHBOR or (blends_floats and is_plain))
+    )
+
+
+def _by_scales_from_data(
+    node: Node, mode: dml.InterpolationMode, axes: Sequence[int]
+) -> Expression:
+    """Resize by scales that only a run knows. Sizes and places are float32, as the scales are."""
+    x, scales = node.input(0), node.input("scales")
+    known = node.translation.folder.elements(scales, "its 'scales'").tolist()
+    for place, axis in enumerate(axes):
+        if known[place] == 1:
+            continue
+        scale, size = scales[place], node.as_tensor(x.shape[axis]).astype(FLOAT32)
+        count = node.as_size((size * scale).astype(INT64))
+        places = _places(node, size, count, scale)
+        if mode is dml.InterpolationMode.NEAREST_NEIGHBOR:
+            x = _clamped_take(x, _nearest(node, places, scale), axis)
+        else:
+            below = dml.floor(places)
+            share = (places - below).reshape(count, *[1] * (x.ndim - 1 - axis))
+            left, right = (_clamped_take(x, below + tap, axis) for tap in (0, 1))
+            x = dml.where(share == 0, left, (left * (1 - share) + right * share).astype(x.dtype))
+    return x
+
+
+def _places(node: Node, size: Expression, count: Index, scale: Expression) -> Expression:
+    """Return where along the input each of `count` results is sampled."""
+    alignment, input_offset, output_offset = _TRANSFORMATIONS["asymmetric"]
+    if node["coordinate_transformation_mode"]:
+        transformation = _chosen(node, "coordinate_transformation_mode", _TRANSFORMATIONS)
+        alignment, input_offset, output_offset = transformation
+    steps = dml.fill_value_sequence(node.builder, [count], FLOAT32, 0, 1)
+    length = node.as_tensor(count).astype(FLOAT32)
+    if alignment == "corners":
+        return steps * (size - 1) / dml.maximum(length - 1, 1)
+    places = (steps - output_offset) / scale - input_offset
+    if alignment == "centres":
+        return places + (size - length / scale) / 2
+    return dml.where(length > 1, places, 0) if alignment == "pixels_or_first" else places
+
+
+def _nearest(node: Node, places: Expression, scale: Expression) -> Expression:
+    if not node["nearest_mode"]:  # The rule of `_early_resize`.
+        return dml.where(scale < 1, dml.ceil(places), dml.floor(places))
+    rounding = _chosen(node, "nearest_mode", _ROUNDINGS)
+    if rounding.startswith("half"):
+        return dml.floor(places + 0.5) if rounding == "half_up" else dml.ceil(places - 0.5)
+    return dml.ceil(places) if rounding == "up" else dml.floor(places)
+
+
+def _clamped_take(x: Expression, places: Expression, axis: int) -> Expression:
+    return dml.take(x, dml.maximum(places, 0).astype(INT64), axis, "clamp")
+
+
 def _early_resize(
     x: Expression, sizes: Sequence[Index], mode: dml.InterpolationMode, scales: Sequence[Fraction]
 ) -> Expression:
@@ -172,7 +242,7 @@ def _crop_and_resize(
 
 
 def _known_sizes(node: Node, sizes: Sequence[Index]) -> list[int]:
-    known = [size for size in sizes if isinstance(size, int) and size > 0]
-    if len(known) != len(sizes):
-        node.refuse(f"this form needs sizes that are known and above 0, not {list(sizes)}")
+    known = [node.known_size(size, "a size in this form") for size in sizes]
+    if min(known, default=1) <= 0:
+        node.refuse(f"this form needs sizes above 0, not {known}")
     return known

@@ -4,10 +4,10 @@ from typing import Any
 
 from graphdsl.errors import ArgumentError, ArgumentTypeError
 from graphdsl.graph.arguments import as_axis
-from graphdsl.onnx.importer.converters.control import stack
-from graphdsl.onnx.importer.folding import NotKnownError
+from graphdsl.ir.index import total
 from graphdsl.onnx.importer.node import Node
 from graphdsl.onnx.importer.registry import converter
+from graphdsl.onnx.importer.stacks import EARLIER, Stacked, as_rows, moved, stack
 from graphdsl.ops import library as dml
 from graphdsl.ops.core.expression import Expression
 
@@ -19,23 +19,29 @@ def construct(node: Node) -> list[Expression]:
 
 @converter("SequenceLength")
 def length(node: Node) -> Expression:
-    return node.constant(len(_items(node)), "int64")
+    count = total(x.rows.shape[0] if isinstance(x, Stacked) else 1 for x in _items(node))
+    return node.constant(count, "int64") if isinstance(count, int) else node.as_tensor(count)
 
 
 @converter("SequenceAt")
 def at(node: Node) -> Expression:
-    return _items(node)[_position(node, spare=0)]
+    items, place = _items(node), node.element("position")
+    if not items or (isinstance(place, int) and _are_tensors(items)):
+        return _tensors(node)[_position(node, spare=0)]
+    return dml.take(as_rows(items), node.as_tensor(place))
 
 
 @converter("SequenceInsert")
-def insert(node: Node) -> list[Expression]:
-    items, place = _items(node), _position(node, spare=1)
+def insert(node: Node) -> list[Any]:
+    if node.optional("position") is None:
+        return [*_sequence(node), node.input(1)]
+    items, place = _tensors(node), _position(node, spare=1)
     return [*items[:place], node.input(1), *items[place:]]
 
 
 @converter("SequenceErase")
 def erase(node: Node) -> list[Expression]:
-    items, place = _items(node), _position(node, spare=0)
+    items, place = _tensors(node), _position(node, spare=0)
     return items[:place] + items[place + 1 :]
 
 
@@ -43,25 +49,29 @@ def erase(node: Node) -> list[Expression]:
 def concat_from_sequence(node: Node) -> Expression:
     if not (items := _items(node)):
         raise ArgumentError("its sequence is empty")
-    return stack(items, node["axis"]) if node["new_axis"] else dml.join(items, node["axis"])
+    axis = node["axis"]
+    if not node["new_axis"]:
+        return dml.join([x.joined(axis) if isinstance(x, Stacked) else x for x in items], axis)
+    return stack(items, axis) if _are_tensors(items) else moved(as_rows(items), 0, axis)
 
 
 @converter("SplitToSequence")
-def split_to_sequence(node: Node) -> list[Expression]:
+def split_to_sequence(node: Node) -> list[Any]:
     x, split = node.input(0), node.optional("split")
     axis = as_axis(node["axis"], x.ndim)
     if split is not None and split.ndim:
         sizes = node.sizes("split")
         _count_parts(node, len(sizes))
         return dml.split(x, axis, sizes)
-    whole, part = x.shape[axis], node.integer("split", 1)
-    if not isinstance(whole, int):
-        raise NotKnownError(f"the number of parts depends on {whole}; fix that size with shapes=")
+    part, before = node.integer("split", 1), [slice(None)] * axis
+    drops_axis = split is None and not node["keepdims"]
+    if part == 1 and not isinstance(x.shape[axis], int):
+        return [Stacked(moved(x if drops_axis else x[(*before, slice(None), None)], axis, 0))]
+    whole = node.known_size(x.shape[axis], "the number of its parts")
     if part < 1:
         raise ArgumentError(f"the size of a part must be positive, not {part}")
     _count_parts(node, -(-whole // part))
-    before = [slice(None)] * axis
-    if split is None and not node["keepdims"]:
+    if drops_axis:
         return [x[(*before, place)] for place in range(whole)]
     return [x[(*before, slice(start, start + part))] for start in range(0, whole, part)]
 
@@ -88,10 +98,27 @@ def _count_parts(node: Node, count: int) -> None:
     node.translation.budget.add(count)
 
 
-def _items(node: Node) -> list[Expression]:
+def _sequence(node: Node) -> list[Any]:
     if not isinstance(items := node.values[0], list):
         raise ArgumentTypeError("its first input must be a sequence")
     return items
+
+
+def _items(node: Node) -> list[Any]:
+    """Return a sequence that is to be read. Each item is a tensor, or else `Stacked`."""
+    if any(x is EARLIER for x in _sequence(node)):
+        node.refuse("a loop that is not unrolled can only append to a sequence that it carries")
+    return _sequence(node)
+
+
+def _tensors(node: Node) -> list[Expression]:
+    if not _are_tensors(items := _items(node)):
+        node.refuse("a sequence whose length only a run knows can only be read or appended to")
+    return items
+
+
+def _are_tensors(items: list[Any]) -> bool:
+    return all(isinstance(x, Expression) for x in items)
 
 
 def _position(node: Node, spare: int) -> int:

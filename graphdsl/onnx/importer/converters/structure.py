@@ -1,5 +1,7 @@
 """Converters that rearrange a tensor's elements, or pass them on."""
 
+import functools
+import operator
 from typing import Any
 
 from graphdsl.errors import ShapeError
@@ -7,10 +9,10 @@ from graphdsl.graph.arguments import as_axes, as_axis
 from graphdsl.ir.index import Index, ceil_divide, high, low, maximum, minimum, product
 from graphdsl.ir.shapes import describe
 from graphdsl.ir.tensor import DType, is_float
-from graphdsl.onnx.importer.folding import NotKnownError
 from graphdsl.onnx.importer.node import Node
 from graphdsl.onnx.importer.reading import NIBBLES, holding_type
 from graphdsl.onnx.importer.registry import converter
+from graphdsl.onnx.importer.sizes import Integer
 from graphdsl.ops import library as dml
 from graphdsl.ops.core.expression import Expression
 
@@ -56,12 +58,18 @@ def concat(node: Node) -> Expression:
 
 @converter("Reshape")
 def reshape(node: Node) -> Expression:
-    x, target = node.input(0), node.sizes("shape")
+    x, target = node.input(0), node.elements("shape")
     if not node["allowzero"]:
-        if 0 in target[x.ndim :]:
+        if any(_is(size, 0) for size in target[x.ndim :]):
             raise ShapeError(f"{describe(target)} copies an axis that {describe(x.shape)} lacks")
-        target = [x.shape[axis] if size == 0 else size for axis, size in enumerate(target)]
-    return x.reshape(node.translation.batches.adapt(x, target))
+        pairs = zip(target, x.shape, strict=False)
+        target[: x.ndim] = [_replaced(node, size, 0, own) for size, own in pairs]
+    if any(isinstance(size, Expression) for size in target) and not any(_is(y, -1) for y in target):
+        rest = node.as_tensor(x.size) // -functools.reduce(
+            operator.mul, map(node.as_tensor, target)
+        )
+        target = [_replaced(node, size, -1, rest) for size in target]
+    return x.reshape(node.translation.batches.adapt(x, list(map(node.as_size, target))))
 
 
 @converter("Flatten")
@@ -73,16 +81,19 @@ def flatten(node: Node) -> Expression:
 
 @converter("Squeeze")
 def squeeze(node: Node) -> Expression:
+    """With no axes, a symbolic size is taken not to be 1, unless it can be no more than that."""
     x, axes = node.input(0), node.integers("axes")
+    ones = [axis for axis, size in enumerate(x.shape) if high(size) == 1]
+    dropped = as_axes(ones if axes is None else axes, x.ndim)
+    result = x.reshape([size for axis, size in enumerate(x.shape) if axis not in dropped])
     if axes is None:
-        if not all(isinstance(size, int) for size in x.shape):
-            raise NotKnownError(
-                f"it names no axes, so its rank depends on which of {describe(x.shape)} are 1; "
-                "fix them with shapes="
-            )
-        axes = [axis for axis, size in enumerate(x.shape) if size == 1]
-    dropped = as_axes(axes, x.ndim)
-    return x.reshape([size for axis, size in enumerate(x.shape) if axis not in dropped])
+        message = (
+            f"it names no axes, so it was built to make {describe(x.shape)} into "
+            f"{describe(result.shape)}, and these sizes need another number of axes"
+        )
+        node.require(result, message, [maximum(size - 2, -size) for size in result.shape])
+        node.require(result, message, [x.shape[axis] - 1 for axis in dropped])
+    return result
 
 
 @converter("Unsqueeze")
@@ -96,17 +107,25 @@ def unsqueeze(node: Node) -> Expression:
 
 @converter("Expand")
 def expand(node: Node) -> Expression:
-    x, target = node.input(0), node.sizes("shape")
+    x, target = node.input(0), node.elements("shape")
     shape = [1] * (x.ndim - len(target)) + target
     for axis in range(-x.ndim, 0):
-        if shape[axis] == 1:
-            shape[axis] = x.shape[axis]
-    return dml.broadcast_to(x, shape)
+        if x.shape[axis] != 1:
+            shape[axis] = _replaced(node, shape[axis], 1, x.shape[axis])
+    sizes = list(map(node.as_size, shape))
+    result = dml.broadcast_to(x, sizes)
+    # An axis that was not stretched keeps its own size, where the data gave it another name.
+    kept = [
+        own if isinstance(given, Expression) and high(own) != 1 else size
+        for given, size, own in zip(shape[::-1], sizes[::-1], x.shape[::-1], strict=False)
+    ]
+    final = sizes[: len(sizes) - x.ndim] + kept[::-1]
+    return result if final == sizes else result.reshape(final)
 
 
 @converter("Slice")
 def slice_(node: Node) -> Expression:
-    x, starts, ends = node.input(0), node.sizes("starts"), node.sizes("ends")
+    x, starts, ends = node.input(0), node.elements("starts"), node.elements("ends")
     axes = as_axes(node.integers("axes", range(len(starts))), x.ndim)
     steps = node.integers("steps", [1] * len(starts))
     if not len(starts) == len(ends) == len(axes) == len(steps):
@@ -116,12 +135,17 @@ def slice_(node: Node) -> Expression:
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         size = x.shape[axis]
         if step > 0:
-            first, last = _bound(start, size, 0), _bound(end, size, 0)
+            first, last = _bound(node, start, size, 0), _bound(node, end, size, 0)
         else:
-            first, last = _bound(end, size, -1) + 1, _bound(start, size, -1) + 1
+            first, last = _bound(node, end, size, -1) + 1, _bound(node, start, size, -1) + 1
             # A start before the axis takes its first element, if it has one.
             last = last if last == size else minimum(maximum(last, 1), size)
         offsets[axis], sizes[axis] = first, maximum(last - first, 0)
+        if step > 0 and isinstance(start, Expression) and isinstance(end, Expression):
+            # So `x[i : i + 1]` is known to have at most one element, and can broadcast.
+            (most,) = node.translation.sizes.integers(end - start, "its length")
+            if isinstance(most, int) and most > 0:
+                sizes[axis] = minimum(sizes[axis], most)
         strides[axis] = max(-_ENDLESS, min(step, _ENDLESS))
     return dml.slice(x, offsets, sizes, strides)
 
@@ -140,8 +164,23 @@ def split(node: Node) -> tuple[Expression, ...]:
     return tuple(dml.split(x, axis, sizes))
 
 
-def _bound(index: Index, size: Index, least: int) -> Index:
+def _is(value: Integer, number: int) -> bool:
+    return isinstance(value, int) and value == number
+
+
+def _replaced(node: Node, value: Integer, special: int, meaning: Integer) -> Integer:
+    """Return `meaning` if `value` is the number `special`, and else `value`."""
+    if isinstance(value, Expression):
+        return dml.where(value == special, node.as_tensor(meaning), value)
+    return meaning if _is(value, special) else value
+
+
+def _bound(node: Node, index: Integer, size: Index, least: int) -> Index:
     """Return a slice's bound, counted from the start and clamped to `least..size + least`."""
+    if isinstance(index, Expression):
+        length = node.as_tensor(size)
+        place = dml.minimum(dml.where(index < 0, index + length, index), length + least)
+        return node.as_size(place - least if least else place, clamped=True) + least
     if low(index) >= _ENDLESS or high(index) <= -_ENDLESS:
         return size + least if low(index) > 0 else least
     is_negative = minimum(maximum(-index, 0), 1)

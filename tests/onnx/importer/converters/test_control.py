@@ -3,7 +3,7 @@ import pytest
 
 import graphdsl as dml
 from tests.onnx.support import assert_matches, parse
-from tests.support import noise
+from tests.support import assert_close, noise
 
 COUNTER = """g (float[N] x) => (float[N] y, float[] rows) {
     y, rows = Loop(limit, yes, x) <
@@ -51,9 +51,44 @@ def test_a_condition_that_only_an_empty_tensor_changes_is_checked_on_each_run():
         model(noise(2, 0))
 
 
-def test_a_condition_that_ordinary_sizes_change_is_refused():
-    with pytest.raises(dml.UnsupportedError, match="varies with symbolic sizes"):
-        dml.from_onnx(squeezing(2), "reference")
+def test_branches_of_different_ranks_are_built_for_the_usual_one():
+    assert_matches(squeezing(2), "reference", {"x": noise(3, 2)}, {"x": noise(1, 5)})
+    with pytest.raises(dml.ShapeError, match=r"If 'y.*built for else_branch alone.*L = 1"):
+        dml.from_onnx(squeezing(2), "reference").build()(noise(3, 1))
+
+
+def branching(then, otherwise, test="total = ReduceSum<keepdims = 0>(x) c = Greater(total, nil)"):
+    text = f"""g (float[N, 2] x) => (float[] y) {{
+        {test}
+        y = If(c) <
+            then_branch = yes () => (float[] a) {{ {then} }},
+            else_branch = no () => (float[] b) {{ {otherwise} }}>
+    }}"""
+    return parse(text, nil=np.float32(0), zero=[0], one=[1], three=[3], far=[7])
+
+
+def test_a_branch_on_data_runs_only_the_side_that_it_takes(device):
+    model = branching("a = Slice(x, zero, one)", "b = Gather(x, far)")
+    assert_matches(model, device, {"x": abs(noise(3, 2))}, {"x": -abs(noise(9, 2))})
+
+
+def test_a_branch_on_a_size_that_ordinary_runs_change():
+    model = branching("a = Neg(x)", "b = Abs(x)", "n = Shape<end = 1>(x) c = Less(n, three)")
+    assert_matches(model, "reference", *({"x": noise(n, 2)} for n in range(5)))
+
+
+def test_a_branch_on_whether_a_size_from_data_is_zero():
+    test = """s = ReduceSum(x) t = Cast<to = 7>(s) k = Reshape(t, one) part = Slice(x, zero, k)
+        n = Shape<end = 1>(part) c = Equal(n, zero)"""
+    model = branching("a = Neg(x)", "b = Abs(part)", test)
+    assert_matches(model, "reference", *({"x": np.float32([[k, 0], [0, 0]])} for k in range(3)))
+
+
+def test_a_run_that_data_sends_to_another_rank_raises():
+    model = branching("a = ReduceSum<keepdims = 0>(x)", "b = Identity(x)")
+    assert_matches(model, "reference", {"x": -abs(noise(3, 2))})
+    with pytest.raises(dml.ShapeError, match="this run takes the other"):
+        dml.from_onnx(model, "reference").build()(abs(noise(3, 2)))
 
 
 @pytest.mark.parametrize(("limit", "last"), [(3, 9), (9, 1)])
@@ -61,13 +96,67 @@ def test_a_loop_ends_at_its_count_or_its_condition(device, limit, last):
     assert_matches(parse(COUNTER, limit=limit, last=last, yes=True), device, {"x": noise(4)})
 
 
-def test_a_long_loop_is_refused():
-    with pytest.raises(dml.UnsupportedError, match="more than 256 rounds"):
-        dml.from_onnx(parse(COUNTER, limit=2**62, last=2**62, yes=True), "reference")
+@pytest.mark.parametrize(("limit", "last"), [(2**63 - 1, 299), (300, 2**62)])
+def test_a_long_loop_is_not_unrolled(limit, last):
+    model = parse(COUNTER, limit=limit, last=last, yes=True)
+    assert_matches(model, "reference", {"x": np.float32([1, 2])})
 
 
-def test_a_scan_follows_its_axes_and_directions(device):
-    text = """g (float[N] start, float[N, 3] x) => (float[N] total, float[N, 3] sums) {
+def test_a_loop_takes_its_count_and_its_conditions_from_data(device):
+    model = parse(COUNTER.replace("x) =>", "x, int64 limit, int64 last, bool yes) =>"))
+    built, x = dml.from_onnx(model, device).build(), noise(4)
+    cases = [(3, 9, True, 3), (2**63 - 1, 4, True, 5), (-2, 9, True, 0), (5, 9, False, 0)]
+    for limit, last, yes, rounds in cases:
+        y, rows = built(x, np.int64(limit), np.int64(last), np.bool_(yes))
+        states = x + np.arange(rounds).cumsum()[:, None]
+        assert_close(y, states[-1] if rounds else x)
+        assert_close(rows, states * x)
+
+
+def test_a_loop_over_a_symbolic_length_that_builds_a_sequence(device):
+    text = """g (float[T, 2] x) => (float[] y, float[] stacked, float[] joined, int64 count) {
+        shape = Shape(x)
+        length = Gather(shape, first)
+        items = SplitToSequence<keepdims = 0>(x)
+        none = SequenceConstruct(start)
+        y, all = Loop(length, yes, start, none) <
+            body = step (int64 i, bool go, float[2] h, seq(float[2]) list)
+                => (bool more, float[2] next, seq(float[2]) longer) {
+                more = Identity(yes)
+                item = SequenceAt(items, i)
+                at = Unsqueeze(i, zero)
+                after = Add(at, one)
+                row = Slice(x, at, after)
+                table = Mul(row, x)
+                top = ReduceMax<keepdims = 0>(table, zero)
+                next = Sum(h, item, top)
+                long = SequenceInsert(list, next)
+                longer = SequenceInsert(long, h)
+            }>
+        stacked = ConcatFromSequence<axis = 1, new_axis = 1>(all)
+        joined = ConcatFromSequence<axis = 0>(all)
+        count = SequenceLength(all)
+    }"""
+    model = parse(text, first=0, zero=[0], one=[1], yes=True, start=np.float32([1, 2]))
+    builder = assert_matches(model, device, {"x": noise(1, 2)}, {"x": noise(5, 2)})
+    assert builder.outputs["stacked"].shape == (2, 2 * builder.inputs["x"].shape[0] + 1)
+
+
+def test_a_carried_value_may_grow():
+    text = """g (float[N] x) => (float[] y) {
+        y = Loop("", yes, x) <body = step (int64 i, bool go, float[] a) => (bool more, float[] b) {
+            b = Concat<axis = 0>(a, x)
+            total = ReduceSum<keepdims = 0>(b)
+            more = Less(total, most)
+        }>
+    }"""
+    model = parse(text, yes=True, most=np.float32(10))
+    assert_matches(model, "reference", {"x": np.float32([1, 2])}, {"x": np.float32([20])})
+
+
+@pytest.mark.parametrize("length", [3, "T"])
+def test_a_scan_follows_its_axes_and_directions(device, length):
+    text = """g (float[N] start, float[N, T] x) => (float[N] total, float[N, T] sums) {
         total, sums = Scan(start, x) <
             num_scan_inputs = 1, scan_input_axes = [-1], scan_input_directions = [1],
             scan_output_axes = [1], scan_output_directions = [1],
@@ -76,7 +165,8 @@ def test_a_scan_follows_its_axes_and_directions(device):
                 row = Identity(after)
             }>
     }"""
-    assert_matches(parse(text), device, {"start": noise(2), "x": noise(2, 3)})
+    feed = {"start": noise(2), "x": noise(2, 3)}
+    assert_matches(parse(text), device, feed, shapes={"x": ["N", length]})
 
 
 @pytest.mark.parametrize("split", ["<keepdims = 0, axis = 1>(x)", "<axis = 1>(x, two)"])

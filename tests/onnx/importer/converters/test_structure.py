@@ -64,7 +64,6 @@ def test_each_version_by_its_own_rules(opset, nodes):
 @pytest.mark.parametrize(
     ("nodes", "message"),
     [
-        ("y = Squeeze(x)", "its rank depends on which of"),
         ("y = Flatten<axis = 4>(x)", "no axis 4"),
         ("t = Constant<value_ints = [2]>() y = Squeeze(x, t)", "cannot be reshaped"),
         ("t = Constant<value_ints = [0, 0, 0, 0]>() y = Reshape(x, t)", "copies an axis"),
