@@ -7,8 +7,7 @@ from graphdsl.display.diagram import operator_cards
 from graphdsl.display.drawing import draw
 from graphdsl.display.folding import fold
 from graphdsl.display.markup import Picture, counted, tag, text
-from graphdsl.display.pages import model_cards
-from graphdsl.runtime.model import engine_of
+from graphdsl.runtime.model import engine_of, model_cards
 
 HERE = Path(__file__).parent
 MARGIN, TOP, GAP = 12, 34, 70
@@ -19,14 +18,13 @@ def main() -> None:
     example = {}
     exec(re.findall(r"```python\n(.*?)```", readme, re.DOTALL)[0], example)
     model = example["model"].to("cpu")
-    engine = engine_of(model)
-    network = engine.network
+    network = engine_of(model).network
     declared = draw(
         fold(operator_cards(network.declarations, network.outputs)),
         f"builder: {counted(len(example['builder'].operators), 'operator')}",
     )
     fused = draw(
-        fold(model_cards(network, engine.programs[0], {})),
+        fold(model_cards(model)),
         f"model: {counted(len(model.kernels), 'kernel')}",
     )
 

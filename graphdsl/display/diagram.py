@@ -1,4 +1,4 @@
-"""Turns a graph or a plan into cards, the boxes that `folding` groups and `drawing` draws."""
+"""Turns a graph into cards, the boxes that `folding` groups and `drawing` draws."""
 
 import functools
 import hashlib
@@ -7,13 +7,11 @@ import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import compress
 from typing import Literal
 
-from graphdsl.backends.interface import KernelInfo
-from graphdsl.compiler.plan import Plan
+from graphdsl.display.control_flow import ControlFlow
 from graphdsl.display.markup import TIMES, shorten
-from graphdsl.graph.operator_graph import Network, OperatorGraph
+from graphdsl.graph.operator_graph import OperatorGraph
 from graphdsl.graph.records import Declaration, Operator, Role, ScopePath, Source, name_prefix
 from graphdsl.graph.states import update_name
 from graphdsl.ir.evaluation import Sizes
@@ -21,7 +19,6 @@ from graphdsl.ir.index import Index, substitute
 from graphdsl.ir.shapes import describe, estimate
 from graphdsl.ir.tensor import DType, Tensor
 
-_MOST_ROWS = 8
 _LONGEST_SIZE = 22
 _QUANTIZED = re.compile("quantize|_integer$")
 
@@ -76,6 +73,8 @@ def ancestors(graph: OperatorGraph, tensors: Iterable[Tensor]) -> list[Declarati
         if (declaration := graph.declaration_of(pending.pop())) not in found:
             found.add(declaration)
             pending += declaration.operands
+            definers = filter(None, map(graph.definer_of, declaration.symbols))
+            pending += (y for x in definers for y in x.results.values())
     return graph.in_order(found)
 
 
@@ -83,12 +82,13 @@ def operator_cards(
     declarations: Sequence[Declaration], outputs: Mapping[str, Tensor], fixed: Sizes | None = None
 ) -> list[Card]:
     """Return a card for each input, operator and output. Weights appear on their readers' cards."""
-    writer, cards = _Writer(declarations, outputs, fixed), []
+    writer, cards = CardWriter(declarations, outputs, fixed), []
     results: dict[Tensor, Result] = {}
-    for declaration, scope in _beside_readers(declarations):
+    for declaration, scope in _beside_readers(declarations, writer.flow):
         subject = declaration.subject
         if isinstance(subject, Operator):
-            reads = [results[x] for x in declaration.operands if x in results]
+            sized = (next(iter(x.results.values())) for x in writer.flow.size_givers(declaration))
+            reads = [results[x] for x in (*declaration.operands, *sized) if x in results]
             rows, structure = [writer.row(declaration)], writer.structure(declaration)
             cards.append(Card("operator", subject.name, rows, structure, reads, scope, declaration))
         elif subject.varies or len(declarations) == 1:
@@ -100,46 +100,10 @@ def operator_cards(
     for name, tensor in outputs.items():
         reads = [results[tensor]] if tensor in results else []
         cards.append(writer.terminal("output", name, tensor, reads))
-    return _with_updates_early(cards)
+    return with_updates_early(cards)
 
 
-def kernel_cards(
-    network: Network, plan: Plan, kernels: Sequence[KernelInfo], fixed: Sizes
-) -> list[Card]:
-    """Return a card for each input, kernel and output, joined by the buffers between them.
-
-    A kernel may span several scopes. It belongs to its anchor's, or else to its last operator's.
-    """
-    results, states = network.results, {x.source.buffer for x in network.states}
-    writer, cards = _Writer(network.declarations, results, fixed), []
-    declared = {x.subject.name: x for x in network.declarations}
-    order = {name: place for place, name in enumerate(declared)}
-    writers: dict[Tensor, list[Result]] = defaultdict(list)
-    for tensor, buffer in zip(network.graph.inputs, plan.inputs, strict=True):
-        cards.append(writer.terminal("state" if tensor in states else "input", tensor.name, tensor))
-        writers[buffer].append((cards[-1], 0))
-    for info, kernel in zip(kernels, plan.kernels, strict=True):
-        names = sorted((x for x in info.operators if x in order), key=order.__getitem__)
-        rows = [writer.row(declared[x]) for x in names] or [Row("a copy")]
-        if len(hidden := rows[_MOST_ROWS - 2 : -1]) > 1:
-            listed = "\n".join(x.path for x in hidden)
-            rows[_MOST_ROWS - 2 : -1] = [Row("…", f"{len(hidden):,} more", "", listed)]
-        reads = [result for buffer in kernel.reads for result in writers[buffer]]
-        structure = kernel.kind, tuple(writer.structure(declared[x]) for x in names)
-        main = kernel.anchor if kernel.anchor in names else names[-1] if names else None
-        scope = declared[main].subject.scope if main else reads[-1][0].scope if reads else ()
-        cards.append(Card("kernel", info.name, rows, structure, reads, scope))
-        for place, buffer in enumerate(kernel.writes):
-            writers[buffer].append((cards[-1], place))
-    is_shown = [*[True] * len(network.outputs), *(x.is_updated for x in network.states)]
-    for (name, tensor), buffer in zip(
-        results.items(), compress(plan.outputs, is_shown), strict=True
-    ):
-        cards.append(writer.terminal("output", name, tensor, writers[buffer]))
-    return _with_updates_early(cards)
-
-
-def _with_updates_early(cards: Sequence[Card]) -> list[Card]:
+def with_updates_early(cards: Sequence[Card]) -> list[Card]:
     """Move each update in a scope to just after what it reads, so that the scope ends as before."""
     places = {card: place for place, card in enumerate(cards)}
     for card in (x for x in cards if x.kind == "output" and x.scope and x.reads):
@@ -147,7 +111,9 @@ def _with_updates_early(cards: Sequence[Card]) -> list[Card]:
     return sorted(cards, key=places.__getitem__)
 
 
-def _beside_readers(declarations: Sequence[Declaration]) -> list[tuple[Declaration, ScopePath]]:
+def _beside_readers(
+    declarations: Sequence[Declaration], flow: ControlFlow
+) -> list[tuple[Declaration, ScopePath]]:
     """Return declarations in the order to draw them, each with the scope to draw it in.
 
     Exporters often cast or dequantize all the weights first, in no scope. So work that needs no
@@ -159,10 +125,10 @@ def _beside_readers(declarations: Sequence[Declaration]) -> list[tuple[Declarati
         is_input = isinstance(x.subject, Source) and x.subject.varies
         for operand in (operands := x.operands):
             readers[operand].add(x)
-        if is_input or not varying.isdisjoint(operands):
+        if is_input or x.controls or not varying.isdisjoint(operands):
             varying.update(x.results.values())
     places = {x: place for place, x in enumerate(declarations)}
-    scopes = {x: x.subject.scope for x in declarations}
+    scopes = {x: flow.scope_of(x) for x in declarations}
     for x in reversed(declarations):
         if varying.isdisjoint(results := x.results.values()):
             found = set[Declaration]().union(*(readers[result] for result in results))
@@ -172,7 +138,7 @@ def _beside_readers(declarations: Sequence[Declaration]) -> list[tuple[Declarati
     return [(x, scopes[x]) for x in sorted(declarations, key=places.__getitem__)]
 
 
-class _Writer:
+class CardWriter:
     """Writes the text on cards, with the values of `fixed` in place of their symbols."""
 
     def __init__(
@@ -181,7 +147,7 @@ class _Writer:
         outputs: Mapping[str, Tensor],
         fixed: Sizes | None,
     ) -> None:
-        self._fixed = fixed or {}
+        self._fixed, self.flow = fixed or {}, ControlFlow(declarations, outputs.values())
         self._used = {*outputs.values(), *(y for x in declarations for y in x.operands)}
         self._declaration_of = {y: x for x in declarations for y in x.results.values()}
         self._shapes: dict[Sequence[Index], str] = {}
@@ -195,7 +161,9 @@ class _Writer:
             if isinstance(x.subject, Source) and not x.subject.varies:
                 self._sources |= dict.fromkeys(x.results.values(), _contents(x.subject))
             is_weight = isinstance(x.subject, Source) and x.subject.role == "weight"
-            if is_weight or (x.operands and all(y in self._weights for y in x.operands)):
+            if is_weight or (
+                x.operands and not x.controls and all(y in self._weights for y in x.operands)
+            ):
                 self._weights |= {tensor: name for name, tensor in x.results.items()}
 
     def terminal(
@@ -222,7 +190,8 @@ class _Writer:
         assert isinstance(subject, Operator)
         result = next((x for x in results if x in self._used), results[0])
         weights = [x for x in declaration.operands if x in self._weights]
-        path = _path(subject)
+        own = _path(subject).removeprefix(name_prefix(subject.scope))
+        path = name_prefix(self.flow.scope_of(declaration)) + own
         details = [] if subject.kind in path.rpartition(".")[2] else [subject.kind]
         if filters := [x for x in weights if len(x.shape) > 1]:
             largest = max(filters, key=lambda x: estimate(math.prod(x.shape)))
@@ -233,7 +202,9 @@ class _Writer:
             *(f"{self._weights[x]}: {self._shape(x.shape)}" for x in weights),
             *(shorten(f"{key} = {value}", 80) for key, value in subject.attributes.items()),
         ]
-        return Row(path, " ".join(details), self._shape(result.shape), "\n".join(lines))
+        is_size = subject.kind == "size_from"
+        shape = str(declaration.defined_sizes[0]) if is_size else self._shape(result.shape)
+        return Row(path, " ".join(details), shape, "\n".join(lines))
 
     def structure(self, declaration: Declaration) -> Hashable:
         """Return all that sets an operator apart, except for its wiring and its weights' values."""

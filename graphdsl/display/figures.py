@@ -1,9 +1,10 @@
 """Counts the parameters and the FLOPs of cards, and words them."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from graphdsl.compiler.costs import by_primitive, declared_flops
+from graphdsl.display.control_flow import ControlFlow
 from graphdsl.display.diagram import Card
 from graphdsl.display.markup import amount
 from graphdsl.graph.records import Declaration, Source
@@ -33,15 +34,23 @@ class Figures:
     """
 
     def __init__(
-        self, declarations: Sequence[Declaration], cards: Sequence[Card], sizes: Sizes
+        self,
+        declarations: Sequence[Declaration],
+        outputs: Mapping[str, Tensor],
+        cards: Sequence[Card],
+        sizes: Sizes,
     ) -> None:
         inputs = tuple(
             x.buffer for role in ("input", "state") for x, _ in _sources(declarations, role)
         )
+        flow = ControlFlow(declarations, outputs.values())
+        self.counted = " and ".join(flow.assumptions)
+        """What the FLOPs include of branches and loops, or ""."""
+        inputs += tuple(y for x in flow.owners.values() for y in x.results.values())
         graph = Graph(inputs, (), tuple(y for x in declarations for y in x.primitives), ())
         flops = by_primitive(graph, declared_flops)
         self._flops = {
-            card: substitute(total(counts), sizes)
+            card: substitute(flow.rounds(card.declaration) * total(counts), sizes)
             for card in cards
             if card.kind == "operator"
             and card.declaration

@@ -227,4 +227,4 @@ def table(
 def colour_of(kernel: str) -> str:
     """Return the colour for a kernel's name, by its kind, which is the same in every display."""
     colours = {"contract": BLUE, "attention": _ROSE, "reduce": ORANGE, "map": GREEN}
-    return colours.get(kernel.split("_")[0], PURPLE)
+    return colours.get(kernel.rpartition(".")[2].split("_")[0], PURPLE)

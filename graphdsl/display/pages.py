@@ -3,14 +3,12 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from graphdsl.backends.interface import Program
-from graphdsl.display.diagram import Card, ancestors, kernel_cards, operator_cards
+from graphdsl.display.diagram import Card, ancestors, operator_cards
 from graphdsl.display.drawing import draw
 from graphdsl.display.folding import Group, fold
 from graphdsl.display.markup import counted, heading, inline, note, page, table
 from graphdsl.graph.operator_graph import Network, OperatorGraph
 from graphdsl.graph.records import Declaration, Operator, Source
-from graphdsl.ir.evaluation import Sizes
 from graphdsl.ir.shapes import describe, estimate
 from graphdsl.ir.tensor import Tensor
 
@@ -41,18 +39,13 @@ def builder_page(graph: OperatorGraph, outputs: Mapping[str, Tensor]) -> str:
     )
 
 
-def model_page(network: Network, program: Program, fixed: Sizes, setting: str) -> str:
-    kernels = counted(len(program.kernels), "kernel")
+def model_page(network: Network, count: int, cards: Sequence[Card], setting: str) -> str:
     return page(
-        heading(f"Model of {kernels}", f"{totals(network.declarations)}; {setting}"),
-        _graph(fold(model_cards(network, program, fixed)), "The model's kernels", "model"),
+        heading(
+            f"Model of {counted(count, 'kernel')}", f"{totals(network.declarations)}; {setting}"
+        ),
+        _graph(fold(cards), "The model's kernels", "model"),
     )
-
-
-def model_cards(network: Network, program: Program, fixed: Sizes) -> list[Card]:
-    if program.compiled is None:
-        return operator_cards(network.declarations, network.results, fixed)
-    return kernel_cards(network, program.compiled.running, program.kernels, fixed)
 
 
 def shown_declarations(graph: OperatorGraph, outputs: Mapping[str, Tensor]) -> list[Declaration]:
@@ -93,7 +86,8 @@ def _buildable(graph: OperatorGraph) -> list[Declaration]:
     names += [x.name for x in graph.operators()]
     buildable: dict[Declaration, None] = {}
     for declaration in ancestors(graph, filter(None, map(graph.find, names))):
-        operands = map(graph.declaration_of, declaration.operands)
+        definers = (x for x in map(graph.definer_of, declaration.symbols) if x is not declaration)
+        operands = [*map(graph.declaration_of, declaration.operands), *filter(None, definers)]
         if _is_current(graph, declaration) and all(x in buildable for x in operands):
             buildable[declaration] = None
     return list(buildable)

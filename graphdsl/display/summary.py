@@ -53,7 +53,7 @@ def summarize(
     """Return the summary of some declarations, to `depth` levels and with symbols as `given`."""
     sizes = _checked(given, declarations)
     cards = operator_cards(declarations, outputs, sizes)
-    figures, root = Figures(declarations, cards, sizes), fold(cards, only_scopes=True)
+    figures, root = Figures(declarations, outputs, cards, sizes), fold(cards, only_scopes=True)
     # A scope round the whole network says nothing of it, so it is not one of the levels.
     body = [x for x in root.parts if x.kind not in ("input", "output")]
     depth += len(body) == 1 and body[0].kind == "scope"
@@ -77,6 +77,8 @@ def summarize(
     table.append(["Total", operators, "", *(x or "0" for x in counts(cards))])
     assumed = figures.assumptions
     note = assumed and f"FLOPs are for {assumed}. To choose: summary({assumed.replace(' = ', '=')})"
+    if figures.counted and figures.flops(cards) != 0:
+        note = f"FLOPs are for {figures.counted}.\n{note}".rstrip()
     return Summary(figures.parameters(cards), figures.flops(cards), table, note)
 
 

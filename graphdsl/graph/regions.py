@@ -81,9 +81,16 @@ def place_declarations(
 
 
 def regions_for(
-    outputs: Iterable[Tensor], declarations: Sequence[Declaration], needs: Needs
+    outputs: Iterable[Tensor],
+    declarations: Sequence[Declaration],
+    needs: Needs,
+    *,
+    is_strict: bool = True,
 ) -> dict[Declaration, Region]:
-    """Return the region of each of the declarations, which are in order, that `outputs` need."""
+    """Return the region of each of the declarations, which are in order, that `outputs` need.
+
+    A use of a loop's value outside that loop is an error or, unless `is_strict`, is ignored.
+    """
     makers: dict[Value, Declaration] = {}
     loops: dict[Declaration, frozenset[Entry]] = {}
     for x in declarations:
@@ -98,12 +105,13 @@ def regions_for(
 
     def use(value: Value, region: Region) -> None:
         if maker := makers.get(value):
-            if not loops[maker] <= _loops_around(region):
+            if loops[maker] <= _loops_around(region):
+                regions[maker] = _shared(regions.get(maker, region), region)
+            elif is_strict:
                 raise ArgumentError(
                     f"{maker.subject} is inside a loop, but is used outside it; return it from "
                     "the loop's function instead"
                 )
-            regions[maker] = _shared(regions.get(maker, region), region)
 
     for output in outputs:
         use(output, ())

@@ -8,7 +8,9 @@ from types import MappingProxyType
 from typing import Any, Self
 
 from graphdsl.backends.interface import KernelInfo
+from graphdsl.display.diagram import Card, operator_cards
 from graphdsl.display.explain import explain
+from graphdsl.display.kernel_diagram import kernel_cards
 from graphdsl.display.pages import model_page
 from graphdsl.display.source import ShownKernel
 from graphdsl.errors import ArgumentError, ArgumentTypeError
@@ -192,7 +194,7 @@ class Model(BindingQueries):
     def _repr_html_(self) -> str:
         engine = self._engine
         setting = f"{engine.precision} on {engine.device}"
-        return model_page(engine.network, engine.programs[0], engine.signature.fixed, setting)
+        return model_page(engine.network, len(self.kernels), model_cards(self), setting)
 
     def _compute(self, bindings: Sequence[Any], expressions: Sequence[Any]) -> list[Any]:
         """Implement `Device.compute`. Weights are prepared again only if a `Binding` changed."""
@@ -225,6 +227,18 @@ def load(path: str | os.PathLike[str], device: Device | str | None = None) -> Mo
 
 def engine_of(model: Model) -> Engine:
     return model._engine
+
+
+def model_cards(model: Model) -> list[Card]:
+    """Return the cards of the first profile's kernels or, on the reference, of the operators."""
+    engine = model._engine
+    network, fixed = engine.network, engine.signature.fixed
+    stages = {
+        x.stage: (y.running, x.kernels) for x in engine.stages[0] if (y := x.program.compiled)
+    }
+    if not stages:
+        return operator_cards(network.declarations, network.results, fixed)
+    return kernel_cards(network, engine.schedule, stages, fixed)
 
 
 def saved_of(model: Model) -> Saved:

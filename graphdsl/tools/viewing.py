@@ -98,8 +98,8 @@ def _builder_scene(builder: GraphBuilder, cost: CostData | None) -> Scene:
 
 def _model_scene(model: Model, cost: CostData | None) -> Scene:
     engine, sizes = engine_of(model), _sizes(cost)
-    network, program = engine.network, engine.programs[nearest(engine.profiles, sizes)]
-    kernels = program.kernels if program.compiled else ()
+    network, profile = engine.network, nearest(engine.profiles, sizes)
+    kernels = engine.kernels(profile) if engine.programs[profile].compiled else ()
     times = _times(cost, network.operators, kernels)
     setting = _method(cost) or (f"{engine.precision} on {engine.device}" if kernels else "")
     sizes = {**sizes, **engine.signature.fixed}

@@ -55,7 +55,7 @@ class Scene:
         self.subtitle = "; ".join(filter(None, [totals(declarations), setting]))
         self._times, self._outputs = times, outputs
         self._at_sizes = functools.cache(lambda size: substitute(size, sizes))
-        self._figures = Figures(declarations, cards, sizes)
+        self._figures = Figures(declarations, outputs, cards, sizes)
         self._whole_time = sum(times.operators.values())
         self._names = {y: _named(x, name) for x in declarations for name, y in x.results.items()}
         self._numbers = {part: number for number, part in enumerate(_walk(self.root))}
