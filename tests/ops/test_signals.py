@@ -29,7 +29,7 @@ KINDS = [(parts, inverse, False) for parts in (1, 2) for inverse in (False, True
 KINDS += [(1, False, True), (2, True, True)]
 
 
-@pytest.mark.parametrize("length", [1, 2, 7, 60, 127, 131, 225, 2 * 131, 1000])
+@pytest.mark.parametrize("length", [1, 2, 7, 60, 127, 131, 225, 2 * 131, 1000, 8192])
 def test_every_kind_of_transform_at_smooth_and_prime_lengths(length):
     for parts, inverse, onesided in KINDS:
         x, options = noise(2, length, parts), (length, 1, inverse, onesided)

@@ -15,10 +15,13 @@ from dataclasses import dataclass, replace
 from graphdsl.ir.index import Index, Shape
 from graphdsl.ir.primitives import Window
 from graphdsl.ir.scalar import Load, Scalar, call, cast, guard, number, select
+from graphdsl.ir.shapes import unflatten
 from graphdsl.ir.tensor import FLOAT64, INT64, DType, Tensor
 from graphdsl.ops.core.lowering import Indices, contract, map_over
 
 _LARGEST_RADIX = 128
+_MOST_COEFFICIENTS = 2**18
+"""The most that one step's matrices hold together, so that they stay in cache."""
 _STEP_COST = 24
 """What a step costs beside its product, as the radix whose product takes as long."""
 
@@ -69,36 +72,39 @@ def _step(signals: Signals, sign: int, done: int, radix: int, kept: int, parts: 
     `j`, `j + count` and so on.
     """
     count, dtype, given = signals.length // (done * radix), signals.dtype, signals.parts
-    matrix = map_over(
-        (given, radix, parts, kept),
-        dtype,
-        lambda at: _rotation(number(sign * at[1] * at[3], INT64), radix, at[0], at[2], dtype),
-    )
-    twiddles = (
-        _roots((radix, done), lambda at: number(sign * at[0] * at[1], INT64), done * radix, dtype)
-        if done > 1
-        else None
-    )
+    # Twiddle factors cost nothing if each bin that is done has a matrix that includes them.
+    matrices = done if done * (2 * radix) ** 2 <= _MOST_COEFFICIENTS else 1
+
+    def coefficient(at: Indices) -> Scalar:
+        bin, k, n = at
+        power = number(k // given, INT64) * number(bin + n // parts * matrices, INT64) * sign
+        return _rotation(power, matrices * radix, k % given, n % parts, dtype)
+
+    def twiddle(at: Indices) -> Scalar:
+        return number(sign * at[0] * at[1], INT64)
+
+    coefficients = map_over((matrices, radix * given, kept * parts), dtype, coefficient)
+    twiddles = _roots((done, radix), twiddle, done * radix, dtype) if matrices < done else None
 
     def element(outer: Indices, pixel: Indices, k: Index) -> Scalar:
-        part, term = k // radix, k % radix
-        place = (term * count + outer[-1]) * done + pixel[0]
+        row, bin, (term, part) = outer[:-1], outer[-1], unflatten(k, [radix, given])
+        place = (term * count + pixel[0]) * done + bin
         if twiddles is None:
-            return signals.read(outer[:-1], place, part)
-        return _times(signals, outer[:-1], place, twiddles, (term, pixel[0]), part)
+            return signals.read(row, place, part)
+        return _times(signals, row, place, twiddles, (bin, term), part)
 
     sums = contract(
-        (*signals.rows, count, done, parts * kept),
+        (*signals.rows, done, count, kept * parts),
         dtype,
         lambda _: [Window()],
-        given * radix,
+        radix * given,
         element,
-        lambda _, __, k, n: Load(matrix, (k // radix, k % radix, n // kept, n % kept)),
+        lambda outer, _, k, n: Load(coefficients, (outer[-1] % matrices, k, n)),
     )
 
     def merged(row: Indices, place: Index, part: Index) -> Scalar:
-        which, bin = place // (done * kept), place % (done * kept)
-        return Load(sums, (*row, which, bin % done, part * kept + bin // done))
+        which, high, low = unflatten(place, [count, kept, done])
+        return Load(sums, (*row, low, which, high * parts + part))
 
     return Signals(signals.rows, count * done * kept, parts, dtype, merged)
 
@@ -119,10 +125,10 @@ def _as_convolution(signals: Signals, sign: int, bins: int, parts: int) -> Signa
     def conjugate(_: Indices, place: Index, part: Index) -> Scalar:
         before = guard([length - 1 - size + place], Load(chirp, (part, size - place)), 0)
         value = guard([bins - 1 - place], Load(chirp, (part, place)), before)
-        return value * number(1 - 2 * part, dtype) / size
+        return value * number(1 - 2 * part, dtype)
 
     kernel = transform(Signals((), size, 2, dtype, conjugate), -1, size)
-    response = map_over((2, size), dtype, lambda at: kernel.read((), at[1], at[0]))
+    response = map_over((2, size), dtype, lambda at: kernel.read((), at[1], at[0]) / size)
     spectra = transform(Signals(signals.rows, size, 2, dtype, padded), -1, size)
     sums = transform(_multiplied(spectra, response), 1, bins)
     return replace(_multiplied(sums, chirp), parts=parts)
@@ -145,11 +151,10 @@ def _times(
     signals: Signals, row: Indices, place: Index, factors: Tensor, at: Indices, part: Index
 ) -> Scalar:
     """Return one part of an element times a factor. The first axis of `factors` is their parts."""
-    value = signals.read(row, place, 0) * Load(factors, (part, *at))
     if signals.parts == 1:
-        return value
-    other = Load(factors, (1 - part, *at)) * number(2 * part - 1, signals.dtype)
-    return value + signals.read(row, place, 1) * other
+        return signals.read(row, place, 0) * Load(factors, (part, *at))
+    other = signals.read(row, place, 1 - part) * number(2 * part - 1, signals.dtype)
+    return signals.read(row, place, part) * Load(factors, (0, *at)) + other * Load(factors, (1, *at))
 
 
 def _roots(shape: Shape, power: Callable[[Indices], Scalar], order: int, dtype: DType) -> Tensor:
