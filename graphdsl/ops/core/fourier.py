@@ -154,7 +154,9 @@ def _times(
     if signals.parts == 1:
         return signals.read(row, place, 0) * Load(factors, (part, *at))
     other = signals.read(row, place, 1 - part) * number(2 * part - 1, signals.dtype)
-    return signals.read(row, place, part) * Load(factors, (0, *at)) + other * Load(factors, (1, *at))
+    return signals.read(row, place, part) * Load(factors, (0, *at)) + other * Load(
+        factors, (1, *at)
+    )
 
 
 def _roots(shape: Shape, power: Callable[[Indices], Scalar], order: int, dtype: DType) -> Tensor:
