@@ -14,7 +14,7 @@ def dft(node: Node) -> Expression:
 
 @converter("STFT")
 def stft(node: Node) -> Expression:
-    signal, step, length = node.input(0), node.integer("frame_step"), node.integer("frame_length")
+    signal, step, length = node.input(0), node.size("frame_step"), node.integer("frame_length")
     if signal.ndim == 2:  # PyTorch's exporters leave out the last axis of a real signal.
         signal = signal[..., None]
     return dml.stft(signal, step, node.optional("window"), length, bool(node["onesided"]))

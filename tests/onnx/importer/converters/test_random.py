@@ -64,13 +64,16 @@ def test_nodes_are_independent_unless_they_share_a_seed_and_repeat_until_it_is_b
 
 
 @pytest.mark.parametrize("seed", ["", "<seed = 2.0>"])
-def test_the_rounds_of_a_loop_are_independent(seed):
-    body = f"""rounds = Constant <value = int64 {{3}}> ()
+@pytest.mark.parametrize("is_unrolled", [True, False])
+def test_the_rounds_of_a_loop_are_independent(seed, is_unrolled):
+    rounds = "Constant <value = int64 {3}> ()" if is_unrolled else "Cast <to = 7> (largest)"
+    body = f"""largest = ReduceMax <keepdims = 0> (x)
+        rounds = {rounds}
         y = Loop (rounds, "") <body = b (int64 i, bool c) => (bool d, float row) {{
             d = Identity(c)
             row = RandomNormalLike {seed} (x)
         }}>"""
-    assert_independent(*built(body)(ZEROS))
+    assert_independent(*built(body)(ZEROS + 3))
 
 
 def test_included_models_and_the_rounds_of_a_scan_round_them_are_independent():

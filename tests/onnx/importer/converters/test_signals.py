@@ -18,3 +18,7 @@ def test_dft_has_each_versions_default_axis(opset, constants, attributes):
 @pytest.mark.parametrize("constants", [[4, np.float32(np.hanning(16))], [7, None, 20]])
 def test_stft_takes_a_window_or_a_length(shape, constants):
     assert_matches_peer("STFT", 17, [noise(*shape)], constants, device="reference")
+
+
+def test_the_step_of_stft_may_come_from_data():
+    assert_matches_peer("STFT", 17, [noise(2, 50, 1), np.array(7)], [None, 20])
