@@ -153,11 +153,12 @@ def _group_size(keys: Keys, count: Index, is_nested: bool) -> int:
         return 4
     if high(length) <= (_SHORT if is_nested else 2 * _GROUP) or high(length) < 8 * low(count):
         return 1
-    if not isinstance(length, int) or not isinstance(count, int):
-        return 1 if is_nested else _GROUP
-    if count == 0 or (is_nested and length * count > _SHORT**2):
+    if not is_nested and not (isinstance(length, int) and isinstance(count, int)):
+        return _GROUP
+    most, kept = high(length), high(count)
+    if kept == 0 or (is_nested and not 8 * kept <= most <= _SHORT**2 / kept):
         return 1
-    return 1 << round(math.log2(length / count) / 2)
+    return 1 << round(math.log2(most / kept) / 2)
 
 
 def _sort_by_counting(keys: Keys) -> Rows:

@@ -76,6 +76,8 @@ class _Scope:
     """Values that the template has supplied, for slots or for expressions that it has saved."""
     places: dict[Scalar, Value] = field(default_factory=dict)
     """The positions of the lookups that have been hoisted out of the innermost loop."""
+    sums: Mapping[frozenset[tuple[Symbolic, int]], Index] = field(default_factory=dict)
+    """The partial sums that have been hoisted, by their terms."""
     indices: dict[Symbolic, Value] = field(default_factory=dict)
     values: dict[Scalar, Value] = field(default_factory=dict)
 
@@ -261,6 +263,33 @@ class Emitter:
                 assert isinstance(inner, Lookup)
                 places[inner] = self._place(inner)
         return self._entered(places=places)
+
+    def hoisting_indices(self, values: Sequence[Scalar]) -> contextlib.AbstractContextManager[None]:
+        """Compute the parts of indices whose variables have values now, for inner loops to reuse.
+
+        LLVM is given no pass that would, and symbolic strides take several products.
+        """
+        bound = {x for x in self._scope.indices if isinstance(x, Variable)}
+        sums = dict(self._scope.sums)
+
+        def hoist(node: Index) -> None:
+            if isinstance(node, int):
+                return
+            if node.variables <= bound:
+                self._index(node)
+                return
+            if isinstance(node, ix.Sum):
+                part = ix.total(x * scale for x, scale in node.terms if x.variables <= bound)
+                if isinstance(part, ix.Sum):
+                    sums[frozenset(part.terms)] = part
+                hoist(part)
+            for operand in node.operands:
+                hoist(operand)
+
+        for node in walk(*values):
+            for index in node.indices:
+                hoist(self._resolved(index))
+        return self._entered(sums=sums)
 
     def formula(
         self, function: Callable[..., Sequence[Scalar]], *groups: Sequence[tuple[Value, DType]]
@@ -502,6 +531,11 @@ class Emitter:
             return code.binary("add", code.broadcast(self._index(lanes[0]), self.width), offsets)
         if isinstance(node, ix.Sum) and node.constant:
             return code.binary("add", self._index(node - node.constant), integer(node.constant))
+        if isinstance(node, ix.Sum):
+            hoisted = [x for x in self._scope.sums if x < set(node.terms)]
+            if hoisted:
+                part = self._scope.sums[max(hoisted, key=len)]
+                return code.binary("add", self._index(part), self._index(node - part))
         operands = [self._index(operand) for operand in node.operands]
         match node:
             case ix.Sum():

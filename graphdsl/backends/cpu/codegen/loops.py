@@ -15,6 +15,7 @@ from graphdsl.backends.cpu.codegen.emitter import Emitter
 from graphdsl.backends.cpu.codegen.function import Value
 from graphdsl.compiler.plan import Store
 from graphdsl.ir.index import Index, Variable, as_extent, ceil_divide, minimum
+from graphdsl.ir.scalar import Scalar
 from graphdsl.ir.shapes import estimate, extents, unflatten, volume
 
 UNBOUNDED = 2**62
@@ -167,26 +168,36 @@ class Partition:
         self.bands = Bands(tuple(axes[: self._cut]), axes[self._cut], height)
         self.cycles = costs[self._cut] * min(self._length, estimate(steps[self._cut]))
 
-    def visit(self, emitter: Emitter, stores: Sequence[Store] = ()) -> Iterator[None]:
-        """Loop over this call's items, hoisting the lookups of `stores` out of the inner loop."""
-        for _ in self._vectors(emitter, stores):
+    def visit(
+        self, emitter: Emitter, stores: Sequence[Store] = (), indexed: Sequence[Scalar] = ()
+    ) -> Iterator[None]:
+        """Loop over this call's items.
+
+        The lookups of `stores`, and what it can of the indices in `indexed`, leave the inner loop.
+        """
+        for _ in self._vectors(emitter, stores, indexed):
             if self.inner_axes:
                 yield from emitter.interleaved(self.inner_axes[0], self._lanes)
             else:
                 yield
 
-    def _vectors(self, emitter: Emitter, stores: Sequence[Store]) -> Iterator[None]:
+    def _vectors(
+        self, emitter: Emitter, stores: Sequence[Store], indexed: Sequence[Scalar]
+    ) -> Iterator[None]:
         cut, *inner = self._axes[self._cut :]
         start = self._run * self._length
         values = [store.value for store in stores if not store.where]
         for _ in each_item(emitter, (*self._axes[: self._cut], self._run)):
             if not inner:
-                with emitter.hoisting_lookups(values, cut):
+                with emitter.hoisting_lookups(values, cut), emitter.hoisting_indices(indexed):
                     yield from vectors(
                         emitter, cut, self._width, start, self._length, masks=self._masks
                     )
                 continue
             with emitter.loop(cut, start, minimum(start + self._length, cut.extent)):
                 for _ in nested(emitter, inner[:-1]):
-                    with emitter.hoisting_lookups(values, inner[-1]):
+                    with (
+                        emitter.hoisting_lookups(values, inner[-1]),
+                        emitter.hoisting_indices(indexed),
+                    ):
                         yield from vectors(emitter, inner[-1], self._width, masks=self._masks)

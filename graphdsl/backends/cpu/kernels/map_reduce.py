@@ -6,8 +6,10 @@ from functools import partial
 from graphdsl.backends.cpu.codegen.accumulator import Accumulator
 from graphdsl.backends.cpu.codegen.borders import Interior
 from graphdsl.backends.cpu.codegen.emitter import Emitter
+from graphdsl.backends.cpu.codegen.function import LINE_BYTES
 from graphdsl.backends.cpu.codegen.loops import KernelCode, Partition, masked_rest, nested, vectors
 from graphdsl.backends.cpu.codegen.machine import Machine
+from graphdsl.backends.cpu.contraction.prefetching import is_streamed
 from graphdsl.backends.cpu.kernels.two_pass import suits_two_passes, two_pass_code
 from graphdsl.backends.cpu.kernels.vector_shapes import (
     can_mask,
@@ -17,12 +19,13 @@ from graphdsl.backends.cpu.kernels.vector_shapes import (
 )
 from graphdsl.backends.cpu.kernels.windows import is_windowed, window_code
 from graphdsl.compiler.plan import Kernel, MapKernel, ReduceKernel, UpdateKernel
-from graphdsl.ir.index import Variable, as_extent
+from graphdsl.ir.index import Variable, as_extent, substitute
 from graphdsl.ir.primitives import previous
 from graphdsl.ir.scalar import Load, Lookup, constant, loads, split_break, walk
 from graphdsl.ir.shapes import estimate, extents, likely_step
 
 _MISS_CYCLES, _LINE_ELEMENTS, _CACHED_ELEMENTS = 40, 8, 8192
+_ROWS_AHEAD = 48
 
 
 def map_code(kernel: MapKernel, machine: Machine) -> KernelCode:
@@ -67,7 +70,7 @@ def _write_map(kernel: MapKernel, machine: Machine, partition: Partition) -> str
     interior = Interior(
         kernel.values(), (), partition.vector_axis, kernel.axes, partition.inner_axes
     )
-    for _ in partition.visit(emitter, kernel.stores):
+    for _ in partition.visit(emitter, kernel.stores, kernel.values() if kernel.symbols else ()):
         for _ in interior.versions(emitter):
             emitter.store(kernel.stores)
     return emitter.code.text()
@@ -75,10 +78,11 @@ def _write_map(kernel: MapKernel, machine: Machine, partition: Partition) -> str
 
 def _write_update(kernel: UpdateKernel, machine: Machine, partition: Partition) -> str:
     emitter, dtype = Emitter(kernel, machine), kernel.statement.dtype
+    indexed = kernel.values() if kernel.symbols else ()
     statement, breaks = split_break(kernel.statement)
-    for _ in partition.visit(emitter):
+    for _ in partition.visit(emitter, indexed=indexed):
         carried = emitter.code.variable(emitter.value(constant(0, dtype)))
-        with contextlib.ExitStack() as loops:
+        with emitter.hoisting_indices(indexed), contextlib.ExitStack() as loops:
             for axis in kernel.over:
                 loops.enter_context(emitter.loop(axis))
             with emitter.knowing({previous(dtype): carried.get()}):
@@ -105,6 +109,7 @@ def _write_reduce(kernel: ReduceKernel, machine: Machine, partition: Partition, 
             else:
                 for _ in interior.versions(emitter):
                     for run in total.runs(kernel.over, unroll=True):
+                        _prefetch_rows(emitter, kernel)
                         run.step(kernel.operands, kernel.where)
         with emitter.knowing(dict(zip(kernel.results, total.results(), strict=True))):
             emitter.store(kernel.stores)
@@ -137,6 +142,18 @@ def _reduce_along_lanes(
             with emitter.loop(axis, block.extent * width):
                 run.step(kernel.operands, kernel.where)
     total.absorb(wide.state())
+
+
+def _prefetch_rows(emitter: Emitter, kernel: ReduceKernel) -> None:
+    """Prefetch further down the columns of a large matrix. The hardware does not cross pages."""
+    row, column = kernel.over[-1], kernel.axes[-1]
+    for load in loads(*kernel.operands) if estimate(row.extent) > 4 * _ROWS_AHEAD else ():
+        (offset,), itemsize = load.indices, load.tensor.dtype.itemsize
+        is_far = likely_step(offset, row) * itemsize >= 1024 and likely_step(offset, column) == 1
+        if is_far and load.variables <= set(kernel.loops()) and estimate(is_streamed(load)) > 1:
+            ahead = emitter.first_lane(substitute(offset, {row: row + _ROWS_AHEAD}))
+            for lane in range(0, emitter.width, LINE_BYTES // itemsize):
+                emitter.code.prefetch(emitter.address(Load(load.tensor, (ahead + lane,))))
 
 
 def _is_interleaved(kernel: Kernel, lanes: int) -> bool:
