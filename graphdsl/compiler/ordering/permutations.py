@@ -231,18 +231,27 @@ def _sort_by_digit(rows: Shape, length: Index, items: Rows, shift: int) -> Rows:
         *row, block, digit = at
         return guard([block - 1], cast(Load(tallies, (*row, block - 1, digit)), UINT32), 0)
 
+    # One more block gives the totals for the whole row. A row of one block has those in its tally.
+    shape = (*rows, blocks + 1, _DIGITS)
+    is_one = high(blocks) <= 1
+    earlier = tallies if is_one else serial_scan(shape, len(rows), "add", in_previous_block)
+
     def with_previous_digit(at: Indices) -> Scalar:
         *row, digit = at
-        return guard([digit - 1], Load(earlier, (*row, blocks, digit - 1)), 0)
+        total = Load(earlier, (*row, 0 if is_one else blocks, digit - 1))
+        return guard([digit - 1, blocks - 1], cast(total, UINT32), 0)
 
-    # One more block gives the totals for the whole row.
-    earlier = serial_scan((*rows, blocks + 1, _DIGITS), len(rows), "add", in_previous_block)
     smaller = serial_scan((*rows, _DIGITS), len(rows), "add", with_previous_digit)
 
     def destination(row: Indices, i: Index) -> Scalar:
         block = (*row, i // _BLOCK)
-        first = with_digit(row, i, lambda x: Load(smaller, (*row, x)) + Load(earlier, (*block, x)))
-        return first + cast(Load(tallies, (*block, _DIGITS + i % _BLOCK)), UINT32) - 1
+
+        def first(digit: Index) -> Scalar:
+            before = Load(smaller, (*row, digit))
+            return before if is_one else before + Load(earlier, (*block, digit))
+
+        counted = cast(Load(tallies, (*block, _DIGITS + i % _BLOCK)), UINT32)
+        return with_digit(row, i, first) + counted - 1
 
     return permuted(rows, length, UINT64, destination, items)
 
