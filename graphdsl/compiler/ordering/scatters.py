@@ -15,7 +15,7 @@ from functools import reduce
 import graphdsl.limits as limits
 from graphdsl.compiler.ordering.permutations import Keys, radix_sort
 from graphdsl.ir.building import Fragment, Indices, look_up, map_over, update
-from graphdsl.ir.index import Index, ceil_divide, high, minimum
+from graphdsl.ir.index import Index, ceil_divide, high, minimum, variables
 from graphdsl.ir.primitives import Graph, Primitive, Update
 from graphdsl.ir.scalar import (
     Assignment,
@@ -31,11 +31,11 @@ from graphdsl.ir.scalar import (
     constant,
     guard,
     is_call,
-    loads,
     number,
     replaced,
     rewrite,
     select,
+    walk,
 )
 from graphdsl.ir.shapes import extents, flatten, position, unflatten, volume
 from graphdsl.ir.tensor import BOOL, INT64, UINT32, Tensor, is_float
@@ -45,6 +45,7 @@ _LONG = 4096
 _ENOUGH_ITEMS = 16384
 """A scatter with this many independent items is parallel enough as it is."""
 _BLOCK = 512
+_ASSOCIATIVE = "", "add", "multiply", "maximum", "minimum", "and", "or"
 
 
 @dataclass(frozen=True)
@@ -120,10 +121,18 @@ def _match(update: Update) -> _Scatter | None:
     # A block's own product of floats may overflow where the whole one is tiny or 0.
     if function == "multiply" and is_float(value.dtype):
         return None
-    if any(x.tensor is update.output for x in loads(is_valid, value)):
+    if function not in _ASSOCIATIVE or not old.variables.isdisjoint(update.over):
         return None
-    if isinstance(value, Assignment) or not old.variables.isdisjoint(update.over):
+    # Only the lookups may choose the element, and no step may depend on another.
+    lookups = [x for x in around if isinstance(x, Lookup)]
+    guarded = (index for x in around if isinstance(x, Guard) for index in x.indices)
+    if any(x.variable.index not in old.indices for x in lookups) or any(map(variables, guarded)):
         return None
+    for part in walk(is_valid, value, *(x.operands[0] for x in lookups)):
+        if isinstance(part, Slot | Assignment) or (
+            isinstance(part, Load) and part.tensor is old.tensor
+        ):
+            return None
     return _Scatter(update, tuple(around), old, is_valid, function, value)
 
 
