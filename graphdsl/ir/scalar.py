@@ -317,6 +317,14 @@ def cast(value: Scalar, dtype: DType) -> Scalar:
     return value if value.dtype == dtype else Call("cast", (value,), dtype)
 
 
+def folded_cast(value: Scalar) -> Scalar:
+    """Return an int32 or a float32 as a constant, if it is a cast of one that a byte could hold."""
+    known = value.operands[0] if is_call(value, "cast") else value
+    if isinstance(known, Constant) and known.value in range(-128, 256):
+        return constant(known.value, value.dtype)
+    return value
+
+
 def to_bits(value: Scalar, dtype: DType) -> Scalar:
     """Return the bit pattern that `value` has in a tensor of `dtype`, as an unsigned integer."""
     if is_bfloat16(dtype):

@@ -15,7 +15,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from graphdsl.compiler.contraction.forms import input_under, used_by_filter
+from graphdsl.compiler.contraction.forms import input_under, taps_in_use, used_by_filter
 from graphdsl.compiler.contraction.tiling import suits_tiles
 from graphdsl.compiler.target import Target
 from graphdsl.ir.index import Variable, variables
@@ -30,6 +30,7 @@ from graphdsl.ir.scalar import (
     call,
     cast,
     constant,
+    folded_cast,
     guard,
     is_call,
 )
@@ -77,7 +78,7 @@ def _without_zero_points(
     old: Contract, maps: Mapping[Tensor, Map], target: Target
 ) -> list[Primitive] | None:
     """Return a contraction of bytes and its corrections, or None if it has no such form."""
-    if old.output.dtype != INT32 or any(window.used is not None for window in old.windows):
+    if old.output.dtype != INT32:
         return None
     a, b = _as_quantised(old.input, maps), _as_quantised(old.filter, maps)
     sliding = (x for x, window in zip(old.positions, old.windows, strict=True) if window.size != 1)
@@ -88,8 +89,11 @@ def _without_zero_points(
         return None
     a, b = _with_type(a, types[0]), _with_type(b, types[1])
     sums = Tensor(f"{old.output.name}.sums", old.output.shape, INT32)
-    new = replace(old, outputs=(sums,), values=(a.byte, b.byte))
     before: list[Primitive] = []
+
+    def if_used(term: Scalar) -> Scalar:
+        """A phase of a transposed convolution may not use all the taps."""
+        return guard(taps_in_use(old, position(old.taps)), term, 0)
 
     def stored(name: str, axes: Sequence[Variable], term: Scalar, *over: Variable) -> Load:
         """Add a tensor that holds `term`, summed over any axes in `over`, and load from it."""
@@ -106,19 +110,20 @@ def _without_zero_points(
         moved = replace(old, values=(input, b.zero))
         return input_under(moved, position(old.pixels), position(old.taps))
 
+    new = replace(old, outputs=(sums,), values=(a.byte, if_used(b.byte)))
     value: Scalar = each_element(sums)
     if a.zero is not _ZERO:
-        columns = (*used_by_filter(old, term := cast(b.byte, INT32) - b.zero), old.n)
+        columns = (*used_by_filter(old, term := if_used(cast(b.byte, INT32) - b.zero)), old.n)
         zero = under_window(a.zero)
         excess = zero * stored("columns", columns, term, *old.taps, old.k)
         value -= stored("excess", columns, excess) if zero.variables <= {*columns} else excess
     if b.zero is not _ZERO:
         if old.is_pointwise:
-            rows = stored("rows", old.axes[:-1], under_window(cast(a.byte, INT32)), old.k)
+            term, over = cast(a.byte, INT32), [old.k]
         else:  # Windows overlap, so the channels are summed first, once for each position.
-            depths = stored("depths", (*old.outer, *old.positions), cast(a.byte, INT32), old.k)
-            rows = stored("rows", old.axes[:-1], under_window(depths), *old.taps)
-        value -= b.zero * rows
+            term = stored("depths", (*old.outer, *old.positions), cast(a.byte, INT32), old.k)
+            over = [*old.taps]
+        value -= b.zero * stored("rows", old.axes[:-1], if_used(under_window(term)), *over)
     return [*before, new, Map(old.operator, old.outputs, (value,))]
 
 
@@ -129,9 +134,7 @@ def _as_quantised(value: Scalar, maps: Mapping[Tensor, Map]) -> _Quantised | Non
         return _Quantised(value.operands[0], _ZERO)
     if is_call(value, "subtract"):
         whole, zero = _as_quantised(value.operands[0], maps), _through_maps(value.operands[1], maps)
-        if is_call(zero, "cast") and is_byte((byte := zero.operands[0]).dtype):
-            zero = constant(byte.value, INT32) if isinstance(byte, Constant) else zero
-        return _Quantised(whole.byte, zero) if whole and whole.zero is _ZERO else None
+        return _Quantised(whole.byte, folded_cast(zero)) if whole and whole.zero is _ZERO else None
     if isinstance(value, Guard) and value.operands[1] is _ZERO:
         inside = _as_quantised(value.operands[0], maps)
         if inside is None or (padding := _as_byte(inside.zero, inside.byte.dtype)) is None:

@@ -28,6 +28,7 @@ from graphdsl.ir.scalar import (
     at,
     call,
     constant,
+    folded_cast,
     guard,
     is_call,
     narrow_type_of,
@@ -147,8 +148,7 @@ def _factors(value: Scalar) -> _Factors | None:
         number, zero = _difference(centred)
         if (code := _uncast(number)) is number:
             continue
-        if is_call(zero, "cast") and isinstance(known := zero.operands[0], Constant):
-            zero = constant(known.value, FLOAT32)
+        zero = folded_cast(zero)
         # A signed 4-bit number is its code less 8.
         unsigned, offset = _difference(code)
         if offset is constant(8, _INT8) and _is_nibble(nibble := _uncast(unsigned)):

@@ -26,6 +26,7 @@ from graphdsl.ir.scalar import (
     at,
     cast,
     constant,
+    folded_cast,
     guard,
     is_call,
     loads,
@@ -136,7 +137,7 @@ def _quantised(node: Scalar, maps: Mapping[Tensor, Map]) -> _Quantised | None:
 def _centred(node: Scalar, maps: Mapping[Tensor, Map]) -> Scalar | None:
     """Return as an int32 a float that is a byte, or the difference of two bytes of one type."""
     terms = node.operands if is_call(node, "subtract") else (node, constant(0, FLOAT32))
-    wide, zero = (_formula(term, maps) for term in terms)
+    wide, zero = _formula(terms[0], maps), folded_cast(_formula(terms[1], maps))
     if not is_call(wide, "cast") or not is_byte((byte := wide.operands[0]).dtype):
         return None
     limits = np.iinfo(byte.dtype)

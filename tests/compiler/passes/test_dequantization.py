@@ -6,6 +6,7 @@ import pytest
 import graphdsl as dml
 from graphdsl.compiler.passes.dequantization import multiply_as_integers
 from graphdsl.compiler.passes.simplify import fold_constants
+from graphdsl.compiler.plan import ContractKernel
 from graphdsl.ir.primitives import Contract
 from tests.support import TARGETS, assert_close, build, graph_of, planned_kernels
 
@@ -51,6 +52,14 @@ NETWORKS = {
     ),
     "two inputs": (True, lambda x: floats(x) @ floats(x[:, ::-1], 0.2).swapaxes(2, 3)),
     "no zero point": (True, lambda x: dml.convolution(x.astype("float32") * 0.1, filter_of(x))),
+    "plain numbers": (
+        True,
+        lambda x: dml.convolution(dml.dequantize_linear(x, 0.05, 131), filter_of(x), **SAME),
+    ),
+    "a zero point that no byte holds": (
+        False,
+        lambda x: dml.convolution(dml.dequantize_linear(x, 0.05, -3), filter_of(x), **SAME),
+    ),
     "a scale for each k": (False, lambda x: dml.convolution(floats(x), filter_of(x, 1))),
     "a scale for each tap": (False, lambda x: dml.convolution(by_row(x), filter_of(x))),
     "a scale beside padding": (
@@ -80,6 +89,14 @@ def sums_types(network, shape=PICTURE.shape):
 def test_a_scale_leaves_the_sum_only_if_it_is_the_same_throughout(name):
     is_integer, network = NETWORKS[name]
     assert sums_types(network) == ["int32" if is_integer else "float32"]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("name", ["padded", "transposed", "plain numbers"])
+def test_the_integers_that_are_multiplied_are_bytes(name, target):
+    kernels = planned_kernels(declared(NETWORKS[name][1], PICTURE.shape), TARGETS[target])
+    (contract,) = (x.contract for x in kernels if isinstance(x, ContractKernel))
+    assert contract.tile.types.are_bytes
 
 
 @pytest.mark.slow_on("cuda-sim")

@@ -84,6 +84,22 @@ def test_a_convolution_of_bytes_is_exact(
     assert tile.types.are_bytes
 
 
+@pytest.mark.parametrize(("shape", "window"), [("avx2", (3, 5)), ("avx512-vnni", (1, 4))])
+def test_phases_with_unequal_numbers_of_taps_multiply_bytes_exactly(cpu, monkeypatch, window):
+    force(monkeypatch, lambda tile: True, seed=window[0])
+    rng = np.random.default_rng(0)
+    filter = extremes(rng, (5, 9, *window), "uint8")
+
+    def network(x):
+        w = dml.dequantize_linear(np.array(filter, like=x), 1.0, np.arange(9, dtype="uint8"))
+        options = {"strides": [2, 3], "direction": dml.ConvolutionDirection.BACKWARD}
+        return dml.convolution(dml.dequantize_linear(x, 1.0, -7), w, **options)
+
+    x = extremes(rng, (1, 5, 6, 7), "int8")
+    (tile,) = compare(cpu, network, [(x.shape, "int8")], [(x,)])
+    assert tile.types.are_bytes
+
+
 @pytest.mark.parametrize(
     ("shape", "dtype", "rows", "depth", "columns", "symbolic"),
     in_turn(
