@@ -93,3 +93,11 @@ def test_a_malformed_node_is_refused(node, phrase):
     text = f"g (uint8[2, 3, 6, 5] x) => (uint8[] y) {{ y = com.microsoft.{node} }}"
     with refused(dml.GraphDSLError, phrase):
         dml.from_onnx(parse(text, domains=DOMAIN, **operands("uint8")[1]), "reference")
+
+
+@pytest.mark.parametrize(("left", "right"), [([7], [7, 3]), ([2, 4, 7], [7]), ([7], [7])])
+def test_a_quantised_product_takes_vectors(left, right):
+    rng, (_, initializers) = np.random.default_rng(0), operands("uint8")
+    x, w = (rng.integers(60, 140, shape, np.uint8) for shape in (left, right))
+    text = f"g (uint8{left} x) => (uint8[] y) {{ y = QLinearMatMul(x, s, z, w, t, z, u, z) }}"
+    np.testing.assert_array_equal(*results(text, x, initializers | {"w": w}), strict=True)

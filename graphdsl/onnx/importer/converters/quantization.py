@@ -45,7 +45,12 @@ def matmul_integer(node: Node) -> Expression:
 
 @converter("QLinearMatMul")
 def quantized_linear_matmul(node: Node) -> Expression:
-    return dml.quantized_linear_matmul(*node.inputs, node.input("y_zero_point").dtype)
+    """As in `matmul`, a vector is a row on the left and a column on the right."""
+    inputs, a, b = list(node.inputs), node.input("a"), node.input("b")
+    inputs[0], inputs[3] = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
+    result = dml.quantized_linear_matmul(*inputs, node.input("y_zero_point").dtype)
+    result = result[..., 0, :] if a.ndim == 1 else result
+    return result[..., 0] if b.ndim == 1 else result
 
 
 @converter("ConvInteger")
