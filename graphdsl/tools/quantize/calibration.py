@@ -12,7 +12,6 @@ from graphdsl.errors import ArgumentError, ArgumentTypeError, IndexRangeError, S
 from graphdsl.graph.operator_graph import Network
 from graphdsl.graph.regions import place_declarations
 from graphdsl.ir.interpreter import interpret
-from graphdsl.ir.shapes import symbols_in
 from graphdsl.ir.tensor import FLOAT32, Array, Tensor
 from graphdsl.ops import library as dml
 from graphdsl.ops.core.expression import Expression, tensor_of
@@ -32,11 +31,14 @@ class Range(NamedTuple):
     def including(self, other: Self) -> "Range":
         return Range(min(self.low, other.low), max(self.high, other.high))
 
+    @property
+    def step(self) -> np.float32:
+        return np.float32((self.high - self.low) / 255)
+
     def rounded(self, builder: GraphBuilder, x: Expression) -> Expression:
         """Declare `x` quantised to uint8 over this range, and dequantised again."""
-        step = np.float32((self.high - self.low) / 255) or np.float32(1)
-        scale = builder.constant(step)
-        zero = builder.constant(np.uint8(min(round(-self.low / float(step)), 255)))
+        scale = builder.constant(self.step)
+        zero = builder.constant(np.uint8(min(round(-self.low / float(self.step)), 255)))
         wide = x if x.dtype == FLOAT32 else x.astype(FLOAT32)
         return dml.dequantize_linear(dml.quantize_linear(wide, scale, zero), scale, zero)
 
@@ -91,17 +93,18 @@ def run_each(
 def measure_ranges(
     builder: GraphBuilder, watched: Mapping[Tensor, Expression], samples: Iterable[Sample]
 ) -> tuple[dict[Tensor, Range], list[Results]]:
-    """Return the range of each watched tensor that some run reads, and each run's outputs.
+    """Return the range of each watched tensor, and each run's outputs.
 
-    This marks more outputs. A tensor that a run may not have once is read from its stage instead.
+    A tensor that held nothing but zeros, as a state may at first, gives no hint of a scale and is
+    left out. This marks more outputs. A tensor in an arm or a loop is read from its stage instead.
     """
     outputs, ranges = list(builder.outputs), dict[Tensor, Range]()
     occasional = _occasional(saved_from(builder).network)
     traced = {tensor_of(y): x for x, y in watched.items() if tensor_of(y) in occasional}
     marked = [x for x, y in watched.items() if tensor_of(y) not in occasional]
     for number, tensor in enumerate(marked):
-        builder.output(f"least {number}", watched[tensor].min())
-        builder.output(f"largest {number}", watched[tensor].max())
+        builder.output(f"least {number}", watched[tensor].min(initial=0))
+        builder.output(f"largest {number}", watched[tensor].max(initial=0))
     expected: list[Results] = []
 
     def note(tensor: Tensor, least: Any, largest: Any) -> None:
@@ -123,7 +126,7 @@ def measure_ranges(
         raise ArgumentError(
             f"calibration sample {len(expected)} makes {str(name)!r} NaN or infinite"
         ) from None
-    return ranges, expected
+    return {x: seen for x, seen in ranges.items() if seen.step}, expected
 
 
 class _NotFinite(Exception):
@@ -131,15 +134,9 @@ class _NotFinite(Exception):
 
 
 def _occasional(network: Network) -> set[Tensor]:
-    """Return what an arm or a loop reads, and what has a size from data and so may be empty."""
-    regions = place_declarations(network)
-    from_data = {size for x in regions for size in x.defined_sizes}
-    return {
-        x
-        for declaration, region in regions.items()
-        for x in declaration.operands
-        if region or not from_data.isdisjoint(symbols_in(x.shape))
-    }
+    """Return what an arm or a loop reads."""
+    regions = place_declarations(network).items()
+    return {x for declaration, region in regions if region for x in declaration.operands}
 
 
 def _extremes(workload: Workload, wanted: Container[Tensor]) -> list[tuple[Tensor, Any, Any]]:

@@ -234,6 +234,23 @@ def test_a_state_is_kept_and_carries_on_through_the_calibration_runs():
         assert_close(context(X[0]), count * X[0] @ W, 0.05)
 
 
+def test_an_activation_that_was_only_ever_zero_stays_a_float():
+    builder = dml.GraphBuilder("cpu")
+    before = builder.state("last", [96])
+    builder.update("last", builder.input("x", [96]))
+    builder.output("y", before @ builder.weight("w", W))
+    quantised = quantize(builder, 8, [X[0]])
+    context = quantised.build().create_context()
+    context(X[0])
+    assert quantised.report.activations == 0
+    assert_close(context(X[1]), X[0] @ W, 0.02)
+
+
+def test_an_empty_sample_changes_no_range():
+    with_empty, without = (quantize(perceptron(), 8, x).build() for x in ([X[:0], X], [X]))
+    np.testing.assert_array_equal(with_empty(X), without(X))
+
+
 def test_weights_that_have_no_values_yet_are_given_or_else_named(tmp_path):
     builder = dml.GraphBuilder("cpu")
     x, w = builder.input("x", ["N", 96]), builder.weight("w", shape=W.shape)
