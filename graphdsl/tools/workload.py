@@ -13,6 +13,7 @@ from graphdsl.graph.arguments import as_mapping
 from graphdsl.ir.evaluation import Sizes, evaluate
 from graphdsl.ir.forking import cached_property
 from graphdsl.ir.interpreter import interpret
+from graphdsl.ir.primitives import Graph
 from graphdsl.ir.scalar import Lookup, walk
 from graphdsl.ir.tensor import Array, Tensor
 from graphdsl.runtime.arrays import as_input
@@ -51,11 +52,14 @@ class Workload:
         inputs = dict(zip(self.model.inputs, self.inputs, strict=True))
         return _run(self.model, inputs | dict(self.states))
 
-    def run_on_reference(self) -> list[Array]:
-        """Return what `run` would on the reference, which takes its own branches."""
+    def run_on_reference(self, change: Callable[[Graph], Graph] = lambda x: x) -> list[Array]:
+        """Return what `run` would on the reference, which takes its own branches.
+
+        Each stage's graph goes through `change` first.
+        """
 
         def compute(run: StageRun) -> list[Array]:
-            return interpret(run.graph, self.sources(run), run.sizes)
+            return interpret(change(run.graph), self.sources(run), run.sizes)
 
         return compute(self.trace(compute))
 

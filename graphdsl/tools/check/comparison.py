@@ -1,6 +1,7 @@
 """`check`: finds the first kernel whose numbers are wrong, and the operator to blame."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ from graphdsl.runtime.accuracy import default_tolerance, relative_error
 from graphdsl.runtime.model import Model
 from graphdsl.runtime.stages import StageRun
 from graphdsl.tools.check.report import CheckReport, KernelCheck
+from graphdsl.tools.check.ties import error_beyond_ties, nudged, nudges
 from graphdsl.tools.single_operator import SingleOperator, work_by_operator
 from graphdsl.tools.workload import Workload, as_model, prepare_workload
 
@@ -51,7 +53,8 @@ def check(
     the side that each branch takes is checked, and every round of a loop.
 
     Without `inputs`, sample data is generated, at `sizes` for a symbolic model. The `tolerance` on
-    the relative error is 1e-4, or 1e-2 where there is lower precision.
+    the relative error is 1e-4, or 1e-2 where there is lower precision. A number that is that near
+    a tie may be rounded either way.
     """
     if tolerance is not None and not as_number(tolerance, "tolerance") >= 0:
         raise ArgumentError(f"tolerance must be 0 or more, not {tolerance}")
@@ -76,11 +79,12 @@ class _Checker:
 
     def report(self) -> CheckReport:
         try:
-            self._check_stage(self.workload.trace(self._check_stage))
+            last = _StageChecker(self, self.workload.trace(self._check_stage))
+            self._check_kernels(last)
         except _Found as found:
             verdict, kernel = found.args
             return self._report(verdict, kernel, {})
-        return self._compare_outputs()
+        return self._compare_outputs(last)
 
     def blame(self, problem: str, tensor: Tensor, text: str) -> _Verdict:
         """Blame the operator or source that gives `tensor`, whose name goes in `text`'s `{}`."""
@@ -89,8 +93,11 @@ class _Checker:
         return _Verdict(problem, subject.name, text.format(who))
 
     def _check_stage(self, run: StageRun) -> None:
+        self._check_kernels(_StageChecker(self, run))
+
+    def _check_kernels(self, stage: "_StageChecker") -> None:
         """Check a stage's kernels. One that a loop repeats keeps its largest error."""
-        for kernel, verdict in _StageChecker(self, run).kernels():
+        for kernel, verdict in stage.kernels():
             earlier = self._checked.get(kernel.name)
             if verdict:
                 self._checked.pop(kernel.name, None)
@@ -99,15 +106,25 @@ class _Checker:
             if not earlier or (kernel.error or 0) > (earlier.error or 0):
                 self._checked[kernel.name] = kernel
 
-    def _compare_outputs(self) -> CheckReport:
+    def _compare_outputs(self, last: "_StageChecker") -> CheckReport:
         """Compare a whole run with the reference, as errors that each pass may still add up."""
         workload, network = self.workload, self.workload.engine.network
-        measured = map(relative_error, workload.run(), workload.run_on_reference())
-        by_tensor = dict(zip(network.graph.outputs, measured, strict=True))
-        errors = {name: by_tensor[tensor] for name, tensor in network.results.items()}
+        found, expected = workload.run(), workload.run_on_reference()
+
+        def errors_of(outputs: Sequence[Array]) -> dict[str, float]:
+            measured = map(relative_error, outputs, expected)
+            by_tensor = dict(zip(network.graph.outputs, measured, strict=True))
+            return {name: by_tensor[tensor] for name, tensor in network.results.items()}
+
+        errors, ties = errors_of(found), []
+        # A step at a tie causes others in later layers, so only their size can be foreseen. They
+        # excuse nothing unless the run repeats what the kernels gave when they were checked.
+        if max(errors.values(), default=0) > self.tolerance and last.gave(found):
+            changes = (partial(nudged, factor=x) for x in nudges(network.graph, self.tolerance))
+            ties = [errors_of(workload.run_on_reference(x)) for x in changes]
         verdict = _Verdict(None, None, "every kernel agrees with the reference")
         for name, error in errors.items():
-            if not error <= self.tolerance:
+            if not error <= self.tolerance + sum(x[name] for x in ties if np.isfinite(x[name])):
                 text = "no kernel is wrong alone, but together they make {} differ by "
                 verdict = self.blame("diverges", network.results[name], f"{text}{error:.1e}")
                 break
@@ -138,11 +155,27 @@ class _StageChecker:
         for name, operators, results in self._launches():
             needed, expected = self._reference(list(results))
             found = {x: expected[x] if array is None else array for x, array in results.items()}
-            errors = {x: relative_error(array, expected[x]) for x, array in found.items()}
+            errors = {x: self._error(x, array, expected[x], needed) for x, array in found.items()}
             verdicts = (self._diagnose(x, y, errors[x], needed, expected) for x, y in found.items())
             checked = KernelCheck(name, operators, max(errors.values(), default=None))
             yield checked, next(filter(None, verdicts), None)
             self._known |= found
+
+    def gave(self, outputs: Sequence[Array]) -> bool:
+        """Whether the kernels, which have all been launched, led to these outputs."""
+        known = self._reference([x for x in self._graph.outputs if x not in self._known])[1]
+        pairs = zip(outputs, self._graph.outputs, strict=True)
+        return all(relative_error(array, known[x]) <= self._tolerance for array, x in pairs)
+
+    def _error(
+        self, tensor: Tensor, found: Array, expected: Array, needed: list[Primitive]
+    ) -> float:
+        """Return a stored tensor's error. If that is too large, leave out what ties explain."""
+        error, graph = relative_error(found, expected), Graph((), (), tuple(needed), (tensor,))
+        if error <= self._tolerance or not (factors := nudges(graph, self._tolerance)):
+            return error
+        others = [interpret(nudged(graph, x), self._known, self._run.sizes)[0] for x in factors]
+        return error_beyond_ties(found, expected, others)
 
     def _launches(self) -> Iterator[tuple[str, tuple[str, ...], Mapping[Tensor, Array | None]]]:
         """Launch each kernel, and yield its name, its operators and the tensors that it stored.

@@ -6,6 +6,8 @@ import pytest
 import graphdsl as dml
 from graphdsl.backends.cpu import executable
 from graphdsl.backends.cpu.codegen import expansions
+from graphdsl.ir.scalar import call, constant, select
+from graphdsl.tools.workload import Workload
 from tests.random_graphs import declare_random_network
 from tests.support import build, noise, with_arena
 
@@ -77,6 +79,39 @@ def test_a_wrong_formula_is_found_inside_its_kernel(monkeypatch):
     assert (report.problem, report.operator) == ("diverges", "culprit")
     assert report.kernel == model.kernels[1].name
     assert report.kernels[0].error < 1e-6
+
+
+def requantised(x):
+    """Each odd input gives a tie, which float32 may put on either side."""
+    filter = dml.dequantize_linear(np.array(np.eye(32, dtype=np.int8), like=x), 0.3)
+    codes = dml.quantize_linear(dml.dequantize_linear(x, 0.7) @ filter, 0.42, name="culprit")
+    return dml.dequantize_linear(codes, 0.42) @ noise(32, 4)
+
+
+CODES = np.arange(256, dtype=np.uint8).reshape(8, 32)
+
+
+def test_a_step_at_a_tie_is_no_fault():
+    report = dml.check(build("cpu", requantised, CODES), CODES)
+    assert report.ok and report.tolerance == 1e-4, report
+    assert report.outputs["output_0"] > 1e-3
+
+
+def test_one_step_that_is_not_at_a_tie_is_a_fault(monkeypatch):
+    def wrong(x):
+        return call("floor", x + select(abs(x - 50) < 0.1, constant(1.5, x.dtype), 0.5))
+
+    monkeypatch.setitem(expansions._EXPANSIONS, "rint", wrong)
+    monkeypatch.setattr(executable, "_GENERATORS", "with a wrong rint")
+    report = dml.check(build("cpu", requantised, CODES), CODES)
+    assert (report.problem, report.operator) == ("diverges", "culprit")
+
+
+def test_ties_do_not_excuse_a_run_that_differs_from_its_kernels(monkeypatch):
+    run = Workload.run
+    monkeypatch.setattr(Workload, "run", lambda self: [x * 1.0003 for x in run(self)])
+    report = dml.check(build("cpu", requantised, CODES), CODES)
+    assert (report.problem, report.kernel) == ("diverges", None)
 
 
 def test_errors_that_only_add_up_are_reported(cuda_device):
