@@ -27,6 +27,8 @@ FORMULA_DEPTH = 128
 """Levels of nesting in a symbolic size, which is printed and evaluated by recursion."""
 SCOPE_DEPTH = 64
 """Levels of nesting of scopes. Those of a file are cut off at this depth."""
+BRANCHING = 96
+"""Branches and loops inside one another, which are scheduled and run by recursion."""
 PROFILES = 64
 """Optimisation profiles of one model."""
 FOLDING = 2**24

@@ -5,10 +5,12 @@ time are capped. Anything but a result or a GraphDSLError is a fault. It needs L
 """
 
 import argparse
+import contextlib
 import faulthandler
 import math
 import multiprocessing
 import resource
+import signal
 import sys
 import tempfile
 import traceback
@@ -23,11 +25,15 @@ import numpy as np
 import onnx
 
 import graphdsl as dml
+from graphdsl.ir.control import Repeat
 from graphdsl.ir.evaluation import Sizes, evaluate
-from graphdsl.ir.primitives import Loop, Update
+from graphdsl.ir.index import Index
+from graphdsl.ir.primitives import Graph, Loop, Update
 from graphdsl.ir.shapes import extents
 from graphdsl.runtime.model import engine_of
+from graphdsl.runtime.profiles import nearest
 from graphdsl.runtime.sample_inputs import sample_input
+from graphdsl.runtime.stages import StageRun
 from stress.mutations import mutate_bytes, mutate_onnx, mutate_saved
 
 MEMORY = 2 << 30
@@ -57,6 +63,20 @@ _COMPOSITE = """
 def composite() -> bytes:
     """Return a model with what the node tests lack: a symbol, a weight and a function in a loop."""
     return bytes(onnx.parser.parse_model(_COMPOSITE).SerializeToString())
+
+
+def staged() -> bytes:
+    """Return a model with a size from data, and a branch in a loop whose value grows."""
+    builder = dml.GraphBuilder("reference")
+    x, w = builder.input("x", ["N", 2]), builder.weight("w", np.eye(2, dtype=np.float32))
+
+    def step(index: dml.Expression, rows: dml.Expression) -> tuple[dml.Expression, ...]:
+        more = dml.cond(index > 0, lambda: rows[:1] @ w, lambda: x)
+        return rows.sum() < 9, dml.join([rows, more], 0), more.sum(0)
+
+    rows, sums = dml.loop(step, x[: dml.size_from((x > 0).sum() - 1)], 3, x.sum() > 0)
+    builder.output("y", dml.join([rows, sums], 0))
+    return bytes(dml.to_onnx(builder).SerializeToString())
 
 
 def node_tests() -> list[list[bytes]]:
@@ -136,29 +156,78 @@ def _damaged(seeds: Sequence[Sequence[bytes]], case: int, path: Path) -> dml.Mod
     if symbols := engine_of(model).signature.symbols:
         profile = dml.Profile({symbol.name: (1, 2, 4) for symbol in symbols})
         model = dml.from_onnx(data, "reference").build(profiles=[profile])
-    model.save(path)
+    model.save(path, overwrite=True)  # The last case's file is no saved model.
     data = path.read_bytes()
     path.write_bytes((mutate_bytes if level == "bytes" else mutate_saved)(data, random))
     return dml.load(path, device)
 
 
+class _TooLong(Exception):
+    """A valid model asks for more work than a case may do."""
+
+
 def _run(model: dml.Model) -> str:
-    engine = engine_of(model)
+    engine, work = engine_of(model), 0
     sizes: Sizes = dict.fromkeys(engine.signature.symbols, 2)
     sizes = {**sizes, **engine.signature.fixed}
-    shapes = [source.buffer.shape for source in engine.signature.sources]
-    for primitive in engine.network.graph.primitives:
+
+    def charge(amount: int) -> None:
+        nonlocal work
+        if (work := work + amount) > MOST_WORK:
+            raise _TooLong
+
+    def visit(run: StageRun) -> None:
+        charge(_ROUND + _work_of(run.graph, run.sizes))
+
+    sources = engine.signature.sources
+    has_loop = any(isinstance(y, Repeat) for x in engine.network.declarations for y in x.controls)
+    try:
+        charge(sum(_volume(x.buffer.shape, sizes) for x in sources))
+        inputs = {x.name: sample_input(x.buffer, sizes) for x in sources}
+        # A loop may be valid and never end, with no stage in it to charge for.
+        with _time_limit(SECONDS / 3 if has_loop else 0):
+            if engine.schedule.prelude and not model.states:
+                engine.signature.check(sizes)
+                profile = nearest(engine.profiles, sizes)
+                visit(
+                    engine.trace(profile, sizes, {x.buffer: inputs[x.name] for x in sources}, visit)
+                )
+            elif not engine.schedule.prelude:
+                charge(_work_of(engine.network.graph, sizes))
+            model.run(inputs)
+    except _TooLong:
+        return "built"
+    return "ran"
+
+
+def _work_of(graph: Graph, sizes: Sizes) -> int:
+    shapes = []
+    for primitive in graph.primitives:
         shapes.append(extents(primitive.loops()))
         if isinstance(primitive, Loop):
             shapes.append((primitive.step.count, _ROUND))
         elif isinstance(primitive, Update):
             shapes.append((*extents(primitive.over), _ROUND))
-    if sum(math.prod(max(evaluate(x, sizes), 1) for x in shape) for shape in shapes) > MOST_WORK:
-        return "built"
-    model.run(
-        {source.name: sample_input(source.buffer, sizes) for source in engine.signature.sources}
-    )
-    return "ran"
+    return sum(_volume(shape, sizes) for shape in shapes)
+
+
+def _volume(shape: Sequence[Index], sizes: Sizes) -> int:
+    return math.prod(max(evaluate(x, sizes), 1) for x in shape)
+
+
+@contextlib.contextmanager
+def _time_limit(seconds: float) -> Iterator[None]:
+    """Raise `_TooLong` in the block after some seconds, unless that is 0."""
+
+    def stop(*_: object) -> None:
+        raise _TooLong
+
+    signal.signal(signal.SIGALRM, stop)
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
 
 
 def main() -> int:
@@ -166,7 +235,7 @@ def main() -> int:
     parser.add_argument("--first", type=int, default=0, help="a case's number is also its seed")
     parser.add_argument("--cases", type=int, default=20_000)
     options = parser.parse_args()
-    seeds = [*node_tests(), *[[composite()]] * 20]
+    seeds = [*node_tests(), *[[composite(), staged()]] * 40]
     counts: Counter[tuple[str, str]] = Counter()
     for case, kind, outcome in fuzz(seeds, range(options.first, options.first + options.cases)):
         counts[kind, outcome.partition(":")[0]] += 1

@@ -14,7 +14,7 @@ import onnx
 _SMALL = [-3, -2, -1, 0, 0, 1, 1, 2, 3, 4, 5, 7, 8, 16, 100]
 _LARGE = [10**5, 2**31 - 1, 2**31, -(2**31), 2**40, 2**62, 2**63 - 1, -(2**63)]
 _FLOATS = [0.0, -1.0, 0.5, 1e-30, 1e9, 1e38, float("inf"), float("-inf"), float("nan")]
-_TEXTS = ["", "N", "a b", "../x", "\0", "é", "N*N*N", "N - 5", "N//0"]
+_TEXTS = ["", "N", "a b", "../x", "\0", "é", "N*N*N", "N - 5", "N//0", "u0", "u1 + u2"]
 _OPERATORS = sorted({schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain})
 
 
@@ -61,7 +61,7 @@ def mutate_saved(data: bytes, random: Random) -> bytes:
     else:
         manifest = json.loads(members["model.json"])
         for _ in range(random.choice([1, 1, 2])):
-            _change_json(manifest, random)
+            (_change_flow if random.random() < 0.2 else _change_json)(manifest, random)
         members["model.json"] = json.dumps(manifest).encode()
     with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
         for name, content in members.items():
@@ -154,6 +154,32 @@ def _places(value: Any) -> Iterator[tuple[Any, Any]]:
         for key in list(value) if isinstance(value, dict) else range(len(value)):
             yield value, key
             yield from _places(value[key])
+
+
+def _change_flow(manifest: Any, random: Random) -> None:
+    """Rewire a branch or a loop, or misuse a size from data, and keep the form of the JSON."""
+    records = manifest.get("operators")
+    records = [x for x in records if isinstance(x, dict)] if isinstance(records, list) else []
+    cuts = [x for x in records if x.get("sizes") or x.get("kind") in ("branch", "loop_end")]
+    if not cuts:
+        _change_json(manifest, random)
+        return
+    record, size = random.choice(cuts), f"u{random.randrange(5)}"
+    match random.randrange(6):
+        case 0:
+            record["sizes"] = [size, f"u{random.randrange(5)}"][: random.randrange(3)]
+        case 1:
+            manifest["fixed"] = {size: _integer(random)}
+        case 2:
+            check = {"never_negative": [{"size": f"{size} - 1"}], "message": "it is empty"}
+            manifest["checks"] = [{"value": random.randrange(len(records)), **check}]
+        case 3:
+            manifest["operators"].append({**record, "name": "again", "sizes": []})
+            manifest["outputs"] = {str(x): random.randrange(2 * len(records)) for x in range(2)}
+        case _:
+            places = [(x, key) for x, key in _places(record.get("inputs")) if type(x[key]) is int]
+            for parent, key in random.sample(places, min(len(places), 1)):
+                parent[key] = random.randrange(max(parent[key], 0) + 3)
 
 
 def _change_json(manifest: Any, random: Random) -> None:

@@ -9,13 +9,14 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
-from graphdsl.errors import ArgumentError
+from graphdsl.errors import ArgumentError, UnsupportedError
 from graphdsl.graph.operator_graph import Network
 from graphdsl.graph.records import Declaration, Operator
 from graphdsl.ir.control import Branch, Entry, Repeat
 from graphdsl.ir.index import Symbol
 from graphdsl.ir.shapes import symbols_in
 from graphdsl.ir.tensor import Tensor
+from graphdsl.limits import BRANCHING
 
 Region: TypeAlias = tuple[tuple[Branch | Repeat, int], ...]
 """The branches and loops around a declaration, outermost first, each with the part that it is in.
@@ -119,6 +120,13 @@ def regions_for(
         if (region := regions.get(x)) is not None:
             if region and loops[x].isdisjoint(own := _loops_around(region[-1:])) and own:
                 regions[x] = region = region[:-1]
+            if x.controls and len({control for control, _ in region}) >= BRANCHING:
+                if is_strict:
+                    raise UnsupportedError(
+                        f"{x.subject} is needed only inside {BRANCHING} other branches and loops, "
+                        "which is the limit; choose with dml.where, or make its result an output"
+                    )
+                continue
             for value, inner in _uses(x, needs):
                 if makers.get(value) is not x:
                     use(value, region + inner)

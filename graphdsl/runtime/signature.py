@@ -26,6 +26,8 @@ class Signature:
     """A model's inputs and outputs. `fixed` has the symbols that `Model.specialize` gave values."""
 
     def __init__(self, network: Network, schedule: Schedule, fixed: Sizes) -> None:
+        if found := sorted(map(str, schedule.sizes_from_data.intersection(fixed))):
+            raise ArgumentError(f"the size {found[0]} comes from data, so it cannot be fixed")
         self.fixed = fixed
         self.sources = _needed_inputs(network, schedule.sizes_from_data)
         self.inputs = {x.name: self._described(x.desc) for x in self.sources}

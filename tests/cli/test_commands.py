@@ -13,6 +13,7 @@ from PIL import Image
 
 import graphdsl as dml
 from graphdsl.cli import installation, main, self_test
+from tests import staged
 from tests.support import assert_close, noise, onnx_folder, published_folder, relative_error
 
 ROOT = Path(__file__).parents[2]
@@ -363,3 +364,28 @@ def test_an_onnx_model_may_come_through_a_pipe(tmp_path):
         with os.fdopen(writing, "wb") as pipe:
             pipe.write(Path(path).read_bytes())
         assert "doubled" in invoke("info", f"/dev/fd/{reading}").output
+
+
+def test_every_command_takes_a_model_with_a_loop():
+    builder, feed = staged.declare(staged.growing), staged.FEEDS[0]
+    onnx.save(dml.to_onnx(builder), "loop.onnx")
+    np.savez("feed.npz", **feed)
+    expected = builder.build().run(feed)["y0"]
+    facts = figures("info", "loop.onnx", "--explain")
+    assert (facts["operators"]["loop_end"], facts["outputs"]["y0"]["shape"][1]) == (1, 4)
+    invoke("convert", "loop.onnx", "--bits", "8", "feed.npz", "-o", "small.gdsl")
+    for model, tolerance in [("loop.onnx", 1e-5), ("small.gdsl", 0.05)]:
+        invoke("run", model, "feed.npz", "-o", "y.npy", "--force")
+        assert_close(np.load("y.npy"), expected, tolerance)
+    assert figures("check", "loop.onnx", "feed.npz")["ok"]
+    assert figures("profile", "loop.onnx", "feed.npz", "--repeats", 1)["flops"] == 2 * 32
+    assert "one round" in invoke("profile", "loop.onnx", "--estimate").stdout
+    invoke("script", "loop.onnx")
+    assert_close(runpy.run_path("loop.py")["build"]().run(feed)["y0"], expected)
+
+
+def test_an_empty_result_is_summarised():
+    staged.declare(staged.cut).build().save("cut.gdsl")
+    np.savez("feed.npz", **staged.FEEDS[1])
+    assert "[0, 4]" in invoke("run", "cut.gdsl", "feed.npz").stdout
+    assert figures("run", "cut.gdsl", "feed.npz")["runs"]

@@ -354,3 +354,28 @@ def test_an_input_or_a_state_cannot_have_a_size_from_data():
         builder.input("x", [size])
     with pytest.raises(dml.ShapeError, match="must be known when a run starts"):
         builder.update("state", state[:size])
+
+
+def test_branches_that_only_one_another_need_have_a_limit():
+    def chain(length):
+        builder = dml.GraphBuilder("reference")
+        y = x = builder.input("x", [])
+        for step in range(length):
+            y = dml.cond(x > step, lambda y: y + 1, lambda _: x, y)
+        builder.output("y", y)
+        return builder
+
+    assert chain(96).build()(100) == 196
+    with pytest.raises(dml.UnsupportedError, match="only inside 96 other branches and loops"):
+        chain(97).build()
+    with pytest.raises(dml.UnsupportedError, match="subgraphs that are over 30 deep"):
+        dml.to_onnx(chain(31))
+
+
+def test_a_general_loop_stops_at_its_count_or_its_condition(device):
+    def network(x, first):
+        return dml.loop(lambda i, v: (v < 10, v * 2, v + i), x, 3, first)
+
+    model = declare(device, network, ([], "int64"), ([], "bool"))
+    results = [[y.tolist() for y in model(*x)] for x in [(1, True), (5, True), (5, False)]]
+    assert results == [[8, [1, 3, 6]], [20, [5, 11]], [5, []]]

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import graphdsl as dml
+from tests import staged
 from tests.ops.checks import refused
 from tests.runtime.test_profiles import LARGE, MATRIX, SMALL, declare, expected
 from tests.support import assert_close, noise
@@ -150,3 +151,36 @@ def test_another_kind_of_file_is_named(tmp_path, content, phrase):
         (tmp_path / "model").write_bytes(content)
     with refused(dml.ArgumentError, phrase):
         dml.load(tmp_path / "model", "reference")
+
+
+def record(manifest, kind):
+    return next(x for x in manifest["operators"] if x["kind"] == kind)
+
+
+def leak(manifest):
+    inputs = record(manifest, "loop_end")["inputs"]
+    manifest["outputs"]["y0"] = inputs["following"][0]
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (
+            lambda x: x["fixed"].update(dict.fromkeys(record(x, "loop_end")["sizes"], 3)),
+            "comes from data, so it cannot be fixed",
+        ),
+        (lambda x: record(x, "loop_end").update(sizes=["N"]), "'N' cannot name a new size"),
+        (lambda x: record(x, "loop_start").update(sizes=["2*M"]), "cannot name a new size"),
+        (lambda x: record(x, "loop_start")["attributes"].update(varying=[]), "but becomes"),
+        (lambda x: record(x, "loop_end")["inputs"].update(index=0), "a loop needs its start"),
+        (lambda x: record(x, "loop_end")["inputs"].update(conditions=[]), "a count or a condition"),
+        (lambda x: record(x, "loop_end")["inputs"]["following"].pop(), "2 values before a round"),
+        (leak, "is inside a loop, but is used outside it"),
+    ],
+)
+def test_a_damaged_loop_is_refused(tmp_path, damage, message):
+    builder, path = staged.declare(staged.growing), tmp_path / "model.gdsl"
+    builder.build().save(path)
+    rewrite(path, damage)
+    with pytest.raises(dml.ArgumentError, match=message):
+        dml.load(path, "reference")

@@ -214,3 +214,17 @@ def test_an_operator_pays_for_its_finishing_kernel_and_for_what_it_fails_to_fuse
         "A": [1, 0, 0, 0, 0],
         "B": [0, 1, 1, 1, 0],
     }
+
+
+def test_every_stage_is_tuned(bench):
+    builder = dml.GraphBuilder(bench.device)
+    x, w = builder.input("x", [20, 24]), builder.weight("w", noise(24, 24) / 5)
+    looped, _ = dml.scan(lambda y, _: (y @ w, None), x, length=2)
+    builder.output("y", looped[: dml.size_from((x[:, 0] > 0).sum())] @ noise(24, 16))
+    bench.seconds = {(0, 1): 0.5}
+    model, x = builder.build(tune=True), noise(20, 24)
+    for each in (model, pickle.loads(pickle.dumps(model))):
+        picks = [pick for x in engine_of(each).stages[0] for pick in picked(x.program.compiled)]
+        assert picks == [1, 1]
+    expected = x @ (noise(24, 24) / 5) @ (noise(24, 24) / 5) @ noise(24, 16)
+    assert_close(model(x), expected[: (x[:, 0] > 0).sum()])

@@ -1,16 +1,18 @@
 """The tools on models with sizes from data, branches and loops."""
 
 import numpy as np
+import onnx
 import pytest
 
 import graphdsl as dml
 from graphdsl.backends.cpu import executable
 from graphdsl.backends.cpu.codegen import expansions
 from graphdsl.backends.cpu.probe import CpuProbe
+from graphdsl.onnx import backend
 from graphdsl.runtime.accuracy import relative_error
 from tests import staged
 from tests.staged import FEEDS, MATRIX
-from tests.support import noise
+from tests.support import assert_close, noise
 
 PRODUCT = 2 * MATRIX.size
 """The FLOPs of one row times the matrix."""
@@ -131,3 +133,28 @@ def test_calibration_allows_for_empty_tensors_and_sizes_that_rounding_changes():
     report = dml.quantize(staged.declare(network), calibration=FEEDS, progress=False).report
     assert report.output_errors["y0"] < 0.03
     assert report.output_errors["y1"] == np.inf
+
+
+@pytest.mark.parametrize("network", [staged.cut, staged.branch, staged.growing])
+def test_a_session_and_onnxs_interface_run_an_exported_file(network, tmp_path):
+    builder, session = staged.declare(network), dml.Session()
+    onnx.save(exported := dml.to_onnx(builder), tmp_path / "model.onnx")
+    session.load(session.convert(tmp_path, "model"))
+    assert session.get_output_info()["y0"][0] == -1
+    model, prepared = builder.build(), backend.prepare(exported, "reference")
+    for feed in FEEDS:
+        expected = model.run(feed).values()
+        for results in (session.infer(feed).values(), prepared.run(feed)):
+            for result, wanted in zip(results, expected, strict=True):
+                assert result.shape == wanted.shape
+                assert_close(result, wanted)
+
+
+def test_compute_binds_a_strided_input_that_decides_a_branch(device):
+    builder = dml.GraphBuilder(device)
+    x = dml.input_tensor(builder, 0, dml.TensorDesc("float32", [2, 2], strides=[1, 2]))
+    y = dml.cond(x[0, 1] > 0, lambda: x, lambda: x[:1])
+    model, data = builder.build(outputs=[y]), np.arange(4, dtype="float32")
+    for given, expected in [(data, [[0, 2], [1, 3]]), (-data, [[0, -2]])]:
+        (result,) = device.compute(model, [dml.Binding(x, given)], [y])
+        assert np.array(result).tolist() == expected

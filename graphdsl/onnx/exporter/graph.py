@@ -19,6 +19,7 @@ from graphdsl.ir.tensor import FLOAT32, INT64, Array, DType, is_bfloat16
 
 OPSET = 21
 """What a model declares, unless it needs an operator that came later."""
+_DEEPEST = 30
 _GIVEN_BFLOAT16 = {"Concat", "Gather", "Identity", "Reshape", "Shape", "Slice", "Transpose"}
 _GIVEN_BFLOAT16 |= {"BitCast", "Cast", "QuantizeLinear"}
 """Nodes that move bfloat16, or depend on its bits. For others, engines have few kernels in it."""
@@ -96,6 +97,7 @@ class OnnxGraph:
         self._taken = set(reserved)
         self._sizes: dict[Index, Value] = {}
         self._measured: list[Value] = []
+        self._depth = 0
 
     def fresh_name(self, wanted: str) -> str:
         candidates = itertools.chain([wanted], (f"{wanted}/{i}" for i in itertools.count(1)))
@@ -141,12 +143,16 @@ class OnnxGraph:
     @contextlib.contextmanager
     def subgraph(self) -> Iterator[list[onnx.NodeProto]]:
         """Within the block, put nodes in a new list. Initializers still go in the main graph."""
+        if self._depth == _DEEPEST:
+            raise Inexpressible(f"protobuf cannot hold subgraphs that are over {_DEEPEST} deep")
         before = self.nodes, self._sizes, self._measured, self.stem
+        self._depth += 1
         self.nodes, self._sizes, self._measured = [], dict(self._sizes), list(self._measured)
         try:
             yield self.nodes
         finally:
             self.nodes, self._sizes, self._measured, self.stem = before
+            self._depth -= 1
 
     def define(self, symbol: index.Symbol, value: Value) -> None:
         """Give a size from data the value of an int64 that has one element."""

@@ -17,14 +17,15 @@ MOST = 2**63 - 1
 @pytest.mark.slow
 def test_damaged_files_give_a_result_or_the_librarys_error():
     code = (
-        "from stress.fuzz_files import composite, fuzz\n"
-        "for *_, outcome in fuzz([[composite()]], range(110)): print(outcome)"
+        "from stress.fuzz_files import composite, fuzz, staged\n"
+        "for _, kind, x in fuzz([[composite(), staged()]], range(110)): print(kind, x)"
     )
     root = Path(__file__).parents[3]
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=root)
     outcomes = done.stdout.splitlines()
     assert len(outcomes) == 110, done.stderr
-    assert {"ran", "refused"} <= set(outcomes) <= {"ran", "refused", "built"}
+    assert {x.split(maxsplit=2)[2] for x in outcomes} <= {"ran", "refused", "built"}
+    assert {f"{x} fields {y}" for x in ("ONNX", "saved") for y in ("ran", "refused")} <= {*outcomes}
 
 
 @pytest.mark.parametrize("word", [b"Elu", b"alpha", b"batch", b"image", b"result"])
