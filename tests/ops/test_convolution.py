@@ -3,6 +3,7 @@ import pytest
 from onnx import TensorProto, helper
 
 import graphdsl as dml
+import graphdsl.functional as F
 from tests.ops.checks import assert_same, declare, refused
 from tests.ops.oracles import convolve, convolve_transposed
 from tests.support import assert_close, build, deferred, in_turn, noise, run
@@ -247,3 +248,12 @@ def test_impossible_convolutions_are_refused(filter, options, phrase):
 def test_integer_input_is_refused_with_the_remedy():
     with refused(dml.ArgumentTypeError, "uint8", "astype"):
         dml.convolution(declare([1, 1, 2, 2], dtype="uint8"), noise(1, 1, 1, 1))
+
+
+def test_phases_of_one_tap_interleave_at_any_size(device):
+    w = noise(6, 5, 2, 2)
+    model = build(device, lambda x: F.conv_transpose2d(x, w, stride=2), ["N", 6, "H", "W"])
+    for count, height, width in [(1, 1, 1), (2, 3, 37), (1, 9, 2)]:
+        x = noise(count, 6, height, width)
+        expected = np.einsum("nchw,coyx->nohywx", x.astype(float), w)
+        assert_close(model(x), expected.reshape(count, 5, 2 * height, 2 * width))

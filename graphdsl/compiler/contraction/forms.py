@@ -47,7 +47,7 @@ def candidates_for(original: Contract, longest_reduction: int) -> list[Candidate
     from `longest_reductions`.
     """
     sizes = [window.size for window in original.windows]
-    has_windows = len(sizes) <= 2 and not symbols_in(sizes) and not original.is_pointwise
+    has_windows = len(sizes) <= 2 and not symbols_in(sizes) and _needs_rows(original)
     pixels, needed = estimate(*extents(original.pixels)), used_by_filter(original, original.filter)
     separate = [original.outer] * (pixels >= _FEW_PIXELS)
     # A tile that mixes pictures cannot take their statistics.
@@ -57,6 +57,17 @@ def candidates_for(original: Contract, longest_reduction: int) -> list[Candidate
     kept = separate + [needed] * (can_mix or not separate)
     products = [_as_matrix_product(original, outer) for outer in kept]
     return [with_two_windows(original), *products] if has_windows else products
+
+
+def _needs_rows(contract: Contract) -> bool:
+    """Whether a contraction gains by keeping its rows of pixels apart.
+
+    With no window it does so only if it has phases, whose results interleave. Flattened, a row of
+    symbolic length would then cost a division for each pixel.
+    """
+    phases = set(used_by_filter(contract, contract.filter)) - contract.input.variables
+    has_rows = len(contract.windows) == 2 and bool(symbols_in(extents(contract.pixels)))
+    return not contract.is_pointwise or (has_rows and bool(phases))
 
 
 def longest_reductions(graph: Graph) -> Mapping[Tensor, int]:

@@ -69,6 +69,8 @@ class CpuTarget:
     def rank(self, original: Contract, forms: Sequence[Form]) -> list[Option]:
         multiplier = Multiplier(self.machine, original.types)
         scored, narrow = [], _narrow_filter(original)
+        if original.is_pointwise and forms[0].pixels[0].extent != 1:
+            forms = forms[:1]  # It kept its rows to save divisions, which the model does not count.
         for number, problem in enumerate(Problem(form, _is_product(original)) for form in forms):
             model = _Model(multiplier, original, problem)
             tiles = offer_tiles(problem, multiplier, original.is_sparse)
