@@ -9,6 +9,7 @@ import numpy as np
 import graphdsl as dml
 from benchmarks.networks import NETWORKS, SEEDED
 from benchmarks.sizes import FAMILIES, minilm_file
+from benchmarks.speech import piper_file, utterance
 from models.weights import Array
 
 Inputs = Mapping[str, Array]
@@ -89,4 +90,11 @@ CASES = {
     "resnet50": _resnet(1),
     "resnet50_batch8": _resnet(8),
     "minilm": _minilm(128),
+    "piper": Case(
+        "Piper, 100 phonemes",
+        1.0,
+        lambda device: dml.from_onnx(piper_file(), device),
+        lambda: utterance(100),
+        lambda: piper_file().read_bytes(),
+    ),
 }
