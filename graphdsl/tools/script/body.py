@@ -73,7 +73,14 @@ class Body:
         self._last: tuple[int, Code] = 0, ""
         """The latest statement, and the number of its first line."""
         self._definers: dict[Symbolic, Declaration] = {}
-        self._symbol_users = Counter(x for each in network.declarations for x in each.symbols)
+        users = Counter(x for each in network.declarations for x in each.symbols)
+        self._measured = {
+            tensor
+            for each in network.declarations
+            for tensor in each.results.values()
+            if any(x in tensor.shape and users[x] > 1 for x in each.defined_sizes)
+        }
+        """The results that are the first to have a size from data which others have too."""
         self._from_data = {x for each in network.declarations for x in each.defined_sizes}
         subjects = (x.subject for x in network.declarations)
         self._unprefixed = {x.scope for x in subjects if _lacks_prefix(x)}
@@ -132,8 +139,7 @@ class Body:
 
     def is_used(self, tensor: Tensor) -> bool:
         """Return whether a later statement may need a tensor, or a size from data that it has."""
-        sizes = self._from_data.intersection(tensor.shape)
-        return bool(self._uses[tensor]) or any(self._symbol_users[x] > 1 for x in sizes)
+        return bool(self._uses[tensor]) or tensor in self._measured
 
     def assign_size(self, declaration: Declaration, code: Code) -> None:
         """Write the statement for a `size_from`."""
