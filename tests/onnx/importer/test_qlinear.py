@@ -21,6 +21,8 @@ NODES = [
     "QLinearGlobalAveragePool <channels_last = 1> (x, s, z, t, z)",
     "QLinearAveragePool <kernel_shape = [3, 2], pads = [1, 0, 1, 1]> (x, s, z, t, z)",
     "QLinearAveragePool <kernel_shape = [2, 2], channels_last = 1> (x, s, z, t, z)",
+    "QLinearAveragePool <kernel_shape = [3, 2], strides = [2, 2], pads = [1, 0, 1, 0], "
+    "ceil_mode = 1, count_include_pad = 1> (x, s, z, s, z)",
     "QLinearConcat <axis = -3> (u, z, x, s, z, w, t, z, x, u, z)",
     "QLinearWhere(flags, x, s, z, w, t, z, u, z)",
     "QGemm <transB = 1, alpha = 0.5> (m, s, z, filter, scales, zeros, bias, coarse, z)",

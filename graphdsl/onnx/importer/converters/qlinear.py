@@ -9,7 +9,11 @@ from onnx.defs import OpSchema
 from graphdsl.errors import ArgumentError
 from graphdsl.graph.arguments import as_axis
 from graphdsl.ir.index import product
-from graphdsl.onnx.importer.converters.windows import average_pool, global_average_pool
+from graphdsl.onnx.importer.converters.windows import (
+    average_of_whole_windows,
+    average_pool,
+    global_average_pool,
+)
 from graphdsl.onnx.importer.node import Node
 from graphdsl.onnx.importer.registry import microsoft
 from graphdsl.ops import library as dml
@@ -77,6 +81,8 @@ def reduce_mean(node: Node) -> Expression:
 )
 def pool(node: Node) -> Expression:
     convert = average_pool if node.op_type == "QLinearAveragePool" else global_average_pool
+    if node["ceil_mode"] and node["count_include_pad"]:  # Unlike ONNX Runtime's float operator.
+        convert = average_of_whole_windows
     x = _dequantized(node)
     if node["channels_last"]:
         x = convert(node.with_inputs(x.transpose(0, -1, *range(1, x.ndim - 1))))

@@ -120,6 +120,17 @@ def average_pool(node: Node) -> Expression:
     return result
 
 
+def average_of_whole_windows(node: Node) -> Expression:
+    """An average pool that divides by the window's size, even where `ceil_mode` overhangs."""
+    x, options = node.input(0), _pool_options(node)
+    axes = _window_axes(node, x.shape[2:], node["kernel_shape"])
+    options["end_padding"] = [
+        maximum((steps - 1) * axis.stride + axis.span - axis.size - axis.before, 0)
+        for axis, steps in zip(axes, average_pool(node).shape[2:], strict=True)
+    ]
+    return dml.average_pooling(x, include_padding=True, **options | {"ceil_mode": False})
+
+
 @converter("LpPool")
 def lp_pool(node: Node) -> Expression:
     return dml.lp_pooling(node.input(0), p=node["p"], **_pool_options(node))
