@@ -8,7 +8,7 @@ import click
 from graphdsl.builder import saved_from
 from graphdsl.cli.options import ModelOptions
 from graphdsl.cli.terminal import progress
-from graphdsl.errors import ArgumentError
+from graphdsl.errors import ArgumentError, UnsupportedError
 from graphdsl.onnx.importer import from_onnx
 from graphdsl.runtime import archive
 from graphdsl.runtime.device import Device
@@ -45,7 +45,11 @@ def _read_saved(source: ModelOptions) -> Saved:
 
 def _read_onnx(source: ModelOptions) -> Saved:
     shapes, state = dict(source.shapes) or None, dict(source.state)
-    builder = from_onnx(source.path, "reference", shapes=shapes, state=state)
+    try:
+        builder = from_onnx(source.path, "reference", shapes=shapes, state=state)
+    except UnsupportedError as error:  # Its remedies are Python's arguments.
+        message = str(error).replace("shapes=", "--shape").replace(", in .refusals", "")
+        raise UnsupportedError(message.replace("values=", "values= of dml.from_onnx")) from None
     if not builder.outputs and not state:
         raise ArgumentError(f"{source.path} has no outputs")
     return saved_from(builder)

@@ -14,6 +14,7 @@ from PIL import Image
 import graphdsl as dml
 from graphdsl.cli import installation, main, self_test
 from tests import staged
+from tests.onnx.support import parse
 from tests.support import assert_close, noise, onnx_folder, published_folder, relative_error
 
 ROOT = Path(__file__).parents[2]
@@ -389,3 +390,9 @@ def test_an_empty_result_is_summarised():
     np.savez("feed.npz", **staged.FEEDS[1])
     assert "[0, 4]" in invoke("run", "cut.gdsl", "feed.npz").stdout
     assert figures("run", "cut.gdsl", "feed.npz")["runs"]
+
+
+def test_a_refusal_names_the_commands_own_option():
+    text = "g (float[N] x) => (float[] y) { axes = Shape(x) y = Unsqueeze(x, axes) }"
+    onnx.save(parse(text), "axes.onnx")
+    assert "which --shape can fix" in " ".join(invoke("info", "axes.onnx", status=1).output.split())

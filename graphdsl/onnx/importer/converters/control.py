@@ -10,7 +10,7 @@ import graphdsl.limits as limits
 from graphdsl.errors import ArgumentError, ArgumentTypeError, ShapeError
 from graphdsl.graph.arguments import as_axis
 from graphdsl.ir.evaluation import evaluate
-from graphdsl.ir.index import Index, maximum, substitute, symbols
+from graphdsl.ir.index import Index, Shape, maximum, minimum, substitute, symbols
 from graphdsl.onnx.importer.node import Node
 from graphdsl.onnx.importer.refusals import BlockedError
 from graphdsl.onnx.importer.registry import converter
@@ -19,6 +19,10 @@ from graphdsl.onnx.importer.stacks import EARLIER, Stacked, as_rows, moved, stac
 from graphdsl.ops import library as dml
 from graphdsl.ops.control import repeat
 from graphdsl.ops.core.expression import Expression
+
+
+class _BroadcastError(Exception):
+    """A loop's first round broadcasts a carried value, as `total = total + row` does from 0."""
 
 
 @converter("If")
@@ -68,7 +72,13 @@ def loop(node: Node) -> tuple[Any, ...]:
         raise ArgumentError("it has neither a count nor a condition, so it never ends")
     limit = None if node.optional(0) is None else node.element(0)
     going = 1 if node.optional(1) is None else node.element(1)
-    return _unrolled(node, limit, going) or _repeated(node, limit, going)
+    if results := _unrolled(node, limit, going):
+        return results
+    count = None if limit is None else _round_count(node, limit)
+    try:
+        return _repeated(node, node.values[2:], count, going)
+    except _BroadcastError:
+        return _peeled(node, count, going)
 
 
 @converter("Scan")
@@ -115,6 +125,8 @@ def _assuming(
             return Stacked(checked(value.rows))
         if isinstance(value, list) and value:
             return list(map(checked, value))
+        if value is EARLIER:
+            node.refuse("a loop that is not unrolled must append to a sequence in every round")
         if not isinstance(value, Expression):
             raise node.translation.folder.not_known("whether its result is empty", symbols(truth))
         result = dml.identity(value)  # The branch may pass on a tensor that has other uses.
@@ -178,20 +190,25 @@ def _unrolled(node: Node, limit: Integer | None, going: Integer) -> tuple[Any, .
     return *states, *(stack(column, 0) for column in zip(*rounds, strict=True))
 
 
-def _repeated(node: Node, limit: Integer | None, going: Integer) -> tuple[Any, ...]:
-    """Convert a loop's body once, for each run to repeat.
+def _repeated(
+    node: Node, states: Sequence[Any], count: Index | None, going: Integer, first: int = 0
+) -> tuple[Any, ...]:
+    """Convert a loop's body once, for each run to repeat from the round numbered `first`.
 
     A sequence is not carried. What each round appends to it is stacked, as a scan output is.
     """
-    states, yes = node.values[2:], node.constant(True)
+    yes, initial = node.constant(True), [x for x in states if not isinstance(x, list)]
     if any(x is None for x in states):
         node.refuse("a loop that is not unrolled cannot carry an empty optional")
     growing: list[int] = []
+    shapes: list[list[Shape]] = []
 
     def body(index: Expression, carried: list[Expression]) -> tuple[Any, list[Any], list[Any]]:
         tensors = iter(carried)
         given = [[EARLIER] if isinstance(x, list) else next(tensors) for x in states]
-        condition, *results = _round(node, [index, yes, *given], node.output_count + 1, 1)
+        condition, *results = _round(
+            node, [index + first if first else index, yes, *given], node.output_count + 1, 1
+        )
         following, rows = [], list(map(_tensor, results[len(states) :]))
         growing.clear()
         for place, (old, new) in enumerate(zip(states, results, strict=False)):
@@ -202,20 +219,49 @@ def _repeated(node: Node, limit: Integer | None, going: Integer) -> tuple[Any, .
             elif new[1:]:
                 growing.append(place)
                 rows.append(as_rows(new[1:]))
+        shapes.append([x.shape for x in following])
+        if not first and any(map(_is_broadcast, initial, carried, shapes[0], shapes[-1])):
+            raise _BroadcastError
         goes_on = node.optional(1) is None or _is_true(_truth(node, condition))
         return True if goes_on else condition, following, rows
 
-    results = repeat(
-        yes,
-        [x for x in states if not isinstance(x, list)],
-        body,
-        counts=[] if limit is None else [_round_count(node, limit)],
-        condition=True if _is_true(going) else node.input(1),
+    counts, condition = (
+        [] if count is None else [count],
+        _is_true(going) or node.as_tensor(going) != 0,
     )
+    results = repeat(yes, initial, body, counts=counts, condition=condition)
     last = [x if isinstance(x, list) else results.pop(0) for x in states]
     for place in reversed(growing):
         last[place] = [*last[place], Stacked(Stacked(results.pop()).joined(0))]
     return *last, *results
+
+
+def _is_broadcast(initial: Expression, carried: Expression, earlier: Shape, latest: Shape) -> bool:
+    """Whether a value gains axes, or has one of size 1 that takes another size and then keeps it.
+
+    `repeat` converts the body again when a size changes. `earlier` is the value's next shape in the
+    first conversion, and `latest` in the one that was given `carried`.
+    """
+    axes = zip(initial.shape, carried.shape, earlier, latest, strict=False)
+    return initial.ndim != len(latest) or any(
+        start == 1 and own != 1 and size in (own, before) for start, own, before, size in axes
+    )
+
+
+def _peeled(node: Node, count: Index | None, going: Integer) -> tuple[Any, ...]:
+    """Convert a loop's first round apart from the rest, which then keep their values' shapes."""
+    carried = len(node.values) - 2
+    arguments = [node.constant(0, "int64"), node.constant(True), *node.values[2:]]
+    condition, *results = _round(node, arguments, node.output_count + 1, 1)
+    is_taken = minimum(node.as_size(going), 1 if count is None else count)
+    message = "its first round changes the shape of a carried value, so it needs at least one round"
+    results = list(_assuming(node, is_taken, 1, results, message))
+    going = 1 if node.optional(1) is None else _truth(node, condition)
+    rest = _repeated(
+        node, results[:carried], None if count is None else maximum(count - 1, 0), going, 1
+    )
+    rows = zip(map(_tensor, results[carried:]), rest[carried:], strict=True)
+    return *rest[:carried], *(as_rows([row, Stacked(later)]) for row, later in rows)
 
 
 def _round_count(node: Node, limit: Integer) -> Index:

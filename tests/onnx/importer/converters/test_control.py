@@ -142,6 +142,24 @@ def test_a_loop_over_a_symbolic_length_that_builds_a_sequence(device):
     assert builder.outputs["stacked"].shape == (2, 2 * builder.inputs["x"].shape[0] + 1)
 
 
+@pytest.mark.parametrize("start", [1.0, [1.0]])
+def test_the_first_round_may_broadcast_a_carried_value(start):
+    text = """g (float[T, 3] x, int64 count) => (float[] y, float[] rows) {
+        y, rows = Loop(count, yes, start) <
+            body = step (int64 i, bool go, float[] a) => (bool more, float[] b, float[] row) {
+                more = Identity(go)
+                item = Gather(x, i)
+                row = ReduceSum<keepdims = 0>(a)
+                b = Add(a, item)
+            }>
+    }"""
+    model = parse(text, yes=True, start=np.float32(start))
+    feeds = [{"x": noise(4, 3), "count": np.array(count)} for count in (1, 4)]
+    builder = assert_matches(model, "reference", *feeds)
+    with pytest.raises(dml.ShapeError, match="needs at least one round"):
+        builder.build()(noise(4, 3), np.int64(0))
+
+
 def test_a_carried_value_may_grow():
     text = """g (float[N] x) => (float[] y) {
         y = Loop("", yes, x) <body = step (int64 i, bool go, float[] a) => (bool more, float[] b) {
