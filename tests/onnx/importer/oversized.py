@@ -129,7 +129,7 @@ CASES = {
         "working it out passes the limit",
     ),
     "a folded running sum": (
-        lambda: run(shaped_by("r = Range(a, b, c) t = CumSum(r, a)", a=0, b=10**6, c=1)),
+        lambda: run(shaped_by("r = Range(a, b, c) t = CumSum(r, a)", a=0, b=10**7, c=1)),
         "working it out passes the limit",
     ),
     "a constant for the build": (

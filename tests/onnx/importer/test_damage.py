@@ -70,7 +70,7 @@ def test_a_version_past_32_bits(domain, version):
         (
             'y = Loop(a, "") <body = g (int64 i, bool go) => (go, s) { s = SequenceEmpty() }>',
             1,
-            "must be tensors",
+            "needs a tensor",
         ),
     ],
 )

@@ -110,7 +110,7 @@ def test_zero_points_may_be_floats_and_there_may_be_a_bias(inputs):
     ],
 )
 def test_what_does_not_fit_is_refused(model, message):
-    with refused(dml.UnsupportedError, "MatMulNBits", message):
+    with refused(dml.UnsupportedError, message, "MatMulNBits"):
         dml.from_onnx(model, "reference")
 
 

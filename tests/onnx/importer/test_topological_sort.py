@@ -32,5 +32,5 @@ def test_a_name_inside_a_branch_may_be_used_again_after_it():
 
 def test_a_cycle_is_refused():
     model = parse("g (float[3] x) => (float[3] y) { a = Add(x, y) y = Neg(a) }")
-    with pytest.raises(dml.UnsupportedError, match=r"Add 'a': no input.* gives the value 'y'"):
+    with pytest.raises(dml.UnsupportedError, match=r"no input.* gives the value 'y'.*Add 'a'"):
         dml.from_onnx(model, "reference")
