@@ -170,6 +170,18 @@ class OperatorGraph:
         result: T = self._made_once[key]
         return result
 
+    @contextmanager
+    def guarded(self) -> Iterator[None]:
+        """Declare an arm or a loop's body, and afterwards forget what `once` made in it.
+
+        What two of them shared would be computed outside both, where neither guards it.
+        """
+        before = dict(self._made_once)
+        try:
+            yield
+        finally:
+            self._made_once = before
+
     def definer_of(self, symbol: Symbol) -> Declaration | None:
         """Return the operator that finds a size from data, or None for any other symbol."""
         return self._definers.get(symbol)

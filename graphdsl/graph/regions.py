@@ -2,11 +2,13 @@
 
 The records have no nesting: a body's operators are declared like any others. A declaration goes to
 the innermost region that holds all of its uses, so an arm that is not taken costs nothing. One that
-is the same in every round then leaves the loop's body, and is computed before the first round.
+is the same in every round then leaves the loop's body, and is computed before the first round. It
+leaves an arm or an inner loop too only if it was declared before the loop, and so is unguarded.
 """
 
+import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from typing import TypeAlias
 
 from graphdsl.errors import ArgumentError, UnsupportedError
@@ -116,8 +118,10 @@ def regions_for(
 
     for output in outputs:
         use(output, ())
+    later: set[Entry] = set()
     for x in reversed(declarations):
         if (region := regions.get(x)) is not None:
+            regions[x] = region = _outside(region, later)
             if region and loops[x].isdisjoint(own := _loops_around(region[-1:])) and own:
                 regions[x] = region = region[:-1]
             if x.controls and len({control for control, _ in region}) >= BRANCHING:
@@ -130,6 +134,7 @@ def regions_for(
             for value, inner in _uses(x, needs):
                 if makers.get(value) is not x:
                     use(value, region + inner)
+        later.update(each for each in x.controls if isinstance(each, Entry))
     return regions
 
 
@@ -151,6 +156,11 @@ def _uses(declaration: Declaration, needs: Needs) -> Iterator[tuple[Value, Regio
 
 def _loops_around(region: Region) -> set[Entry]:
     return {x.entry for x, part in region if isinstance(x, Repeat) and part == BODY}
+
+
+def _outside(region: Region, loops: Set[Entry]) -> Region:
+    """Return the innermost part of a region that is in none of these loops' bodies."""
+    return tuple(itertools.takewhile(lambda x: loops.isdisjoint(_loops_around((x,))), region))
 
 
 def _shared(a: Region, b: Region) -> Region:

@@ -17,7 +17,7 @@ from graphdsl.graph.records import Declaration, Requirement
 from graphdsl.graph.regions import BODY, PREHEADER, Region, Value, place_declarations
 from graphdsl.ir.control import Branch, Entry, Measure, Repeat
 from graphdsl.ir.index import Step, Symbol
-from graphdsl.ir.primitives import Graph, Primitive
+from graphdsl.ir.primitives import Concat, Graph, Map, Primitive
 from graphdsl.ir.shapes import symbols_in
 from graphdsl.ir.tensor import Tensor
 
@@ -111,10 +111,12 @@ class _Facts:
         self.producers = {tensor: x for x in graph.primitives for tensor in x.outputs}
         self.stored = {*graph.weights, *graph.constants}
         self.formulas, early = set(graph.constants), set(self.stored)
+        """What the host can work out: some tensors that are made from sizes and constants alone."""
         self.copied = set[Primitive]()
         """What each stage computes for itself: work that binding does, and broadcasts."""
-        for x in graph.primitives:
-            if self.formulas.issuperset(x.inputs):
+        counted = {x for each in network.declarations for x in _counted_by(each)}
+        for x in (x for x in graph.primitives if x not in counted):
+            if self.formulas.issuperset(x.inputs) and _suits_host(x):
                 self.formulas.update(x.outputs)
             if is_early := early.issuperset(x.inputs) and not x.is_symbolic:
                 early.update(x.outputs)
@@ -241,7 +243,7 @@ class _Block:
     def _compute(self, wants: _Wants) -> None:
         """Add the stages that give what is wanted, unless it exists already."""
         facts = self._facts
-        formulas = [x for x in wants.read if x in facts.formulas and not symbols_in(x.shape)]
+        formulas = [x for x in wants.read if x in facts.formulas]
         if formulas:
             graph = self._graph(formulas, is_formula=True)
             self.actions.append(Stage(graph, frozenset(formulas), is_formula=True))
@@ -304,6 +306,21 @@ class _Block:
                     stage.graph = replace(stage.graph, outputs=(*stage.graph.outputs, value))
             elif value not in self._own and value not in self._facts.stored:
                 self.needs[value] = None
+
+
+def _suits_host(x: Primitive) -> bool:
+    """Whether the host may compute this. It rounds in its own way, so it totals nothing."""
+    return isinstance(x, Map | Concat) and not symbols_in(x.outputs[0].shape)
+
+
+def _counted_by(declaration: Declaration) -> list[Primitive]:
+    """Return the work from which an operator takes both a size and that many elements.
+
+    It is done once, since in another stage it could round differently and find other elements.
+    """
+    values = {x.value for x in declaration.controls if isinstance(x, Measure)}
+    work = declaration.primitives if values else ()
+    return [x for x in work if x.inputs and values.isdisjoint(x.outputs)]
 
 
 def _defined_by(control: Measure | Branch | Repeat) -> tuple[Value, ...]:

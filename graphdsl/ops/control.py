@@ -48,7 +48,10 @@ def cond(
     if isinstance(condition, bool | np.bool_):
         return (true_fn if condition else false_fn)(*operands)
     condition = _as_condition("cond", condition)
-    first, second = true_fn(*operands), false_fn(*operands)
+    with scope_of(condition).graph.guarded():
+        first = true_fn(*operands)
+    with scope_of(condition).graph.guarded():
+        second = false_fn(*operands)
     _expect_same_form("cond", "true_fn gives", first, "false_fn gives", second)
     pairs = list(zip(leaves_of(first), leaves_of(second), strict=True))
     types = [_joint_type(pair, [condition, *leaves_of([first, second])]) for pair in pairs]
@@ -108,8 +111,8 @@ def scan(
     symbolic. With `reverse` the last `x` comes first, and each `y` keeps the place of its `x`.
     """
     _expect_functions("scan", fn)
-    start = _as_carried("scan", initial, leaves_of(xs))
-    like = next(x for x in (*start, *leaves_of(xs)) if isinstance(x, Expression))
+    start = _as_carried("scan", initial, others := [*leaves_of(xs), length])
+    like = next(x for x in (*start, *others) if isinstance(x, Expression))
     scanned = [_typed(x, _joint_type([x], [like, *start]), like) for x in leaves_of(xs)]
     if not all(x.ndim for x in scanned) or (length is None and not scanned):
         raise ShapeError(f"{_title('scan')}: it needs xs, each with a first axis, or else a length")
@@ -122,7 +125,7 @@ def scan(
         index: Expression, carried: list[Expression]
     ) -> tuple[Any, list[Expression], list[Any]]:
         place = lengths[0] - 1 - index if is_reversed else index
-        items = with_leaves(xs, [take(x, place, 0, "clamp") for x in scanned])
+        items = with_leaves(xs, [_item(x, place) for x in scanned])
         result = fn(with_leaves(initial, carried), items)
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise ArgumentTypeError(
@@ -154,8 +157,8 @@ def loop(
     axis. `condition` says whether to take the first round. Without one, `going` is ignored.
     """
     _expect_functions("loop", fn)
-    start, forms = _as_carried("loop", initial, [condition]), []
-    like = next(x for x in (*start, condition) if isinstance(x, Expression))
+    start, forms = _as_carried("loop", initial, [condition, count]), []
+    like = next(x for x in (*start, condition, count) if isinstance(x, Expression))
     if count is None and condition is None:
         raise ArgumentTypeError(f"{_title('loop')}: it needs a count, a condition or both")
 
@@ -197,7 +200,8 @@ def repeat(
         index, *carried = control.loop_start(builder_for(like), initial, varying)
         token = _rounds.set((*_rounds.get(), index))
         try:
-            going, following, rows = body(index, carried)
+            with scope_of(like).graph.guarded():
+                going, following, rows = body(index, carried)
         finally:
             _rounds.reset(token)
         changed = [
@@ -220,6 +224,12 @@ def repeat(
 def open_rounds(like: Expression) -> list[Expression]:
     """Return the round of each loop whose body is being declared in the graph of `like`."""
     return [x for x in _rounds.get() if scope_of(x) is scope_of(like)]
+
+
+def _item(xs: Expression, place: Expression) -> Expression:
+    if xs.shape[0] == 0:  # There is no round, but the body must still be declared.
+        return fill_value_constant(builder_for(xs), xs.shape[1:], xs.dtype, 0)
+    return take(xs, place, 0, "clamp")
 
 
 def _title(kind: str) -> str:

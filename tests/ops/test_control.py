@@ -379,3 +379,69 @@ def test_a_general_loop_stops_at_its_count_or_its_condition(device):
     model = declare(device, network, ([], "int64"), ([], "bool"))
     results = [[y.tolist() for y in model(*x)] for x in [(1, True), (5, True), (5, False)]]
     assert results == [[8, [1, 3, 6]], [20, [5, 11]], [5, []]]
+
+
+@pytest.mark.parametrize("use", [lambda n: np.ones(n, like=n), lambda n: n.repeat(n)])
+def test_a_size_that_two_branches_guard_is_checked_only_in_them(use):
+    def network(n):
+        return [dml.cond(n >= least, lambda: use(n).shape[0], lambda: -1) for least in (0, 3)]
+
+    model = declare("reference", network, ([1], "int64"))
+    assert [[int(x) for x in model([n])] for n in (-1, 2, 3)] == [[-1, -1], [2, -1], [3, 3]]
+
+
+def test_a_size_in_a_loop_that_is_declared_twice_is_not_checked_without_a_round():
+    def network(x, n):
+        def grow(y, _):
+            return np.concatenate([y, x]), np.ones(n, like=n)
+
+        return dml.scan(grow, x[:0], x)[1]
+
+    model = declare("reference", network, ["N"], ([], "int64"))
+    assert (model([1, 2], 3).shape, model([], -1).size) == ((2, 3), 0)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda y, encoded: dml.cond(y.sum() > 0, lambda: y + encoded, lambda: -y),
+        lambda y, encoded: dml.scan(lambda z, _: (z + encoded / 2, None), y, length=2)[0],
+    ],
+)
+def test_what_is_declared_before_a_loop_is_computed_before_it(use):
+    def network(x):
+        encoded = dml.exp(x, name="encoder")
+        return dml.scan(lambda y, _: (use(y, encoded), None), x, length=3)[0]
+
+    model = declare("cpu", network, [2])
+    assert_close(model([0, 1]), [3, 1 + 3 * np.e])
+    (stage,) = (x.name.partition(".")[0] for x in model.kernels if "encoder" in x.operators)
+    outline = model.explain()
+    assert outline.index(stage.replace("_", " ")) < outline.index("repeat")
+
+
+@pytest.mark.parametrize("length", ["N", 500])
+def test_a_mask_that_rounding_decides_selects_as_many_as_it_counts(device, length):
+    def network(x):
+        tenths = np.arange(x.shape[0], dtype="float32", like=x) * 0.1
+        mask = np.sin(tenths) ** 2 + np.cos(tenths) ** 2 < 1
+        return mask, x[mask], x.repeat(mask.astype("int64"))
+
+    x = noise(500)
+    mask, *selected = declare(device, network, [length])(x)
+    for each in selected:
+        np.testing.assert_array_equal(each, x[mask])
+
+
+def test_a_scan_of_a_known_length_of_zero_gives_its_first_carry(device):
+    model = declare(device, lambda xs, y: dml.scan(lambda y, x: (y + x, x), y, xs), [0, 2], [2])
+    last, rows = model(noise(0, 2), [1, 2])
+    assert (last.tolist(), rows.shape) == ([1, 2], (0, 2))
+
+
+def test_a_count_may_be_a_loops_only_expression():
+    def network(n):
+        total, _ = dml.loop(lambda i, total: (True, total + i, None), 0, n)
+        return total, dml.scan(lambda y, _: (2 * y, None), 1, length=n)[0]
+
+    assert [int(x) for x in declare("reference", network, ([], "int64"))(5)] == [10, 32]

@@ -238,7 +238,8 @@ class Expression(ExpressionBase):
     def __bool__(self) -> bool:
         raise ArgumentTypeError(
             f"{self!r} has no truth value until the model runs. Choose between values with "
-            "dml.where, and compare expressions themselves with `is`."
+            "dml.where, branch with dml.cond, loop with dml.while_loop, and compare expressions "
+            "themselves with `is`."
         )
 
     def __array__(self, *_: Any, **__: Any) -> NoReturn:
