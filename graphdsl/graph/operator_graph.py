@@ -112,6 +112,7 @@ class OperatorGraph:
         self._definers: dict[Symbol, Declaration] = {}
         """For each size from data, the operator that finds it."""
         self._made_once: dict[Hashable, Any] = {}
+        self._is_guarded = False
         self._naming = _Naming()
 
     @property
@@ -176,11 +177,12 @@ class OperatorGraph:
 
         What two of them shared would be computed outside both, where neither guards it.
         """
-        before = dict(self._made_once)
+        before = dict(self._made_once), self._is_guarded
+        self._is_guarded = True
         try:
             yield
         finally:
-            self._made_once = before
+            self._made_once, self._is_guarded = before
 
     def definer_of(self, symbol: Symbol) -> Declaration | None:
         """Return the operator that finds a size from data, or None for any other symbol."""
@@ -231,6 +233,11 @@ class OperatorGraph:
             names = [source.name for source in self.sources("state")]
             known = f"the states are {names}" if names else "declare it with builder.state"
             raise ArgumentError(f"there is no state {name!r} to update; {known}")
+        if self._is_guarded:
+            raise ArgumentError(
+                f"the state {name!r} is updated once in every run, so not inside a branch or a "
+                "loop; return its next value from the function, and update it afterwards"
+            )
         State(source, tensor).requirement()
         self._expect_no_size_from_data(symbols_in(tensor.shape), f"the state {name!r}")
         self._updates[source] = tensor

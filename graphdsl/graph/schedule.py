@@ -8,7 +8,7 @@ there. A network that needs no cut is one stage.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
@@ -16,6 +16,7 @@ from graphdsl.graph.operator_graph import Network
 from graphdsl.graph.records import Declaration, Requirement
 from graphdsl.graph.regions import BODY, PREHEADER, Region, Value, place_declarations
 from graphdsl.ir.control import Branch, Entry, Measure, Repeat
+from graphdsl.ir.forking import cached_property
 from graphdsl.ir.index import Step, Symbol
 from graphdsl.ir.primitives import Concat, Graph, Map, Primitive
 from graphdsl.ir.shapes import symbols_in
@@ -73,6 +74,15 @@ class Schedule:
     read_early: frozenset[Value] = frozenset()
     """The inputs, the states and the symbols that the prelude reads."""
 
+    @cached_property
+    def last_uses(self) -> Mapping[Action, Sequence[Tensor]]:
+        """For each action of the prelude, the tensors that nothing after it reads."""
+        last = {x: action for action in self.prelude for x in _tensors_of(action)}
+        kept, uses = {*self.last.graph.inputs}, {x: list[Tensor]() for x in self.prelude}
+        for tensor in last.keys() - kept:
+            uses[last[tensor]].append(tensor)
+        return uses
+
 
 def schedule_of(network: Network) -> Schedule:
     if not any(x.controls for x in network.declarations):
@@ -92,6 +102,21 @@ def each_action(actions: Actions) -> Iterator[Action]:
         yield action
         for part in action.parts if isinstance(action, Cut) else ():
             yield from each_action(part)
+
+
+def _tensors_of(outer: Action) -> Iterator[Tensor]:
+    """Yield what an action and those inside it read and write."""
+    for action in each_action((outer,)):
+        match action:
+            case Stage(graph=graph):
+                yield from (*graph.inputs, *graph.outputs)
+            case Cut(control=Measure() as x):
+                yield x.value
+            case Cut(control=Branch() as y):
+                yield from (y.condition, *y.arms[0], *y.arms[1], *y.outputs)
+            case Cut(control=Repeat() as z):
+                yield from (*z.entry.initial, *z.entry.outputs, *z.outputs)
+                yield from (*z.conditions, *z.following, *z.rows)
 
 
 class _Facts:

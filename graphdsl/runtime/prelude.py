@@ -46,14 +46,18 @@ class Prelude:
         self._ceiling = functools.lru_cache(_CACHED_SHAPES)(_extended)
 
     def run(self, call: Call, values: dict[Tensor, Any], launch: Launch) -> Call:
-        """Add the last stage's inputs to `values`, and return its call.
+        """Add the last stage's inputs to `values`, drop what is used up, and return its call.
 
         `call` has the sizes that the inputs give, as the profile names them.
         """
         given = (x for x in call.sizes.items() if not isinstance(x[0], Capacity))
         sizes = self._given | {Symbol(str(x)): size for x, size in given}
         with limits.reporting_exhaustion("run the model"):
-            _Run(self, sizes, values, launch).do(self._schedule.prelude)
+            run = _Run(self, sizes, values, launch)
+            for action, spent in self._schedule.last_uses.items():
+                run.do((action,))
+                for tensor in spent:
+                    values.pop(tensor, None)
         last: Call = self.stages[self._schedule.last](sizes)
         if not call.state:
             return last

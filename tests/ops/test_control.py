@@ -4,6 +4,7 @@ import collections
 import pickle
 import signal
 import threading
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -445,3 +446,41 @@ def test_a_count_may_be_a_loops_only_expression():
         return total, dml.scan(lambda y, _: (2 * y, None), 1, length=n)[0]
 
     assert [int(x) for x in declare("reference", network, ([], "int64"))(5)] == [10, 32]
+
+
+def test_a_state_cannot_be_updated_where_a_run_may_not_go():
+    builder = dml.GraphBuilder("reference")
+    x, total = builder.input("x", ["N"]), builder.state("total", [])
+    with pytest.raises(dml.ArgumentError, match="not inside a branch or a loop"):
+        dml.cond(x[0] > 0, lambda: builder.update("total", total + 1), lambda: total)
+    with pytest.raises(dml.ArgumentError, match="not inside a branch or a loop"):
+        dml.scan(lambda y, _: (y, builder.update("total", total + 1)), 0, x)
+    builder.output(
+        "y", builder.update("total", dml.cond(x[0] > 0, lambda: total + 1, lambda: total))
+    )
+    context = builder.build().create_context()
+    assert [context([x]) for x in (1, -1, 1)] == [1, 1, 2]
+
+
+def test_a_run_frees_what_later_stages_do_not_read():
+    def network(x):
+        for _ in range(20):
+            x = dml.cond(x[0] > 0, lambda y: y + 1, lambda y: y, x)[::-1]
+        return x
+
+    model, x = declare("reference", network, ["N"]), np.ones(2**18, "float32")
+    model(x)
+    tracemalloc.start()
+    try:
+        assert model(x)[0] == 21
+        assert tracemalloc.get_traced_memory()[1] < 12 * x.nbytes
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("shape", [(0, 3), (1, 3)])
+def test_a_loop_of_kernels_whose_results_are_constant_builds(device, shape):
+    builder, x = dml.GraphBuilder(device), noise(*shape)
+    sources = builder.input("x", shape), builder.weight("w", x), builder.constant(x)
+    for result in builder.build(outputs=[np.unique(y, axis=0) for y in sources])(x):
+        np.testing.assert_array_equal(result, x, strict=True)

@@ -32,8 +32,8 @@ def fold_constants(graph: Graph) -> Graph:
     kept: list[Primitive] = []
     for primitive in graph.primitives:
         known = all(tensor in constants for tensor in primitive.inputs)
-        # An update is left for binding, as the interpreter would take its steps one by one.
-        is_quick = not isinstance(primitive, Update) and not primitive.is_broadcast
+        # Updates and loops are left for binding, as the interpreter takes their steps one by one.
+        is_quick = not isinstance(primitive, Update | Loop) and not primitive.is_broadcast
         # So is anything large. Taking at most half of what is left keeps room for small ones.
         if (
             known
