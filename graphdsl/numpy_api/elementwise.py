@@ -13,7 +13,7 @@ from graphdsl.ir.tensor import is_float
 from graphdsl.numpy_api.dispatch import implements
 from graphdsl.numpy_api.operands import as_floats, as_operand, as_type, filled, joint_type
 from graphdsl.numpy_api.selection import nonzero
-from graphdsl.numpy_api.signals import SHORT_TABLE, searchsorted
+from graphdsl.numpy_api.signals import SHORT_TABLE, never_empty, searchsorted
 from graphdsl.ops import library as ops
 from graphdsl.ops.core.expression import Expression
 
@@ -129,7 +129,8 @@ def _isin(
         found = (element[..., None] == table).any(-1)
     else:
         place = searchsorted(table := ops.sort(table), element)
-        found = (ops.take(table, place, out_of_range="clamp") == element) & (place < table.shape[0])
+        nearest = ops.take(never_empty(table), place, out_of_range="clamp")
+        found = (nearest == element) & (place < table.shape[0])
     return ~found if invert else found
 
 

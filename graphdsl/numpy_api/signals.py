@@ -164,16 +164,24 @@ def searchsorted(a: Expression, v: Expression, side: str = "left") -> Expression
     if high(length) <= SHORT_TABLE:
         return comes_before(a, v[..., None]).sum(-1)
     # A binary search. Past the end it finds the last entry again, so the count is clipped.
-    count = filled(v, v.shape, INT64, 0)
+    count, a = filled(v, v.shape, INT64, 0), never_empty(a)
     for bit in reversed(range(int(min(high(length), limits.ELEMENTS)).bit_length())):
         entries = ops.take(a, count + (2**bit - 1), out_of_range="clamp")
         count = ops.where(comes_before(entries, v), count + 2**bit, count)
     return ops.minimum(count, length)
 
 
+def never_empty(table: Expression) -> Expression:
+    """Return a vector as it is, or one zero in a run where it is empty, so it can be indexed."""
+    missing = maximum(1 - table.shape[0], 0)
+    return (
+        table if missing == 0 else ops.padding(table, ops.PaddingMode.CONSTANT, 0, [0], [missing])
+    )
+
+
 @implements("digitize")
 def _digitize(x: Expression, bins: Expression, right: bool = False) -> Expression:
-    rises = bins[0] <= bins[-1]
+    rises = (bins[:1] <= bins[-1:]).all()
     below = searchsorted(ops.where(rises, bins, bins[::-1]), x, "left" if right else "right")
     return ops.where(rises, below, bins.shape[0] - below)
 

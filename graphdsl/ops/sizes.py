@@ -32,7 +32,7 @@ def size_from(input: Expression, *, name: str | None = None) -> Symbol:
         used = tokens[:, :count]
 
     A run in which it is negative raises an error. An integer expression that is passed as a size
-    goes through this, and one expression always gives one symbol.
+    goes through this. One expression gives one symbol, until the branch or loop that made it ends.
     """
     return size_of(input, name)
 

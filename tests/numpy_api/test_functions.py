@@ -25,7 +25,18 @@ def test_a_long_table_is_searched_as_numpy_searches_it(size):
 
     x = np.float32([*np.arange(-40, 40) / 8, np.nan, np.inf, -np.inf])
     model = build("cpu", network, [size], x)
-    for length in [256] if size == 256 else [3, 128, 129, 1000]:
+    for length in [256] if size == 256 else [1, 3, 128, 129, 1000]:
         table = np.float32([*np.sort(np.round(noise(length - 1) * 4) / 4), np.nan])
         for result, expected in zip(model(table, x), network(table, x), strict=True):
             np.testing.assert_array_equal(result, expected)
+
+
+def test_a_table_may_be_empty_in_a_run():
+    def network(table, x):
+        return np.searchsorted(table, x), np.digitize(x, table), np.isin(x, table)
+
+    x = np.float32([-1, 0, 1, np.nan])
+    model = build("reference", network, ["N"], x)
+    for table in (x[:0], x[1:2]):
+        for result, expected in zip(model(table, x), network(table, x), strict=True):
+            np.testing.assert_array_equal(result, expected, strict=True)
