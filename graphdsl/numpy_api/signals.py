@@ -31,6 +31,9 @@ from graphdsl.ops.core.lowering import replace_axis
 SHORT_TABLE = 128
 """A value is compared with each entry of a table this short, which is faster than a search."""
 
+_TIER_BITS = 4
+"""How many steps of a binary search are taken or left out together."""
+
 
 @implements("diff")
 def _diff(
@@ -164,11 +167,17 @@ def searchsorted(a: Expression, v: Expression, side: str = "left") -> Expression
     if high(length) <= SHORT_TABLE:
         return comes_before(a, v[..., None]).sum(-1)
     # A binary search. Past the end it finds the last entry again, so the count is clipped.
-    count, a = filled(v, v.shape, INT64, 0), never_empty(a)
-    for bit in reversed(range(int(min(high(length), limits.ELEMENTS)).bit_length())):
-        entries = ops.take(a, count + (2**bit - 1), out_of_range="clamp")
-        count = ops.where(comes_before(entries, v), count + 2**bit, count)
-    return ops.minimum(count, length)
+    count, a, flat = filled(v, [0], INT64, 0), never_empty(a), v.reshape([v.size])
+    bits = int(min(high(length), limits.ELEMENTS)).bit_length()
+    for lowest in reversed(range(0, bits, _TIER_BITS)):
+        # The tiers that a symbolic table is too short for are given no values, and so no work.
+        size = v.size * minimum(length // 2**lowest, 1) if lowest else v.size
+        values = flat[:size]
+        count = ops.padding(count, ops.PaddingMode.CONSTANT, 0, [0], [values.size - count.size])
+        for bit in reversed(range(lowest, min(lowest + _TIER_BITS, bits))):
+            entries = ops.take(a, count + (2**bit - 1), out_of_range="clamp")
+            count = ops.where(comes_before(entries, values), count + 2**bit, count)
+    return ops.minimum(count, length).reshape(v.shape)
 
 
 def never_empty(table: Expression) -> Expression:

@@ -25,7 +25,7 @@ def test_a_long_table_is_searched_as_numpy_searches_it(size):
 
     x = np.float32([*np.arange(-40, 40) / 8, np.nan, np.inf, -np.inf])
     model = build("cpu", network, [size], x)
-    for length in [256] if size == 256 else [1, 3, 128, 129, 1000]:
+    for length in [256] if size == 256 else [1, 3, 15, 16, 17, 255, 256, 1000, 4096]:
         table = np.float32([*np.sort(np.round(noise(length - 1) * 4) / 4), np.nan])
         for result, expected in zip(model(table, x), network(table, x), strict=True):
             np.testing.assert_array_equal(result, expected)
