@@ -116,6 +116,22 @@ def as_fraction(value: Any, what: str) -> Fraction:
     return next((x for x in ratios if np.float32(float(x)) == np.float32(number)), fallback)
 
 
+def scaled_size(size: Index, scale: Fraction) -> Index | None:
+    """Return `size * scale` as ONNX works it out: in float32, and then rounded down.
+
+    So 100 * 1.05 is 104. A symbolic size gives None if integer arithmetic would give another
+    result for some size below 65,536.
+    """
+    top, bottom, factor = scale.numerator, scale.denominator, np.float32(float(scale))
+    if bottom == 1:
+        return size * top
+    if isinstance(size, int):
+        return int(np.float32(size) * factor)
+    sizes = np.arange(1 << 16)
+    agrees = (np.floor(sizes.astype(np.float32) * factor) == sizes * top // bottom).all()
+    return size * top // bottom if agrees else None
+
+
 @dataclass(frozen=True)
 class _AxisTransform:
     """The coordinate transform of one axis, from `count` output elements to `size` input ones.

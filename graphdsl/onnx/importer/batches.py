@@ -32,7 +32,9 @@ class BatchSizes:
             if dimensions[0].dim_value == 1:
                 self._imposed.add(given.shape[0])
 
-    def adapt(self, x: Expression, target: Sequence[Index]) -> Sequence[Index]:
+    def adapt(
+        self, x: Expression, target: Sequence[Index], *, is_from_data: bool
+    ) -> Sequence[Index]:
         """Return a Reshape's target with the real batch in place of a 1 that stands for it.
 
         Raises if the target would mix up the batch's items and cannot be mended.
@@ -40,7 +42,8 @@ class BatchSizes:
         batch = x.shape[0] if x.shape else 1
         leads = batch in self._leading and list(target[:1]) == [1]
         if leads and isinstance(batch, Symbolic) and not symbols(batch) & symbols_in(target):
-            intended = -1 not in target or batch in self._imposed
+            # A -1 or a size from data may take in the whole batch.
+            intended = not (-1 in target or is_from_data) or batch in self._imposed
             # With a second 1 there is no telling which of them is the batch.
             if intended and (list(target[1:2]) != [1] or product(target) == 1):
                 return [batch, *target[1:]]

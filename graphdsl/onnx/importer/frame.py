@@ -91,7 +91,7 @@ class Frame:
         values = dict(zip((x.name for x in graph.input), arguments, strict=True))
         inner = self._nested(values=self.values.new_child(values), repeats=self.repeats * rounds)
         inner.declare_initializers(graph)
-        with self.translation.sizes.apart():
+        with self.translation.sizes.apart(), self.translation.graph.guarded():
             inner.run(graph.node)
         return inner._results(x.name for x in graph.output)
 

@@ -7,8 +7,9 @@ from graphdsl.graph.arguments import as_axis
 from graphdsl.ops import library as dml
 from graphdsl.ops.core.expression import Expression
 
-EARLIER = object()
-"""In a loop's body, stands for the items that a carried sequence has when the round starts."""
+
+class Earlier:
+    """In a loop's body, stands for the items that one carried sequence has as the round starts."""
 
 
 @dataclass(frozen=True, eq=False)

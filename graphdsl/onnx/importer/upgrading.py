@@ -9,6 +9,8 @@ from graphdsl.errors import UnsupportedError
 from graphdsl.onnx.importer import functions, validation
 
 OLDEST_OPSET = 7
+_HIDDEN = "graphdsl.hidden"
+"""A domain for the nodes that the converter must pass over."""
 
 
 def has_old_rules(op_type: str, version: int) -> bool:
@@ -32,13 +34,17 @@ def upgraded(model: ModelProto) -> ModelProto:
                 validation.check_against(schema, node)
         # Opset 6 has the shape inference that the last step needs.
         result: ModelProto = convert_version(_pinned(model), OLDEST_OPSET - 1)
-        result = convert_version(_with_trailing_operands(result), OLDEST_OPSET)
+        result = convert_version(
+            _with_broadcasts_hidden(_with_trailing_operands(result)), OLDEST_OPSET
+        )
     # Each of its checks raises another type, and they share no base.
     except Exception as error:
         reason = re.sub(r"(?s).*failed: ", "", str(error)).strip()[:200]
         raise UnsupportedError(
             f"the model's opset {version} cannot be converted to {OLDEST_OPSET}: {reason}"
         ) from None
+    for node in (x for x in result.graph.node if x.domain == _HIDDEN):
+        node.domain = ""
     declared = {info.name: info for info in model.graph.input}
     for info in (x for x in result.graph.input if x.name in declared):
         info.CopyFrom(declared[info.name])
@@ -55,6 +61,18 @@ def _pinned(model: ModelProto) -> ModelProto:
     for size in (x for info in copy.graph.input for x in info.type.tensor_type.shape.dim):
         size.dim_value = max(size.dim_value, 1)
     return copy
+
+
+def _with_broadcasts_hidden(model: ModelProto) -> ModelProto:
+    """Upgrade the nodes that broadcast, which the converter would check against pinned sizes."""
+    model.opset_import.append(helper.make_opsetid(_HIDDEN, 1))
+    for node in (x for x in model.graph.node if not functions.domain_of(x)):
+        schema = functions.find_schema(node.op_type, "", OLDEST_OPSET - 1)
+        if node.op_type == "PRelu" or (schema and "broadcast" in schema.attributes):
+            node.domain = _HIDDEN
+            for attribute in [x for x in node.attribute if x.name in ("broadcast", "axis")]:
+                node.attribute.remove(attribute)
+    return model
 
 
 def _with_trailing_operands(model: ModelProto) -> ModelProto:

@@ -8,6 +8,7 @@ from graphdsl.ir.index import Symbol, maximum, minimum
 from models import mnist, mobilenet, resnet, squeezenet, style_transfer, super_resolution
 from tests.models.networks import random_weights, run_onnx
 from tests.onnx.exporter.checks import check_export, declare, feed, open_session
+from tests.onnx.support import onnx_runtime
 from tests.support import assert_close, noise, onnx_folder
 
 
@@ -152,3 +153,13 @@ def test_an_imported_network_is_exported_again(name):
     batch = noise(2, 1, 28, 28)
     again = dml.to_onnx(dml.from_onnx(onnx_folder() / name, device="reference"))
     assert_close(run_onnx(again, batch), run_onnx(onnx.load(onnx_folder() / name), batch))
+
+
+def test_an_exported_scale_gives_the_same_size_in_float32():
+    builder = dml.GraphBuilder("reference")
+    x = builder.input("x", [2, "N"])
+    mode = dml.InterpolationMode.LINEAR
+    builder.output("y", dml.resample(x, [2, x.shape[1] * 13 // 10], mode, [1, 1.3]))
+    exported = onnx_runtime(dml.to_onnx(builder))
+    for size in range(1, 200):
+        assert exported({"x": noise(2, size)})["y"].shape == (2, size * 13 // 10)

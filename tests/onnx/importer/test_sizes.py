@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import graphdsl as dml
-from tests.onnx.support import assert_matches, parse
+from tests.onnx.support import assert_matches, onnx_runtime, parse
 from tests.support import noise
 
 END = 2**63 - 1
@@ -134,3 +134,32 @@ def test_squeeze_with_no_axes_takes_a_symbolic_size_not_to_be_one():
     assert_matches(model, "reference", {"x": noise(1, 1, 3, 4)}, {"x": noise(1, 1, 0, 4)})
     with pytest.raises(dml.ShapeError, match=r"need another number of axes, when T = 1"):
         dml.from_onnx(model, "reference").build()(noise(1, 1, 1, 4))
+
+
+def test_a_range_of_floats_is_counted_in_double_precision():
+    model = parse("g (float a, float b, float c) => (float[] y) { y = Range(a, b, c) }")
+    cases = np.float32([[0.1, 5, 0.1], [0, 1.2, 0.3], [-1, 0.4, 0.2]])
+    feeds = [dict(zip("abc", map(np.array, case), strict=True)) for case in cases]
+    assert_matches(model, "reference", *feeds)
+
+
+def test_a_target_from_data_may_take_in_the_whole_batch():
+    model = model_of("t = Concat<axis = 0>(one, s) y = Reshape(x, t)", 1)
+    assert_matches(model, "reference", *({"x": noise(4, 6), "s": np.int64([k])} for k in (24, -1)))
+
+
+def test_an_exported_reshape_from_data_does_not_divide_by_zero():
+    exported = dml.to_onnx(dml.from_onnx(model_of("y = Reshape(x, s)", 2), "reference"))
+    assert onnx_runtime(exported)({"x": noise(0, 6), "s": np.int64([0, 0])})["y"].shape == (0, 6)
+
+
+@pytest.mark.parametrize("width", [100, "W"])
+def test_a_resize_multiplies_its_size_and_scale_in_float32(device, width):
+    text = f'g (float[2, {width}] x) => (float[] y) {{ y = Resize<mode = "linear">(x, , scales) }}'
+    feeds = [{"x": noise(2, size)} for size in ([100, 30] if width == "W" else [100])]
+    assert_matches(parse(text, scales=np.float32([1, 1.05])), device, *feeds, tolerance=1e-4)
+
+
+def test_squeeze_takes_empty_axes_for_none():
+    model = parse("g (float[1, 3] x) => (float[] y) { y = Squeeze(x, axes) }", axes=np.int64([]))
+    assert_matches(model, "reference", {"x": noise(1, 3)})

@@ -62,3 +62,17 @@ def test_a_file_from_before_opset_7_is_upgraded():
     assert_close(builder.build()(x), (np.maximum(x + column, 0) * column).reshape(2, 12))
     assert list(builder.weights) == ["channels"]
     assert model.opset_import[0].version == 4
+
+
+@pytest.mark.parametrize(
+    ("node", "formula"),
+    [
+        ("Sub<broadcast = 1, axis = 2>(x, w)", lambda x, w: x - w[:, None]),
+        ("Mul<broadcast = 1>(x, w)", lambda x, w: x * w),
+        ("PRelu(x, w)", lambda x, w: np.where(x > 0, x, x * w[:, None, None])),
+    ],
+)
+def test_an_old_broadcast_may_lie_along_a_symbolic_axis(node, formula):
+    x, w = noise(2, 4, 4, 4), STORED["channels"]
+    model = parse(f"g (float[N, C, H, W] x) => (float[] y) {{ y = {node} }}", 6, w=w)
+    assert_close(dml.from_onnx(model, "reference").build()(x), formula(x, w))

@@ -8,11 +8,12 @@ import numpy as np
 
 from graphdsl.graph.descriptions import Size2D
 from graphdsl.graph.enums import InterpolationMode, PaddingMode, ReduceFunction
+from graphdsl.ir.index import Index
 from graphdsl.ir.tensor import INT64, is_float
 from graphdsl.onnx.exporter.graph import Inexpressible, Value
 from graphdsl.onnx.exporter.registry import Result, writer
 from graphdsl.onnx.exporter.writers.gathering import with_rank
-from graphdsl.ops.resampling import as_fraction
+from graphdsl.ops.resampling import as_fraction, scaled_size
 
 _MODES = {
     InterpolationMode.NEAREST_NEIGHBOR: "nearest",
@@ -97,12 +98,24 @@ def _factors(input: Value, result: Result, scales: Sequence[float | None]) -> Va
     for before, after, scale in zip(input.shape, result.shape, scales, strict=False):
         ratio = Fraction(1) if scale is None else as_fraction(scale, "scales")
         is_implied &= scale is None or before * ratio.numerator == after * ratio.denominator
-        factors.append(ratio if before * ratio.numerator // ratio.denominator == after else None)
+        factors.append(_factor(before, after, ratio))
     if is_implied:
         return None
     if None in factors:
         raise Inexpressible("ONNX's Resize takes either sizes or the scales that give them")
     return result.graph.store(np.array(factors, np.float32))
+
+
+def _factor(before: Index, after: Index, ratio: Fraction) -> np.float32 | None:
+    """Return a float32 for `ratio` with which ONNX makes one size into the other, or else None."""
+    nearest = np.float32(float(ratio))
+    if scaled_size(before, ratio) == after:
+        return nearest
+    # The float32 nearest to 1.3 is less than it, so 90 times that rounds down to 116.
+    is_exact = before * ratio.numerator // ratio.denominator == after
+    return (
+        np.nextafter(nearest, np.float32(np.inf)) if is_exact and ratio > float(nearest) else None
+    )
 
 
 @writer

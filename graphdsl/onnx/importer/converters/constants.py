@@ -90,7 +90,7 @@ def _range_of_tensors(node: Node) -> Expression:
     """A range whose ends or whose step only a run knows. A step of 0 gives no elements."""
     first, last, step = (x.reshape(()) for x in node.inputs)
     if is_float(first.dtype):
-        length = dml.ceil((last - first).astype(FLOAT64) / step.astype(FLOAT64))
+        length = dml.ceil((last.astype(FLOAT64) - first.astype(FLOAT64)) / step.astype(FLOAT64))
         length = dml.where(step == 0, 0, length).astype(INT64)
     else:
         length = -((first.astype(INT64) - last.astype(INT64)) // step.astype(INT64))

@@ -15,7 +15,7 @@ from graphdsl.onnx.importer.node import Node
 from graphdsl.onnx.importer.refusals import BlockedError
 from graphdsl.onnx.importer.registry import converter
 from graphdsl.onnx.importer.sizes import Integer
-from graphdsl.onnx.importer.stacks import EARLIER, Stacked, as_rows, moved, stack
+from graphdsl.onnx.importer.stacks import Earlier, Stacked, as_rows, moved, stack
 from graphdsl.ops import library as dml
 from graphdsl.ops.control import repeat
 from graphdsl.ops.core.expression import Expression
@@ -66,9 +66,10 @@ def if_(node: Node) -> tuple[Any, ...]:
 
 @converter("Loop")
 def loop(node: Node) -> tuple[Any, ...]:
+    """With no first condition the body's own still ends the loop, as it does in ONNX Runtime."""
     if len(node.values) - 2 > node.output_count:
         raise ArgumentError(f"it carries {len(node.values) - 2} values, but has fewer outputs")
-    if node.optional(0) is None and node.optional(1) is None:
+    if node.optional(0) is None and not _has_condition(node):
         raise ArgumentError("it has neither a count nor a condition, so it never ends")
     limit = None if node.optional(0) is None else node.element(0)
     going = 1 if node.optional(1) is None else node.element(1)
@@ -125,7 +126,7 @@ def _assuming(
             return Stacked(checked(value.rows))
         if isinstance(value, list) and value:
             return list(map(checked, value))
-        if value is EARLIER:
+        if isinstance(value, Earlier):
             node.refuse("a loop that is not unrolled must append to a sequence in every round")
         if not isinstance(value, Expression):
             raise node.translation.folder.not_known("whether its result is empty", symbols(truth))
@@ -169,7 +170,7 @@ def _unrolled(node: Node, limit: Integer | None, going: Integer) -> tuple[Any, .
     """Convert each round of a loop, or return None if their number is not known or not small."""
     if not isinstance(limit, int | None):
         return None
-    has_condition, states, rounds = node.optional(1) is not None, node.values[2:], []
+    has_condition, states, rounds = _has_condition(node), node.values[2:], []
     is_short = limit is not None and _may_unroll(node, limit)
     expected = limit if is_short and limit else 1
     may_stop = has_condition and _condition_may_change(node["body"])
@@ -184,7 +185,7 @@ def _unrolled(node: Node, limit: Integer | None, going: Integer) -> tuple[Any, .
         condition, *results = _round(node, arguments, node.output_count + 1, expected)
         states, row = results[: len(states)], results[len(states) :]
         rounds.append(list(map(_tensor, row)))
-        going = _truth(node, condition) if has_condition else 1
+        going = _truth(node, condition)
     if not rounds and node.output_count > len(states):
         return None  # Only the body can give the shapes of the scan outputs.
     return *states, *(stack(column, 0) for column in zip(*rounds, strict=True))
@@ -205,16 +206,16 @@ def _repeated(
 
     def body(index: Expression, carried: list[Expression]) -> tuple[Any, list[Any], list[Any]]:
         tensors = iter(carried)
-        given = [[EARLIER] if isinstance(x, list) else next(tensors) for x in states]
+        given = [[Earlier()] if isinstance(x, list) else next(tensors) for x in states]
         condition, *results = _round(
             node, [index + first if first else index, yes, *given], node.output_count + 1, 1
         )
         following, rows = [], list(map(_tensor, results[len(states) :]))
         growing.clear()
-        for place, (old, new) in enumerate(zip(states, results, strict=False)):
+        for place, (old, new) in enumerate(zip(given, results, strict=False)):
             if not isinstance(old, list):
                 following.append(_tensor(new))
-            elif not (isinstance(new, list) and new and new[0] is EARLIER):
+            elif not (isinstance(new, list) and new and new[0] is old[0]):
                 node.refuse("a loop that is not unrolled can only append to a sequence")
             elif new[1:]:
                 growing.append(place)
@@ -222,7 +223,7 @@ def _repeated(
         shapes.append([x.shape for x in following])
         if not first and any(map(_is_broadcast, initial, carried, shapes[0], shapes[-1])):
             raise _BroadcastError
-        goes_on = node.optional(1) is None or _is_true(_truth(node, condition))
+        goes_on = _is_true(_truth(node, condition))
         return True if goes_on else condition, following, rows
 
     counts, condition = (
@@ -256,7 +257,7 @@ def _peeled(node: Node, count: Index | None, going: Integer) -> tuple[Any, ...]:
     is_taken = minimum(node.as_size(going), 1 if count is None else count)
     message = "its first round changes the shape of a carried value, so it needs at least one round"
     results = list(_assuming(node, is_taken, 1, results, message))
-    going = 1 if node.optional(1) is None else _truth(node, condition)
+    going = _truth(node, condition)
     rest = _repeated(
         node, results[:carried], None if count is None else maximum(count - 1, 0), going, 1
     )
@@ -273,6 +274,10 @@ def _round_count(node: Node, limit: Integer) -> Index:
 
 def _may_unroll(node: Node, rounds: int) -> bool:
     return rounds <= limits.ROUNDS and rounds * (1 + len(node["body"].node)) <= limits.NODES
+
+
+def _has_condition(node: Node) -> bool:
+    return node.optional(1) is not None or _condition_may_change(node["body"])
 
 
 def _condition_may_change(body: GraphProto) -> bool:

@@ -16,7 +16,7 @@ from graphdsl.onnx.importer.node import Node
 from graphdsl.onnx.importer.registry import converter
 from graphdsl.ops import library as dml
 from graphdsl.ops.core.expression import Expression
-from graphdsl.ops.resampling import as_fraction
+from graphdsl.ops.resampling import as_fraction, scaled_size
 
 _MODES = {
     "nearest": dml.InterpolationMode.NEAREST_NEIGHBOR,
@@ -118,7 +118,7 @@ def _target(node: Node, x: Expression, axes: Sequence[int]) -> tuple[list[Index]
     policy = node.opset >= 18 and _chosen(node, "keep_aspect_ratio_policy", policies)
     if factors:
         pairs = zip(axes, factors, strict=True)
-        wanted = [x.shape[axis] * scale.numerator // scale.denominator for axis, scale in pairs]
+        wanted = [_scaled(node, x.shape[axis], scale) for axis, scale in pairs]
     elif policy:
         given = _known_sizes(node, [x.shape[axis] for axis in axes])
         factors = [policy(map(Fraction, _known_sizes(node, wanted), given))] * len(axes)
@@ -128,6 +128,14 @@ def _target(node: Node, x: Expression, axes: Sequence[int]) -> tuple[list[Index]
         [sizes.get(axis, size) for axis, size in enumerate(x.shape)],
         [scales.get(axis) for axis in range(x.ndim)],
     )
+
+
+def _scaled(node: Node, size: Index, scale: Fraction) -> Index:
+    """Return a size times a scale. The host works it out if no formula rounds as ONNX does."""
+    if (formula := scaled_size(size, scale)) is not None:
+        return formula
+    scaled = node.as_tensor(size).astype(FLOAT32) * node.constant(float(scale), FLOAT32)
+    return dml.size_from(scaled.astype(INT64))
 
 
 def _can_take_any_scales(node: Node, mode: dml.InterpolationMode, count: int) -> bool:

@@ -7,7 +7,7 @@ from graphdsl.graph.arguments import as_axis
 from graphdsl.ir.index import total
 from graphdsl.onnx.importer.node import Node
 from graphdsl.onnx.importer.registry import converter
-from graphdsl.onnx.importer.stacks import EARLIER, Stacked, as_rows, moved, stack
+from graphdsl.onnx.importer.stacks import Earlier, Stacked, as_rows, moved, stack
 from graphdsl.ops import library as dml
 from graphdsl.ops.core.expression import Expression
 
@@ -64,7 +64,8 @@ def split_to_sequence(node: Node) -> list[Any]:
         _count_parts(node, len(sizes))
         return dml.split(x, axis, sizes)
     part, before = node.integer("split", 1), [slice(None)] * axis
-    drops_axis = split is None and not node["keepdims"]
+    # ONNX ignores `keepdims` beside a `split`, but PyTorch's `unbind` and ONNX Runtime do not.
+    drops_axis = part == 1 and not node["keepdims"]
     if part == 1 and not isinstance(x.shape[axis], int):
         return [Stacked(moved(x if drops_axis else x[(*before, slice(None), None)], axis, 0))]
     whole = node.known_size(x.shape[axis], "the number of its parts")
@@ -106,7 +107,7 @@ def _sequence(node: Node) -> list[Any]:
 
 def _items(node: Node) -> list[Any]:
     """Return a sequence that is to be read. Each item is a tensor, or else `Stacked`."""
-    if any(x is EARLIER for x in _sequence(node)):
+    if any(isinstance(x, Earlier) for x in _sequence(node)):
         node.refuse("a loop that is not unrolled can only append to a sequence that it carries")
     return _sequence(node)
 

@@ -64,12 +64,13 @@ def reshape(node: Node) -> Expression:
             raise ShapeError(f"{describe(target)} copies an axis that {describe(x.shape)} lacks")
         pairs = zip(target, x.shape, strict=False)
         target[: x.ndim] = [_replaced(node, size, 0, own) for size, own in pairs]
-    if any(isinstance(size, Expression) for size in target) and not any(_is(y, -1) for y in target):
-        rest = node.as_tensor(x.size) // -functools.reduce(
-            operator.mul, map(node.as_tensor, target)
-        )
+    is_from_data = any(isinstance(size, Expression) for size in target)
+    if is_from_data and not any(_is(size, -1) for size in target):
+        others = -functools.reduce(operator.mul, map(node.as_tensor, target))
+        rest = node.as_tensor(x.size) // dml.where(others == 0, 1, others)
         target = [_replaced(node, size, -1, rest) for size in target]
-    return x.reshape(node.translation.batches.adapt(x, list(map(node.as_size, target))))
+    sizes = list(map(node.as_size, target))
+    return x.reshape(node.translation.batches.adapt(x, sizes, is_from_data=is_from_data))
 
 
 @converter("Flatten")
@@ -82,7 +83,7 @@ def flatten(node: Node) -> Expression:
 @converter("Squeeze")
 def squeeze(node: Node) -> Expression:
     """With no axes, a symbolic size is taken not to be 1, unless it can be no more than that."""
-    x, axes = node.input(0), node.integers("axes")
+    x, axes = node.input(0), node.integers("axes") or None
     ones = [axis for axis, size in enumerate(x.shape) if high(size) == 1]
     dropped = as_axes(ones if axes is None else axes, x.ndim)
     result = x.reshape([size for axis, size in enumerate(x.shape) if axis not in dropped])

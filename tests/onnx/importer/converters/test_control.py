@@ -201,3 +201,47 @@ def test_sequences_inside_a_model(split):
     }}"""
     model = parse(text, zero=np.int64(0), two=np.int64(2), back=np.int64(-1))
     assert_matches(model, "reference", {"x": noise(3, 5)})
+
+
+@pytest.mark.parametrize("limit", ["limit", "five", '""'])
+def test_the_bodys_condition_ends_a_loop_that_has_no_first_one(limit):
+    text = COUNTER.replace("x) =>", "x, int64 limit) =>").replace("limit, yes", f'{limit}, ""')
+    feed = {"x": noise(4), "limit": np.array(5)}
+    assert_matches(parse(text, five=5, last=1), "reference", feed)
+
+
+def test_a_loop_cannot_pass_one_sequence_on_as_another():
+    text = """g (float[2] x, int64 n) => (float[] y) {
+        p = SequenceConstruct(x)
+        q = SequenceConstruct(x, x)
+        u, v = Loop(n, yes, p, q) <
+            body = step (int64 i, bool go, seq(float[2]) a, seq(float[2]) b)
+                => (bool more, seq(float[2]) c, seq(float[2]) d) {
+                more = Identity(go)
+                c = SequenceInsert(b, x)
+                d = Identity(a)
+            }>
+        y = ConcatFromSequence<axis = 0>(u)
+    }"""
+    with pytest.raises(dml.UnsupportedError, match="can only append to a sequence"):
+        dml.from_onnx(parse(text, yes=True), "reference")
+
+
+@pytest.mark.parametrize("length", [3, "N"])
+def test_what_pytorch_writes_for_unbind_drops_the_axis(length):
+    text = f"""g (float[{length}, 2] x) => (float[] y) {{
+        parts = SplitToSequence<keepdims = 0>(x, one)
+        y = SequenceAt(parts, one)
+    }}"""
+    assert_matches(parse(text, one=1), "reference", {"x": noise(3, 2)})
+
+
+def test_two_branches_each_guard_their_own_use_of_a_size():
+    branch = """If(c) <
+        then_branch = yes () => (float[] a) { a = OneHot(places, k, values) },
+        else_branch = no () => (float[] b) { b = Identity(x) }>"""
+    text = f"""g (float[1, 2] x, int64 k) => (float[] y, float[] z) {{
+        c = Greater(k, zero) y = {branch} z = {branch}
+    }}"""
+    model = parse(text, zero=0, places=[1], values=np.float32([0, 5]))
+    assert_matches(model, "reference", *({"x": noise(1, 2), "k": np.array(k)} for k in (3, -1)))
