@@ -9,7 +9,7 @@ may instead multiply 4-bit codes as integers (`fixed_point.py`).
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -99,11 +99,31 @@ class QuantizedBlock:
                 self._add_integers(group, fixed, totals[0])
             with emitter.unless(code.binary("xor", needs_floats, literal(True, "i1"))):
                 self._add_floats(group, inputs, stride, totals)
+        cells = [cell for row in totals for cell in row]
+        with emitter.unless(self._are_finite([cell.get() for cell in cells])):
+            code.comment("Sums of codes can overflow where those of weights do not, so sum again")
+            for cell in cells:
+                cell.set(zero)
+            for group in self._each_group(self._format.group):
+                self._add_floats(group, inputs, stride, totals, scales_first=True)
         return [[cell.get() for cell in row] for row in totals]
 
+    def _are_finite(self, values: Sequence[Value]) -> Value:
+        code = self._code
+        total = reduce(partial(code.binary, "fadd"), (code.binary("fsub", x, x) for x in values))
+        nans = code.bitmask(code.binary("fcmp uno", total, total))
+        return code.binary("icmp eq", nans, integer(0))
+
     def _add_floats(
-        self, group: _Group, inputs: Sequence[Value], stride: Index, totals: list[list[Cell]]
+        self,
+        group: _Group,
+        inputs: Sequence[Value],
+        stride: Index,
+        totals: list[list[Cell]],
+        *,
+        scales_first: bool = False,
     ) -> None:
+        """Add a group's products to `totals`. Its scales multiply their sums, or else each code."""
         code, zero = self._code, literal(0, "float", self._lanes)
         sets = 2 if len(inputs) * len(self._vectors) < _LEAST_SUMS else 1
         sums = [[[code.variable(zero) for _ in range(sets)] for _ in x] for x in totals]
@@ -112,10 +132,16 @@ class QuantizedBlock:
             numbers = (code.load(code.offset(x, "float", offset), "float") for x in inputs)
             factors = [code.broadcast(x, self._lanes) for x in numbers]
             for vector, weight in enumerate(weights):
+                if scales_first:
+                    (scale,) = self._of_group(self._scales, group, self._vectors[vector:][:1])
+                    weight = code.binary("fmul", weight, scale)
                 for factor, row in zip(factors, sums, strict=True):
                     cell = row[vector][step % sets]
                     cell.set(code.intrinsic("fmuladd", factor, weight, cell.get()))
-        for vector, scale in enumerate(self._of_group(self._scales, group)):
+        ones = [literal(1, "float", self._lanes)] * len(self._vectors)
+        for vector, scale in enumerate(
+            ones if scales_first else self._of_group(self._scales, group)
+        ):
             for row, kept in zip(sums, totals, strict=True):
                 part, *others = (x.get() for x in row[vector])
                 part = code.binary("fadd", part, *others) if others else part

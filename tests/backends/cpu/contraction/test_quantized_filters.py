@@ -104,6 +104,18 @@ def test_a_convolution_reads_codes(monkeypatch, format, skips):
     assert_close(results[1], results[0], 1e-6)
 
 
+@pytest.mark.parametrize(("codes", "block"), [("uint4", 32), ("int8", 0)])
+def test_sums_of_codes_that_overflow_are_taken_again_as_weights(codes, block):
+    builder = dml.GraphBuilder("cpu")
+    weight, w = quantized(builder, "w", (256, 128), codes, block, 8)
+    model = builder.build(outputs=[builder.input("x", ["M", 128]) @ weight.T])
+    assert bits_of(model) == [4 if block else 8]
+    for rows in (1, 3):
+        x = np.zeros((rows, 128), "float32")
+        x[:, 5] = 3e38 / max(abs(w[:, 5]).max(), 1)
+        assert_close(model(x).astype("float64"), x.astype("float64") @ w.T, 1e-6)
+
+
 @pytest.mark.parametrize(("second", "expected"), [("uint4", [4]), ("int8", [4, 8])])
 def test_siblings_merge_only_if_they_stay_narrow(second, expected):
     builder = dml.GraphBuilder("cpu")
