@@ -183,7 +183,8 @@ class _Block:
         ]
         self.first = self._newly_known()
         """What can be checked on entry. For the outermost block, that is left to the signature."""
-        self._add_check(self.first if region else Check((), ()))
+        if region:
+            self._add_check(self.first)
         self._cut_all(self._plan_cut(*x) for x in cuts)
 
     def finish(self, wants: _Wants) -> Actions:
@@ -237,8 +238,8 @@ class _Block:
         self._cut(batch)
 
     def _cut(self, batch: Sequence[tuple[Cut, _Wants]]) -> None:
-        values, read = ([x for _, wants in batch for x in wants[side]] for side in (0, 1))
-        self._compute(_Wants(values, [x for x in read if isinstance(x, Tensor)]))
+        values = [x for _, wants in batch for x in wants.values]
+        self._compute(_Wants(values, [x for _, wants in batch for x in wants.read]))
         for cut, _ in batch:
             self.actions.append(cut)
             self._unknown.difference_update(_defined_by(cut.control))

@@ -119,25 +119,16 @@ def scan(
     lengths = [x.shape[0] for x in scanned] + (
         [] if length is None else [as_size(length, "length")]
     )
-    is_reversed, forms = as_bool(reverse, "reverse"), []
+    is_reversed = as_bool(reverse, "reverse")
 
-    def body(
-        index: Expression, carried: list[Expression]
-    ) -> tuple[Any, list[Expression], list[Any]]:
+    def step(index: Expression, carry: Any) -> tuple[Any, Any, Any]:
         place = lengths[0] - 1 - index if is_reversed else index
-        items = with_leaves(xs, [_item(x, place) for x in scanned])
-        result = fn(with_leaves(initial, carried), items)
-        if not isinstance(result, tuple | list) or len(result) != 2:
-            raise ArgumentTypeError(
-                f"{_title('scan')}: fn must return (carry, y), not {form_of(result)}"
-            )
-        forms.append(result[1])
-        rows = [_typed(x, _joint_type([x], [like, *carried]), like) for x in leaves_of(result[1])]
-        return None, _as_following("scan", initial, result[0], carried, like), rows
+        result = fn(carry, with_leaves(xs, [_item(x, place) for x in scanned]))
+        carry, y = _as_results("scan", result, "carry", "y")
+        return None, carry, y
 
-    results = repeat(like, start, body, counts=lengths, name=name)
-    stacks = [x[::-1] if is_reversed else x for x in results[len(start) :]]
-    return with_leaves(initial, results[: len(start)]), with_leaves(forms[-1], stacks)
+    last, ys = _repeat_nests("scan", like, initial, start, step, counts=lengths, name=name)
+    return last, with_leaves(ys, [x[::-1] for x in leaves_of(ys)]) if is_reversed else ys
 
 
 @public
@@ -157,27 +148,18 @@ def loop(
     axis. `condition` says whether to take the first round. Without one, `going` is ignored.
     """
     _expect_functions("loop", fn)
-    start, forms = _as_carried("loop", initial, [condition, count]), []
+    start = _as_carried("loop", initial, [condition, count])
     like = next(x for x in (*start, condition, count) if isinstance(x, Expression))
     if count is None and condition is None:
         raise ArgumentTypeError(f"{_title('loop')}: it needs a count, a condition or both")
 
-    def body(
-        index: Expression, carried: list[Expression]
-    ) -> tuple[Any, list[Expression], list[Any]]:
-        result = fn(index, with_leaves(initial, carried))
-        if not isinstance(result, tuple | list) or len(result) != 3:
-            raise ArgumentTypeError(
-                f"{_title('loop')}: fn must return (going, value, y), not {form_of(result)}"
-            )
-        forms.append(result[2])
-        rows = [_typed(x, _joint_type([x], [like, *carried]), like) for x in leaves_of(result[2])]
-        return result[0], _as_following("loop", initial, result[1], carried, like), rows
+    def step(index: Expression, value: Any) -> Sequence[Any]:
+        return _as_results("loop", fn(index, value), "going", "value", "y")
 
     counts = [] if count is None else [as_size(count, "count")]
-    results = repeat(like, start, body, counts=counts, condition=condition, name=name)
-    last, stacks = results[: len(start)], results[len(start) :]
-    return with_leaves(initial, last), with_leaves(forms[-1], stacks)
+    return _repeat_nests(
+        "loop", like, initial, start, step, counts=counts, condition=condition, name=name
+    )
 
 
 def repeat(
@@ -224,6 +206,41 @@ def repeat(
 def open_rounds(like: Expression) -> list[Expression]:
     """Return the round of each loop whose body is being declared in the graph of `like`."""
     return [x for x in _rounds.get() if scope_of(x) is scope_of(like)]
+
+
+def _repeat_nests(
+    kind: str,
+    like: Expression,
+    initial: Any,
+    start: Sequence[Expression],
+    step: Callable[[Expression, Any], Sequence[Any]],
+    **options: Any,
+) -> tuple[Any, Any]:
+    """`repeat` for `going, value, y = step(round, value)`, where `value` and `y` may be nested.
+
+    `start` has the expressions for the values in `initial`.
+    """
+    forms = []
+
+    def body(
+        index: Expression, carried: list[Expression]
+    ) -> tuple[Any, list[Expression], list[Expression]]:
+        going, value, y = step(index, with_leaves(initial, carried))
+        forms.append(y)
+        rows = [_typed(x, _joint_type([x], [like, *carried]), like) for x in leaves_of(y)]
+        return going, _as_following(kind, initial, value, carried, like), rows
+
+    results = repeat(like, start, body, **options)
+    last, stacks = results[: len(start)], results[len(start) :]
+    return with_leaves(initial, last), with_leaves(forms[-1], stacks)
+
+
+def _as_results(kind: str, result: Any, *names: str) -> Sequence[Any]:
+    if not isinstance(result, tuple | list) or len(result) != len(names):
+        raise ArgumentTypeError(
+            f"{_title(kind)}: fn must return ({', '.join(names)}), not {form_of(result)}"
+        )
+    return result
 
 
 def _item(xs: Expression, place: Expression) -> Expression:
@@ -294,17 +311,16 @@ def _joint_type(values: Sequence[Any], beside: Sequence[Any]) -> DType:
     """Return the type for values that meet: an expression's, or else the one for such numbers."""
     for value in filter(_has_own_type, values):
         return tensor_of(value).dtype
-    types = [
-        INT64
-        if isinstance(x, Symbolic)
-        else x.dtype
-        if isinstance(x, Expression)
-        else as_array(x, "a value").dtype
-        for x in values
-    ]
+    types = [_type_of(x) for x in values]
     if any(map(is_float, types)):
         return float_beside([x.dtype for x in beside if _has_own_type(x)])
     return np.result_type(*types)
+
+
+def _type_of(value: Any) -> DType:
+    if isinstance(value, Symbolic):
+        return INT64
+    return value.dtype if isinstance(value, Expression) else as_array(value, "a value").dtype
 
 
 def _typed(value: Any, dtype: DType, like: Expression) -> Expression:
